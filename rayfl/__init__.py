@@ -1,0 +1,49 @@
+"""A fast, exactly repeatable simulator for personalized federated learning, on Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rayfl.algorithms.fedavg import FedAvg as FedAvg
+    from rayfl.core.client import Client as Client
+    from rayfl.core.client import Step as Step
+    from rayfl.core.errors import DivergenceError as DivergenceError
+    from rayfl.core.errors import InputError as InputError
+    from rayfl.core.errors import RunError as RunError
+    from rayfl.core.methods import Algorithm as Algorithm
+    from rayfl.core.methods import Personalizer as Personalizer
+    from rayfl.core.methods import Setup as Setup
+    from rayfl.core.server import Server as Server
+    from rayfl.experiment.result import Result as Result
+    from rayfl.experiment.result import load as load
+    from rayfl.experiment.schema import Experiment as Experiment
+    from rayfl.runner.run import run as run
+
+# Names are imported on first use, so that `rayfl --help` does not wait for torch.
+_HOMES = {
+    "Algorithm": "core.methods",
+    "Client": "core.client",
+    "DivergenceError": "core.errors",
+    "Experiment": "experiment.schema",
+    "FedAvg": "algorithms.fedavg",
+    "InputError": "core.errors",
+    "Personalizer": "core.methods",
+    "Result": "experiment.result",
+    "RunError": "core.errors",
+    "Server": "core.server",
+    "Setup": "core.methods",
+    "Step": "core.client",
+    "load": "experiment.result",
+    "run": "runner.run",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rayfl' has no attribute {name!r}")
+    return getattr(import_module(f"rayfl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from rayfl.cli import main
+
+main()

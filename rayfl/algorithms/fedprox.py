@@ -1,0 +1,19 @@
+"""FedProx: Li et al., "Federated Optimization in Heterogeneous Networks", MLSys 2020.
+
+FedAvg with (μ/2)‖w − w_global‖² added to the local loss. The reported loss leaves that term out.
+"""
+
+from pydantic import NonNegativeFloat
+
+from rayfl.algorithms.fedavg import FedAvg
+from rayfl.core.client import Client
+from rayfl.core.penalties import proximal
+
+
+class FedProx(FedAvg):
+    """FedAvg with a pull towards the round's global model."""
+
+    mu: NonNegativeFloat = 0.01
+
+    def train(self, client: Client) -> None:
+        client.fit(correction=proximal(client.weights, self.mu))

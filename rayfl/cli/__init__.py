@@ -1,0 +1,86 @@
+"""The `rayfl` command. Each command imports what it needs when it runs, so that help comes at once."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rayfl.core.errors import InputError, RunError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the file, such as train.lr=0.1."),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="The folder to write, or to resume. Default: a new one under runs/."),
+]
+
+
+@contextmanager
+def exit_status() -> Iterator[None]:
+    """2 for bad input, 1 for a failed run, 130 for an interrupted one."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt as interrupt:
+        print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"rayfl {installed_version('rayfl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Simulate personalized federated learning on Ray. Start with: rayfl demo"""
+
+
+@app.command()
+def demo(overrides: Overrides = None, out: Out = None) -> None:
+    """Compare FedAvg, fine-tuning and LP-FT, with no download."""
+    run(QUICKSTART, overrides, out)
+
+
+@app.command()
+def run(
+    experiment: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml", help="The experiment file.")],
+    overrides: Overrides = None,
+    out: Out = None,
+) -> None:
+    """Train, personalize and report.
+
+    \b
+    Example:
+      rayfl run examples/quickstart.yaml algorithm=fedprox algorithm.mu=0.1 --out runs/prox
+    """
+    with exit_status():
+        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.runner.run import run as run_experiment
+
+        run_experiment(experiment, out, overrides=parse_overrides(overrides or []))
+
+
+def main() -> None:
+    app(prog_name="rayfl")

@@ -1,0 +1,98 @@
+"""The two kinds of method: algorithms run the rounds, and personalizers follow them."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from rayfl.core.client import Client
+from rayfl.core.errors import InputError
+from rayfl.core.options import Component
+from rayfl.core.server import Server
+from rayfl.core.tensors import Layout
+from rayfl.core.training import OptimizerName, Training
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a method may want to know before a run starts."""
+
+    layout: Layout
+    training: Training
+    rounds: int
+    clients: int
+
+
+class Algorithm(Component):
+    """A federated algorithm. Its fields are its options; what it remembers goes in a `state`."""
+
+    # Groups that each client keeps to itself. They start from the initial model.
+    private: ClassVar[tuple[str, ...]] = ()
+    # Why the algorithm gains nothing from cohorts, as when it trains through `client.model`.
+    needs_loop: ClassVar[str | None] = None
+    # Whether one stand-in client trains on the pooled data, in place of the participants.
+    pools_data: ClassVar[bool] = False
+
+    def check(self, setup: Setup) -> None:
+        """Raise `InputError` for a run that makes no sense."""
+        for group in self.private:
+            if not setup.layout.select(group):
+                raise InputError(f"{self.name} keeps {group!r} private, but the model has nothing there")
+
+    def start(self, server: Server) -> None:
+        """Fill in the server's first `state` and `broadcast`."""
+
+    @abstractmethod
+    def train(self, client: Client) -> None:
+        """One participant's work in one round."""
+
+    def weight(self, client: Client) -> float:
+        """The client's weight in the mean of the shared tensors."""
+        return client.samples
+
+    def update(self, server: Server) -> None:
+        """The server's step, once the round's uploads are in."""
+        server.weights = server.received["weights"]
+
+
+class Personalizer(Component):
+    """Adapts the federated result to one client, with no communication."""
+
+    label: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
+    epochs: NonNegativeInt = 15
+    lr: NonNegativeFloat = 0.01
+    batch_size: PositiveInt | None = None  # default: train.batch_size
+    optimizer: OptimizerName = "sgd"
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: NonNegativeFloat = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adam_has_no_momentum(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("optimizer", "sgd") != "sgd":
+            return {"momentum": 0.0, **given}
+        return given
+
+    @property
+    def title(self) -> str:
+        return self.label or super().title
+
+    def training(self, federated: Training) -> Training:
+        """What `client.fit` uses during personalization."""
+        return Training(
+            epochs=self.epochs,
+            lr=self.lr,
+            batch_size=self.batch_size or federated.batch_size,
+            optimizer=self.optimizer,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            max_grad_norm=federated.max_grad_norm,
+        )
+
+    def check(self, setup: Setup) -> None:
+        """Raise `InputError` for a run that makes no sense."""
+
+    @abstractmethod
+    def personalize(self, client: Client) -> None:
+        """Train the client's copy of the model. The weights that it ends with are scored."""

@@ -1,0 +1,132 @@
+"""Strict, frozen settings, and the tables that give components their names."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+
+from rayfl.core.errors import InputError, suggest
+from rayfl.core.user_code import is_reference, load_object
+
+
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+# For the annotation of a tuple, so that a single item needs no brackets.
+one_or_many = BeforeValidator(_as_list)
+
+
+class Options(BaseModel):
+    """Typed settings that cannot be changed, and that refuse any key they do not read."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and cls.model_config["extra"] == "forbid":
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            for key in given:
+                if key not in known:
+                    raise InputError(cls._unknown_key(key, given, known))
+        return given
+
+    @classmethod
+    def _unknown_key(cls, key: str, given: Mapping[str, Any], known: set[str]) -> str:
+        return f"unknown key {key!r}. {suggest(key, known)}"
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        value = validate(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise InputError(f"expected a number, not {str(given).lower()}")
+        return value
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as plain data, with every default filled in."""
+        return self.model_dump(mode="json", by_alias=True, serialize_as_any=True)
+
+
+class Component(Options):
+    """Something that an experiment chooses by name: its fields are its options."""
+
+    name: str = ""
+
+    @property
+    def title(self) -> str:
+        """Its name in results: for the user's own, without the path of its file."""
+        return self.name.rpartition(":")[2]
+
+    @classmethod
+    def _unknown_key(cls, key: str, given: Mapping[str, Any], known: set[str]) -> str:
+        return f"{given.get('name') or cls.__name__} has no option {key!r}. {suggest(key, known - {'name'})}"
+
+
+C = TypeVar("C", bound=Component)
+
+
+@dataclass(frozen=True)
+class Table(Generic[C]):
+    """The components of one kind, by name.
+
+    `other` gives the class that stands for a name outside the table, such as a file's path.
+    Without it, `./file.py:Object` must name a subclass of `base`.
+    """
+
+    kind: str
+    base: type[C]
+    entries: Mapping[str, type[C]]
+    other: Callable[[str], type[C] | None] | None = None
+
+    def validator(self, default: str | None = None) -> BeforeValidator:
+        """For a field's annotation. `default` is the name of a mapping that has only options."""
+        return BeforeValidator(lambda given: None if given is None else self.parse(given, default))
+
+    def parse(self, given: Any, default: str | None = None) -> C:
+        """A component from its name, from a mapping of `name` and options, or from itself."""
+        if isinstance(given, self.base):
+            return given if given.name else given.model_copy(update={"name": self._name_of(type(given))})
+        options = dict(given) if isinstance(given, Mapping) else {"name": given}
+        name = options.setdefault("name", default)
+        if not isinstance(name, str):
+            raise InputError(
+                f"expected a name, or a mapping with `name` and options, not {given!r}. "
+                f"{suggest('', self.entries)}"
+            )
+        chosen = self._lookup(name)
+        self._refuse_options_of_others(name, chosen, options)
+        return chosen.model_validate(options)
+
+    def _lookup(self, name: str) -> type[C]:
+        if name in self.entries:
+            return self.entries[name]
+        if self.other is not None:
+            if found := self.other(name):
+                return found
+        elif is_reference(name):
+            own = load_object(name)
+            if not (isinstance(own, type) and issubclass(own, self.base)):
+                raise InputError(f"{name} must be a subclass of rayfl.{self.base.__name__}")
+            return own
+        raise InputError(f"unknown {self.kind} {name!r}. {suggest(name, self.entries)}")
+
+    def _refuse_options_of_others(self, name: str, chosen: type[C], options: Mapping[str, Any]) -> None:
+        if chosen.model_config["extra"] != "forbid":
+            return
+        for key in options.keys() - chosen.model_fields.keys():
+            if owners := [other for other, entry in self.entries.items() if key in entry.model_fields]:
+                raise InputError(f"{name} has no option {key!r}. It is an option of {', '.join(owners)}.")
+
+    def _name_of(self, component: type[C]) -> str:
+        names = [name for name, entry in self.entries.items() if entry is component]
+        return names[0] if names else f"{component.__module__}:{component.__name__}"

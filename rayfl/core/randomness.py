@@ -1,0 +1,37 @@
+"""Keyed randomness: each stream is a pure function of what it is for.
+
+A key is the run's seed followed by a purpose, and by the round and client where they apply. No
+generator state is ever saved or passed on, so neither a restart nor a schedule can change a draw.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def seed_of(*key: int | str) -> int:
+    text = "\0".join(map(str, key))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def generator(*key: int | str) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(seed_of(*key)))
+
+
+def seed_torch(seed: int) -> None:
+    """Seed the global generators, which layers such as dropout draw from."""
+    # torch.manual_seed would also queue a call for every accelerator that is not in use.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def seeded_torch(*key: int | str) -> Iterator[None]:
+    """Seed the global generators for a block, and give the caller's state back afterwards."""
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        seed_torch(seed_of(*key))
+        yield

@@ -1,0 +1,120 @@
+"""Named tensors: their roles in a model, and the few operations that treat them as a whole."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayfl.core.errors import InputError, suggest
+
+Tensors = dict[str, Tensor]
+# What a client or the server remembers: tensors, or named sets of them, by key.
+State = dict[str, Any]
+
+
+class Role(Enum):
+    PARAMETER = "parameter"  # trained by gradients; penalties and server optimizers act on these alone
+    STATISTIC = "statistic"  # a floating-point buffer: averaged
+    COUNTER = "counter"  # an integer buffer: averaged, then rounded
+    FROZEN = "frozen"  # never changes, travels or enters a checkpoint
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The role of each of a model's tensors, and the groups that methods select them by."""
+
+    roles: Mapping[str, Role]
+    groups: Mapping[str, frozenset[str]]
+
+    def select(self, *groups: str) -> tuple[str, ...]:
+        """The unfrozen tensors of `groups` (default: all), in the model's order.
+
+        A group is one of `self.groups`, or the name of a submodule or tensor.
+        """
+        chosen = set().union(*map(self._members, groups)) if groups else self.roles
+        return tuple(name for name, role in self.roles.items() if name in chosen and role is not Role.FROZEN)
+
+    def parameters(self, *groups: str) -> tuple[str, ...]:
+        """As `select`, but only the tensors that gradients train."""
+        return tuple(name for name in self.select(*groups) if self.roles[name] is Role.PARAMETER)
+
+    def buffers(self, *groups: str) -> tuple[str, ...]:
+        """As `select`, but only running statistics and counters."""
+        return tuple(name for name in self.select(*groups) if self.roles[name] is not Role.PARAMETER)
+
+    def _members(self, group: str) -> frozenset[str]:
+        if group in self.groups:
+            return self.groups[group]
+        if members := frozenset(name for name in self.roles if is_within(name, group)):
+            return members
+        known = {*self.groups, *(name.rpartition(".")[0] or name for name in self.roles)}
+        raise InputError(f"the model has no group or submodule {group!r}. {suggest(group, known)}")
+
+
+def is_within(name: str, module: str) -> bool:
+    """Whether the dotted `name` is `module` or lies under it. The empty name is the whole model."""
+    return not module or name == module or name.startswith(module + ".")
+
+
+def flatten(state: State) -> Tensors:
+    """A state as one level of tensors, with `key/name` for the members of a set."""
+    flat: Tensors = {}
+    for key, value in state.items():
+        if not isinstance(key, str) or "/" in key:
+            raise TypeError(f"a state's keys must be text without '/', not {key!r}")
+        members = {f"{key}/{n}": v for n, v in value.items()} if isinstance(value, Mapping) else {key: value}
+        for name, member in members.items():
+            if not isinstance(member, Tensor | int | float):
+                raise TypeError(f"state {name!r} must be a tensor or a number, not {type(member).__name__}")
+            flat[name] = torch.as_tensor(member)
+    return flat
+
+
+def unflatten(flat: Tensors) -> State:
+    state: State = {}
+    for path, tensor in flat.items():
+        key, nested, name = path.partition("/")
+        if nested:
+            state.setdefault(key, {})[name] = tensor
+        else:
+            state[key] = tensor
+    return state
+
+
+def copied(tensors: Tensors, device: torch.device | str = "cpu") -> Tensors:
+    """Fresh, contiguous copies in name order.
+
+    Kernels can round differently with a tensor's alignment and strides, and a sum over a dict with
+    its order. Copies erase all three, whether a tensor came from memory, Ray or a checkpoint.
+    """
+    return {
+        name: tensors[name].detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        for name in sorted(tensors)
+    }
+
+
+def size_in_bytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def first_not_finite(tensors: Tensors) -> str | None:
+    """The name of the first tensor that holds a NaN or an infinity."""
+    for name, tensor in tensors.items():
+        # A finite sum proves it in one quick pass; the exact test only has to rule out overflow.
+        if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+            return name
+    return None
+
+
+def digest(tensors: Tensors) -> bytes:
+    """A SHA-256 hash of names, types, shapes and contents."""
+    result = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name].detach().cpu().contiguous()
+        result.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
+        result.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return result.digest()

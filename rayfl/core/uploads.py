@@ -1,0 +1,110 @@
+"""What clients send to the server, and the running totals that it is folded into."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
+
+UploadKind = Literal["mean", "sum", "each"]
+
+
+@dataclass(frozen=True)
+class Upload:
+    kind: UploadKind
+    tensors: Tensors
+    weight: float | Tensors = 1.0
+
+    def counted(self) -> Tensors:
+        """The tensors with zero wherever their weight is. It selects, so that a NaN left out does no harm."""
+        if not isinstance(self.weight, dict):
+            return self.tensors
+        return {name: tensor.where(self.weight[name] != 0, 0) for name, tensor in self.tensors.items()}
+
+    def size_in_bytes(self) -> int:
+        if not isinstance(self.weight, dict):
+            return size_in_bytes(self.tensors)
+        sent = {
+            name: self.weight[name].expand_as(tensor).count_nonzero() for name, tensor in self.tensors.items()
+        }
+        return sum(int(count) * self.tensors[name].element_size() for name, count in sent.items())
+
+
+@dataclass
+class Total:
+    """The weighted sum of one uploaded tensor. Integers are summed in float64."""
+
+    value: Tensor
+    weight: Tensor | float | None  # None for a plain sum
+    dtype: torch.dtype
+
+    def result(self, otherwise: Tensor | None) -> Tensor:
+        value = self.value
+        if self.weight is not None:
+            value = value / self.weight
+            if isinstance(self.weight, Tensor) or not self.weight:
+                sent = torch.as_tensor(self.weight) != 0
+                value = value.where(sent, 0 if otherwise is None else otherwise)
+        return (value if self.dtype.is_floating_point else value.round()).to(self.dtype)
+
+
+@dataclass
+class Totals:
+    """The uploads of some clients. Its size does not depend on how many, `each` uploads apart."""
+
+    sums: dict[tuple[str, str], Total] = field(default_factory=dict)
+    each: dict[str, dict[int, Tensors]] = field(default_factory=dict)
+
+    def add(self, client: int, key: str, upload: Upload) -> None:
+        if upload.kind == "each":
+            self.each.setdefault(key, {})[client] = copied(upload.tensors)
+            return
+        for name, tensor in upload.counted().items():
+            if (key, name) not in self.sums:
+                exact = (
+                    torch.promote_types(tensor.dtype, torch.float32)
+                    if tensor.is_floating_point()
+                    else torch.float64
+                )
+                zeros = tensor.new_zeros(tensor.shape, dtype=exact)
+                dtype = torch.float32 if tensor.dtype == torch.bool else tensor.dtype
+                self.sums[key, name] = Total(zeros, 0.0 if upload.kind == "mean" else None, dtype)
+            total = self.sums[key, name]
+            weight: Tensor | float
+            if isinstance(upload.weight, dict):
+                weight = upload.weight[name].to(total.value)
+                total.value.addcmul_(tensor, weight)
+            else:
+                weight = float(upload.weight)
+                total.value.add_(tensor, alpha=weight)
+            if total.weight is not None:
+                total.weight = total.weight + weight
+
+    def merge(self, other: "Totals") -> None:
+        for path, theirs in other.sums.items():
+            if (ours := self.sums.setdefault(path, theirs)) is not theirs:
+                ours.value += theirs.value
+                if ours.weight is not None and theirs.weight is not None:
+                    ours.weight = ours.weight + theirs.weight
+        for key, values in other.each.items():
+            self.each.setdefault(key, {}).update(values)
+
+    def move_to_cpu(self) -> None:
+        for total in self.sums.values():
+            total.value = total.value.cpu()
+            if isinstance(total.weight, Tensor):
+                total.weight = total.weight.cpu()
+
+    def is_finite(self) -> bool:
+        groups = [{"sum": total.value} for total in self.sums.values()]
+        groups += [tensors for values in self.each.values() for tensors in values.values()]
+        return not any(map(first_not_finite, groups))
+
+    def results(self, weights: Tensors) -> dict[str, Tensors]:
+        """The means and sums by key. Entries of `weights` that no one sent keep their value."""
+        results = {"weights": dict(weights)}
+        for (key, name), total in self.sums.items():
+            results.setdefault(key, {})[name] = total.result(weights.get(name) if key == "weights" else None)
+        return results

@@ -1,0 +1,91 @@
+"""Loads the user's own objects, named as `./file.py:object` or `package.module:object`."""
+
+import hashlib
+import importlib
+import re
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rayfl.core.errors import InputError, failures_as_run_errors, suggest
+
+_REFERENCE = re.compile(r"(?P<home>.+\.py|[A-Za-z_][\w.]*):(?P<object>[A-Za-z_]\w*)")
+_loaded: dict[str, ModuleType] = {}
+
+
+def is_reference(name: str) -> bool:
+    return _REFERENCE.fullmatch(name) is not None
+
+
+def load_object(reference: str) -> Any:
+    home, _, name = reference.rpartition(":")
+    module = _load_file(Path(home)) if home.endswith(".py") else _import(home)
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{home} does not define {name!r}. {suggest(name, defined)}")
+    return getattr(module, name)
+
+
+def source_digest(reference: str) -> str:
+    """A hash of the file that defines `reference`; empty where there is no file, as in a notebook."""
+    home = reference.rpartition(":")[0]
+    file = home if home.endswith(".py") else getattr(sys.modules.get(home), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file and Path(file).is_file() else ""
+
+
+def modules_to_ship() -> list[ModuleType]:
+    """The user's modules that are not installed, and so cannot be imported on another node."""
+    return [module for name, module in _loaded.items() if sys.modules.get(name) is module]
+
+
+def _import(name: str) -> ModuleType:
+    before = set(sys.modules)
+    with failures_as_run_errors():
+        try:
+            module = importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name and (name + ".").startswith(error.name + "."):
+                raise InputError(
+                    f"there is no module {name!r}. Install it, or name a file: ./{name}.py:OBJECT"
+                ) from error
+            raise
+    _remember({name, *sys.modules.keys() - before})
+    return module
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"there is no file {path}. Paths in an experiment file are relative to that file.")
+    path = path.resolve()
+    source = path.read_bytes()
+    # The name follows the contents, so that an edited file is loaded again.
+    name = f"rayfl_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name in _loaded:
+        return _loaded[name]
+    try:
+        code = compile(source, path, "exec")
+    except SyntaxError as error:
+        raise InputError(f"{path}, line {error.lineno}: {error.msg}") from error
+    before = set(sys.modules)
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.insert(0, str(path.parent))  # for the files beside it
+    try:
+        with failures_as_run_errors():
+            exec(code, vars(module))
+    finally:
+        sys.path.remove(str(path.parent))
+    _remember({name, *sys.modules.keys() - before})
+    return module
+
+
+def _remember(names: set[str]) -> None:
+    installed = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
+    for name in names - {"__main__"}:
+        file = vars(sys.modules[name]).get("__file__")
+        if not file or not file.endswith(".py") or {"site-packages", "dist-packages"} & set(Path(file).parts):
+            continue
+        if Path(file).is_file() and not any(map(Path(file).is_relative_to, installed)):
+            _loaded[name] = sys.modules[name]

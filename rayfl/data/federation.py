@@ -1,0 +1,86 @@
+"""A federation: shared arrays, in which each client is a range of row numbers for each split."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayfl.data.augmentations import Augmentation, augment
+from rayfl.data.dataset import Array
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One split's row numbers, grouped by client."""
+
+    numbers: Array
+    offsets: Array  # client i has numbers[offsets[i] : offsets[i + 1]]
+
+    def of(self, client: int) -> Array:
+        return self.numbers[self.offsets[client] : self.offsets[client + 1]]
+
+    def sizes(self, clients: Array | None = None) -> Array:
+        return np.diff(self.offsets) if clients is None else self.offsets[clients + 1] - self.offsets[clients]
+
+
+@dataclass(frozen=True)
+class Federation:
+    x: Array  # kept as 8-bit images where it can be; `samples` converts a batch at a time
+    y: Array
+    splits: dict[str, Rows]
+    names: Array  # each client's id, as text
+    classes: tuple[str, ...]
+    scale: Array | None = None  # by channel: a model sees x * scale + offset
+    offset: Array | None = None
+    augmentations: tuple[Augmentation, ...] = ()
+
+    @property
+    def clients(self) -> int:
+        return len(self.names)
+
+    @property
+    def train(self) -> Rows:
+        return self.splits["train"]
+
+    @property
+    def held_out(self) -> list[str]:
+        """The splits to score models on."""
+        return [split for split in ("val", "test") if len(self.splits[split].numbers)]
+
+    @property
+    def draws(self) -> int:
+        """How many uniform numbers the augmentation of one sample takes."""
+        return sum(augmentation.draws for augmentation in self.augmentations)
+
+    def samples(
+        self, rows: Array, uniform: Array | None = None, device: torch.device | str = "cpu"
+    ) -> tuple[Tensor, Tensor]:
+        """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row."""
+        # The copy is torch's own, so its alignment, and with it the rounding of kernels, never varies.
+        x = torch.from_numpy(self.x[rows]).to(device, torch.float32, copy=True)
+        if uniform is not None:
+            x = augment(x, torch.from_numpy(uniform).to(device), self.augmentations)
+        if self.scale is not None:
+            x.mul_(x.new_tensor(self.scale)).add_(x.new_tensor(self.offset))
+        return x, torch.from_numpy(self.y[rows]).to(device)
+
+    def digest(self) -> str:
+        """A hash of the samples and of who holds them."""
+        result = hashlib.sha256(str(self.x.shape).encode())
+        for array in (self.x, self.y, *(a for rows in self.splits.values() for a in vars(rows).values())):
+            result.update(np.ascontiguousarray(array).data)
+        return result.hexdigest()
+
+    def notices(self) -> list[str]:
+        """What the user should know about clients that lack a split."""
+        notices = []
+        for split in ("train", *self.held_out):
+            if len(empty := self.names[self.splits[split].sizes() == 0]):
+                effect = "they are never sampled" if split == "train" else f"{split} scores leave them out"
+                listed = ", ".join(empty[:5]) + (", ..." if len(empty) > 5 else "")
+                notices.append(
+                    f"{len(empty)} of {self.clients} clients ({listed}) have no {split} data: {effect}."
+                )
+        return notices

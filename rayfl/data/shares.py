@@ -1,0 +1,37 @@
+"""Turns proportions into whole numbers of rows."""
+
+import numpy as np
+
+from rayfl.data.dataset import Array
+
+
+def apportion(total: int, weights: Array, random: np.random.Generator) -> Array:
+    """Whole numbers in proportion to `weights` that sum to `total`: largest remainders, ties at random."""
+    exact = weights / weights.sum() * total
+    counts = np.floor(exact).astype(np.int64)
+    order = np.lexsort((random.random(len(weights)), counts - exact))
+    counts[order[: total - counts.sum()]] += 1
+    return counts
+
+
+def deal(labels: Array, counts: Array, random: np.random.Generator) -> Array:
+    """Each row's owner, giving client i `counts[i, k]` random rows of class k. Spare rows get -1."""
+    owner = np.full(len(labels), -1, np.int64)
+    for label, column in enumerate(counts.T):
+        rows = random.permutation(np.flatnonzero(labels == label))
+        owner[rows[: column.sum()]] = np.repeat(np.arange(len(counts)), column)
+    return owner
+
+
+def label_counts(owner: Array, labels: Array, clients: int, classes: int) -> Array:
+    """The inverse of `deal`: a table of clients by classes."""
+    held = owner >= 0
+    return np.bincount(owner[held] * classes + labels[held], minlength=clients * classes).reshape(-1, classes)
+
+
+def ranks(owner: Array, random: np.random.Generator) -> Array:
+    """For each row, its place in a random order of its owner's rows."""
+    order = np.lexsort((random.random(len(owner)), owner))
+    places = np.empty(len(owner), np.int64)
+    places[order] = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])
+    return places

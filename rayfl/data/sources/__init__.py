@@ -1,0 +1,32 @@
+"""Where samples come from."""
+
+from pathlib import Path
+
+from rayfl.core.options import Table
+from rayfl.core.user_code import is_reference
+from rayfl.data.sources.files import FileSource, FunctionSource
+from rayfl.data.sources.published import Cifar10, Cifar100, FashionMnist, Mnist
+from rayfl.data.sources.source import Source
+from rayfl.data.sources.toys import Digits, Synthetic
+
+
+def _own(name: str) -> type[Source] | None:
+    if is_reference(name):
+        return FunctionSource
+    path = Path(name)
+    return FileSource if path.is_absolute() or path.suffix or "/" in name else None
+
+
+SOURCES = Table(
+    "source",
+    Source,
+    {
+        "digits": Digits,
+        "synthetic": Synthetic,
+        "mnist": Mnist,
+        "fashion_mnist": FashionMnist,
+        "cifar10": Cifar10,
+        "cifar100": Cifar100,
+    },
+    other=_own,
+)

@@ -1,0 +1,94 @@
+"""The user's own data: an NPZ or Parquet file, a folder of them, or a function."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayfl.core.errors import InputError, failures_as_run_errors, reading, suggest
+from rayfl.core.user_code import load_object
+from rayfl.data.dataset import SPLITS, Dataset, Part
+from rayfl.data.sources.parquet import read_parquet
+from rayfl.data.sources.source import Columns, Source
+
+
+def _named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Part:
+    inputs, label = columns.input or ("x",), columns.label or "y"
+    replace(columns, input=inputs, label=label).require(list(arrays), origin)
+    x = [np.asarray(arrays[name]) for name in inputs]
+    if len({array.shape[:1] for array in x}) > 1:
+        raise InputError(f"{origin}: the arrays {list(inputs)} differ in length")
+    return Part(
+        origin=origin,
+        x=x[0] if len(x) == 1 else np.hstack([array.reshape(len(array), -1) for array in x]),
+        y=np.asarray(arrays[label]),
+        client=np.asarray(arrays[columns.client]) if columns.client else None,
+        split=np.asarray(arrays[columns.split]) if columns.split else None,
+    )
+
+
+def _read_npz(path: Path, columns: Columns) -> Part:
+    # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
+    with reading(path, "NPZ"), np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+        return _named_arrays(arrays, columns, str(path))
+
+
+_READERS: dict[str, Callable[[Path, Columns], Part]] = {".npz": _read_npz, ".parquet": read_parquet}
+
+
+def split_files(folder: Path) -> dict[str, Path]:
+    """A folder's `train.*`, `val.*` and `test.*` files, by split."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        split = path.stem.lower().replace("validation", "val")
+        if split in SPLITS and path.suffix.lower() in _READERS and found.setdefault(split, path) != path:
+            raise InputError(f"{folder} has both {found[split].name} and {path.name}; keep one")
+    return found
+
+
+def read_folder(folder: Path, columns: Columns) -> Dataset:
+    files = split_files(folder)
+    if "train" not in files:
+        raise InputError(f"{folder} has no train.parquet or train.npz")
+    if columns.split and len(files) > 1:
+        raise InputError(f"data.split names a column, but {folder} is already split into files")
+    return Dataset.of(
+        **{split: _READERS[path.suffix.lower()](path, columns) for split, path in files.items()}
+    )
+
+
+class FileSource(Source):
+    """A file, or a folder with `train.*` and `test.*` files."""
+
+    has_columns = True
+
+    def load(self, columns: Columns, seed: int) -> Dataset:
+        path = Path(self.name)
+        if path.is_dir():
+            return read_folder(path, columns)
+        if not path.exists():
+            beside = [other.name for other in path.parent.glob("*") if other.suffix.lower() in _READERS]
+            hint = suggest(path.name, beside) if beside else "Paths in an experiment file are relative to it."
+            raise InputError(f"data.source: there is no file or folder {path}. {hint}")
+        if path.suffix.lower() not in _READERS:
+            raise InputError(f"data.source: {path} is of an unknown type; rayfl reads {', '.join(_READERS)}")
+        return Dataset.of(_READERS[path.suffix.lower()](path, columns))
+
+
+class FunctionSource(Source):
+    """A function that returns `(x, y)`, or a dict of arrays named as in an NPZ file."""
+
+    has_columns = True
+
+    def load(self, columns: Columns, seed: int) -> Dataset:
+        with failures_as_run_errors():
+            arrays = load_object(self.name)()
+        if isinstance(arrays, tuple) and len(arrays) == 2:
+            arrays = {"x": arrays[0], "y": arrays[1]}
+        if not isinstance(arrays, Mapping):
+            raise InputError(
+                f"{self.name} must return (x, y) or a dict of arrays, not {type(arrays).__name__}"
+            )
+        return Dataset.of(_named_arrays(arrays, columns, self.name))

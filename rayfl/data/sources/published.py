@@ -1,0 +1,146 @@
+"""Published image sets: from a folder, from the cache, or through torchvision's download."""
+
+import gzip
+import os
+import socket
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rayfl.core.errors import InputError, reading
+from rayfl.data.dataset import Array, Dataset, Part
+from rayfl.data.sources.files import read_folder, split_files
+from rayfl.data.sources.source import Columns, Source
+
+_DOWNLOAD_TIMEOUT_SECONDS = 30
+
+
+def cache_folder() -> Path:
+    if own := os.environ.get("RAYFL_DATA"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayfl"
+
+
+class Published(Source):
+    torchvision_name: ClassVar[str]
+    files: ClassVar[str]  # what the user has to supply when there is no network
+    system_folders: ClassVar[tuple[str, ...]] = ()
+    parquet_columns: ClassVar[Columns] = Columns()
+
+    root: Path | None = None
+    download: bool = True
+
+    def load(self, columns: Columns, seed: int) -> Dataset:
+        home = self.root or cache_folder() / self.name
+        for folder in [home] if self.root else [home, *map(Path, self.system_folders)]:
+            if folder.is_dir() and "train" in split_files(folder):
+                return read_folder(folder, self.parquet_columns)
+            if dataset := self.read(folder):
+                return dataset
+        problem = self._download(home) if self.download else "download is off"
+        if problem is None and (dataset := self.read(home)):
+            return dataset
+        raise InputError(
+            f"data.source: {self.name} is not in {home}, and {problem}. "
+            f"Put {self.files} there, or name their folder: {{name: {self.name}, root: FOLDER}}."
+        )
+
+    @abstractmethod
+    def read(self, folder: Path) -> Dataset | None:
+        """The dataset, or None if its files are not in `folder`."""
+
+    def open(self, folder: Path, train: bool, download: bool) -> Any:
+        import torchvision  # a slow import, which most runs never need
+
+        return getattr(torchvision.datasets, self.torchvision_name)(folder, train=train, download=download)
+
+    def _download(self, folder: Path) -> str | None:
+        timeout = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
+        try:
+            self.open(folder, train=True, download=True)
+        except (OSError, RuntimeError) as error:
+            return f"its download failed ({' '.join(str(error).split())[:200]})"
+        finally:
+            socket.setdefaulttimeout(timeout)
+        return None
+
+
+def _read_idx(path: Path) -> Array:
+    with reading(path, "an IDX file"):
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        if content[:3] != b"\0\0\x08":
+            raise ValueError("its header is wrong")
+        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+
+
+class Mnist(Published):
+    """70,000 handwritten digits of 28x28 pixels (LeCun et al., 1998)."""
+
+    torchvision_name = "MNIST"
+    files = "the four files {train,t10k}-{images-idx3,labels-idx1}-ubyte.gz"
+    label_names: ClassVar[tuple[str, ...]] = tuple("0123456789")
+
+    def read(self, folder: Path) -> Dataset | None:
+        places = (folder, folder / "raw", folder / self.torchvision_name / "raw")
+        parts = {}
+        for split, prefix in (("train", "train"), ("test", "t10k")):
+            paths = []
+            for stem in (f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"):
+                candidates = (place / (stem + suffix) for place in places for suffix in ("", ".gz"))
+                if (path := next(filter(Path.is_file, candidates), None)) is None:
+                    return None
+                paths.append(path)
+            images, labels = map(_read_idx, paths)
+            parts[split] = Part(str(paths[0]), images, labels, label_names=self.label_names)
+        return Dataset.of(**parts)
+
+
+class FashionMnist(Mnist):
+    """70,000 images of clothing, of 28x28 pixels (Xiao et al., 2017)."""
+
+    torchvision_name = "FashionMNIST"
+    files = f"{Mnist.files} (Debian's package dataset-fashion-mnist also serves)"
+    system_folders = ("/usr/share/datasets/fashion-mnist",)
+    label_names = ("top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
+
+
+class Cifar10(Published):
+    """60,000 colour images of 32x32 pixels, in 10 classes (Krizhevsky, 2009)."""
+
+    torchvision_name = "CIFAR10"
+    files = "cifar-10-python.tar.gz, or train.parquet and test.parquet,"
+    unpacked: ClassVar[str] = "cifar-10-batches-py"
+    archive: ClassVar[str] = "cifar-10-python.tar.gz"
+
+    def read(self, folder: Path) -> Dataset | None:
+        # These files are pickles. torchvision opens them only if they have the published checksums.
+        if not (folder / self.unpacked).is_dir():
+            if not (folder / self.archive).is_file():
+                return None
+            from torchvision import datasets
+
+            with reading(folder / self.archive, "the published archive"):
+                checksum = getattr(datasets, self.torchvision_name).tgz_md5
+                if not datasets.utils.check_integrity(folder / self.archive, checksum):
+                    raise ValueError("its checksum is wrong")
+                datasets.utils.extract_archive(folder / self.archive)
+        parts = {}
+        for split in ("train", "test"):
+            with reading(folder / self.unpacked, "the published archive's files"):
+                data = self.open(folder, train=split == "train", download=False)
+            parts[split] = Part(str(folder), data.data, np.array(data.targets), label_names=data.classes)
+        return Dataset.of(**parts)
+
+
+class Cifar100(Cifar10):
+    """60,000 colour images of 32x32 pixels, in 100 classes (Krizhevsky, 2009)."""
+
+    torchvision_name = "CIFAR100"
+    files = "cifar-100-python.tar.gz, or train.parquet and test.parquet,"
+    unpacked = "cifar-100-python"
+    archive = "cifar-100-python.tar.gz"
+    parquet_columns = Columns(input=("img",), label="fine_label")

@@ -1,0 +1,1 @@
+"""Runs on Ray: a driver actor over a pool of client actors."""

@@ -1,0 +1,86 @@
+"""Connects to Ray: the caller's own, the one at an address, or a private one on this machine."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+from rayfl.core.errors import InputError
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Ray for the length of a block. One that the caller started is left running."""
+    if ray.is_initialized():
+        if address not in (None, "auto", ray.get_runtime_context().gcs_address):
+            raise InputError(
+                f"runtime.address is {address}, but this process is already connected to Ray at "
+                f"{ray.get_runtime_context().gcs_address}. Remove the address, or call ray.shutdown() first."
+            )
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS")
+    with private_ray() if address in (None, "", "local") else _joined(address):
+        yield
+
+
+@contextmanager
+def _joined(address: str | None) -> Iterator[None]:
+    try:
+        _init(address=address)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(f"runtime.address: cannot join Ray at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def private_ray(**options: Any) -> Iterator[None]:
+    """A Ray that listens only on loopback, asks for a token, and contacts nothing. `options` go to `ray.init`.
+
+    By default Ray listens on the outside interface, and queries cloud metadata addresses even with
+    usage statistics off, unless ~/ray_bootstrap_config.yaml exists. So its processes get a scratch
+    home that holds that file, and the workers get the real home back.
+    """
+    settings = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+    tokens = AuthenticationTokenLoader.instance()  # remembers the first token that a process sees
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rayfl-")))
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        stack.enter_context(patch.dict(os.environ, settings))
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read at import
+        tokens.reset_cache()
+        stack.callback(tokens.reset_cache)
+        stack.callback(ray.shutdown)
+        real_home = {"env_vars": {"HOME": str(Path.home())}}
+        with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+            _init(address="local", include_dashboard=False, runtime_env=real_home, **options)
+        yield
+
+
+def _init(**options: Any) -> None:
+    """`ray.init`, quietly, and leaving the caller's handling of SIGTERM in place."""
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.ERROR, **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,65 @@
+"""How many client actors a run gets, and each one's share of the CPUs and GPUs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rayfl.core.errors import InputError
+from rayfl.experiment.schema import Runtime
+
+# Ray counts resources in ten-thousandths.
+_PRECISION = 10_000
+
+
+@dataclass(frozen=True)
+class ResourcePlan:
+    actors: int
+    cpus: float  # for each actor
+    gpus: float
+
+    def __str__(self) -> str:
+        share = f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
+        return f"{self.actors} client actor{'s' * (self.actors > 1)}, each with {share}"
+
+
+def plan_resources(
+    runtime: Runtime, threads: int, useful: int, nodes: list[Mapping[str, float]]
+) -> ResourcePlan:
+    """`useful` is the most actors that the run can keep busy; `nodes` has each node's resources."""
+    cpus = [int(node.get("CPU", 0)) for node in nodes]
+    gpus = [int(node.get("GPU", 0)) for node in nodes]
+    if threads > max(cpus):
+        raise InputError(f"engine.threads is {threads}, but the largest node has {max(cpus)} CPUs")
+    share = runtime.gpus_per_actor
+    if share or (share is None and any(gpus)):  # every actor then sits beside a GPU
+        cpus = [count for count, has_gpu in zip(cpus, gpus, strict=True) if has_gpu]
+    # Leftovers on two GPUs never combine.
+    places = sum(gpus) * int(1 / share + 1e-9) if share else math.inf
+
+    actors = runtime.actors or int(max(1, min(sum(count // threads for count in cpus), useful, places)))
+    if actors > places:
+        raise InputError(
+            f"runtime: {actors} actors with {share:g} GPU each do not fit on the cluster's {sum(gpus)} GPUs, "
+            f"which hold {places}. Lower runtime.actors or runtime.gpus_per_actor."
+        )
+    if share is None:
+        share = _fraction(math.ceil(actors / sum(gpus))) if any(gpus) else 0
+    return ResourcePlan(
+        actors, _cpu_share(actors, threads, cpus, [count for count in gpus if count], share), share
+    )
+
+
+def _cpu_share(actors: int, threads: int, cpus: list[int], gpus: list[int], gpu_share: float) -> float:
+    """The largest share at which all the actors find a place."""
+    limits = [count * int(1 / gpu_share + 1e-9) for count in gpus] if gpu_share else [actors] * len(cpus)
+    for share in (*range(threads, 0, -1), *map(_fraction, range(2, actors + 1))):
+        if (
+            sum(min(int(count / share + 1e-9), limit) for count, limit in zip(cpus, limits, strict=True))
+            >= actors
+        ):
+            return share
+    return 0
+
+
+def _fraction(parts: int) -> float:
+    return _PRECISION // parts / _PRECISION

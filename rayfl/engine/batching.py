@@ -1,0 +1,34 @@
+"""The one routine that cuts a client's rows into batches, whatever the engine."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from rayfl.data.dataset import Array
+
+
+class Batch(NamedTuple):
+    rows: Array
+    uniform: Array | None  # the numbers that augment each row
+
+
+def epoch(rows: Array, batch_size: int, draws: int, random: np.random.Generator) -> list[Batch]:
+    """Every row once, in random order. A last batch of one sample joins the one before, for BatchNorm."""
+    order = random.permutation(rows)
+    uniform = random.random((len(rows), draws), np.float32) if draws else None
+    bounds = [*range(0, len(rows), batch_size), len(rows)]
+    if batch_size > 1 and len(bounds) > 2 and bounds[-1] - bounds[-2] == 1:
+        del bounds[-2]
+    return [Batch(order[a:b], None if uniform is None else uniform[a:b]) for a, b in pairwise(bounds)]
+
+
+def padded(batches: list[Batch]) -> Batch:
+    """Several clients' batches end to end, each lengthened to the longest by repeating its own rows."""
+    width = max(len(batch.rows) for batch in batches)
+
+    def join(arrays: list[Array]) -> Array:
+        return np.concatenate([a if len(a) == width else a[np.arange(width) % len(a)] for a in arrays])
+
+    uniforms = [batch.uniform for batch in batches if batch.uniform is not None]
+    return Batch(join([batch.rows for batch in batches]), join(uniforms) if uniforms else None)

@@ -1,0 +1,86 @@
+"""An experiment's `engine` section, and the fixed rule that resolves `auto`.
+
+The rule reads the experiment alone, never the actor count or free memory: how clients are grouped
+changes the rounding, and so the fingerprint.
+"""
+
+import math
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor
+
+from rayfl.core.errors import InputError
+from rayfl.core.methods import Algorithm
+from rayfl.core.options import Options
+from rayfl.core.tensors import size_in_bytes
+from rayfl.engine.cohort.engine import CohortEngine
+from rayfl.engine.cohort.proof import obstacle
+from rayfl.engine.contract import Engine
+from rayfl.engine.loop import LoopEngine
+from rayfl.models.network import EVALUATION, Network
+
+ENGINES: dict[str, type[Engine]] = {"loop": LoopEngine, "cohort": CohortEngine}
+
+# A cohort's weights and activations should stay in the CPU's last-level cache.
+_COHORT_BYTES = 16 * 2**20
+_LARGEST_COHORT = 32
+
+
+class EngineSettings(Options):
+    name: Literal["auto", "cohort", "loop"] = "auto"
+    cohort_size: PositiveInt | None = None
+    threads: PositiveInt = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+
+def choose_engine(
+    settings: EngineSettings,
+    algorithm: Algorithm,
+    network: Network,
+    examples: Tensor,
+    participants: int,
+    batch_size: int,
+) -> tuple[EngineSettings, str]:
+    """The settings with nothing left open, and the reason for the choice."""
+    name, reason = settings.name, "as the experiment asks"
+    if name != "loop":
+        problem = algorithm.needs_loop if name == "auto" else None
+        if problem:
+            name, reason = "loop", f"{algorithm.name} gains nothing from cohorts: {problem}"
+        elif problem := obstacle(network, examples):
+            if name == "cohort":
+                raise InputError(f"engine: cohort cannot run this model: {problem}. Use auto or loop.")
+            name, reason = "loop", f"the model cannot run in cohorts: {problem}"
+        elif name == "auto":
+            name, reason = "cohort", "every layer of the model has a cohort rule"
+    size = settings.cohort_size
+    if size is None:
+        size = 1 if name == "loop" else _cohort_size(network, examples, participants, batch_size)
+    return EngineSettings(name=name, cohort_size=size, threads=settings.threads), reason
+
+
+def _cohort_size(network: Network, examples: Tensor, participants: int, batch_size: int) -> int:
+    """The largest size that fits the cache and cuts a round into 2, 4, 8, ... cohorts, which share out evenly."""
+    per_client = size_in_bytes(network.read()) + batch_size * _activation_bytes(network, examples)
+    fitting = min(max(_COHORT_BYTES // per_client, 1), _LARGEST_COHORT)
+    cohorts = 2 ** max(math.ceil(math.log2(participants / fitting)), 1)
+    return math.ceil(participants / cohorts)
+
+
+def _activation_bytes(network: Network, examples: Tensor) -> int:
+    """The size of one sample's outputs from all the layers that have parameters."""
+    outputs: list[Any] = []
+    network.set_mode(EVALUATION)
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in network.module.modules():
+            if list(layer.parameters(recurse=False)):
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, out: outputs.append(out)))
+        network.module(examples.clone())
+    return sum(output.nbytes for output in outputs if isinstance(output, Tensor)) // len(examples)

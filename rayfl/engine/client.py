@@ -1,0 +1,161 @@
+"""The `Client` that methods receive. It plans each fit, and leaves the running of it to an engine."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rayfl.core.client import Client, Correction, Loss
+from rayfl.core.errors import InputError
+from rayfl.core.randomness import generator, seed_of, seed_torch
+from rayfl.core.tensors import State, Tensors, flatten, unflatten
+from rayfl.core.training import Training
+from rayfl.core.uploads import Upload, UploadKind
+from rayfl.data.dataset import Array
+from rayfl.engine.batching import Batch, epoch
+from rayfl.engine.contract import Engine, Fit, Submit
+from rayfl.models.network import TRAINING, Mode
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """What all the clients of one round, or of one personalization, start from."""
+
+    seed: int
+    round: int
+    training: Training
+    weights: Tensors  # the server's, and the initial values of the private ones
+    private: frozenset[str]
+    broadcast: State
+
+
+class EngineClient(Client):
+    def __init__(self, engine: Engine, occasion: Occasion, index: int, rows: Array, saved: Tensors) -> None:
+        """`saved` is what `to_save` gave the last time, or nothing."""
+        kept = unflatten(saved)
+        self.index, self.round, self.samples, self.steps = index, occasion.round, len(rows), 0
+        self.training = occasion.training
+        self.layout = engine.network.layout
+        self.state = unflatten(kept.get("state", {}))
+        self.received = unflatten(flatten(occasion.broadcast))  # its own dicts around the shared tensors
+        self.uploads: dict[str, Upload] = {}
+        self.loss_sum, self.samples_seen = 0.0, 0
+
+        self._engine = engine
+        self._key = (occasion.seed, occasion.round, index)
+        self._rows = rows
+        self._private = occasion.private
+        self._weights: Tensors = occasion.weights | kept.get("weights", {})
+        self._in_module = False  # whether the method holds `model`, which then has the true weights
+        self._epochs: Counter[str] = Counter()  # taken from each stream
+
+    def begin(self, submit: Submit) -> None:
+        self._submit = submit
+        seed_torch(seed_of(*self._key, "global"))
+
+    def finish(self) -> None:
+        """Take the weights out of the module, which the next client will use."""
+        self._weights, self._in_module = self.weights, False
+
+    def to_save(self) -> Tensors:
+        private = {name: tensor for name, tensor in self._weights.items() if name in self._private}
+        return flatten({"weights": private, "state": flatten(self.state)})
+
+    @property
+    def weights(self) -> Tensors:
+        return self._engine.network.read() if self._in_module else dict(self._weights)
+
+    @property
+    def shared(self) -> Tensors:
+        return {name: tensor for name, tensor in self.weights.items() if name not in self._private}
+
+    def load(self, weights: Tensors) -> None:
+        for name, tensor in weights.items():
+            if name not in self._weights:
+                raise KeyError(f"the model has no unfrozen tensor {name!r}")
+            if tensor.shape != self._weights[name].shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(self._weights[name].shape)}, not {tuple(tensor.shape)}"
+                )
+        self._set(
+            self.weights | {name: new.detach().to(self._weights[name]) for name, new in weights.items()}
+        )
+
+    def fit(
+        self,
+        *groups: str,
+        loss: Loss | None = None,
+        correction: Correction | None = None,
+        mask: Tensors | None = None,
+        update_statistics: bool | None = None,
+        stream: str = "train",
+        **settings: object,
+    ) -> None:
+        training = self.training.replace(**settings)
+        trained = self.layout.parameters(*groups)
+        if not trained:
+            raise InputError(f"the model has no parameter to train in {' or '.join(groups)}")
+        if mask and (unknown := mask.keys() - self._weights.keys()):
+            raise KeyError(f"the mask names {min(unknown)!r}, which the model does not train")
+        batches = [
+            batch for _ in range(training.epochs) for batch in self._epoch(stream, training.batch_size)
+        ]
+        if not batches:
+            return
+        if len(batches[0].rows) == 1:
+            update_statistics = False  # one sample has no batch statistics: use the running ones
+        body, head = (not self.layout.groups[part].isdisjoint(trained) for part in ("body", "head"))
+        mode = Mode(body or not groups, head or not groups, update_statistics)
+        seed = seed_of(*self._key, "model", stream, self._epochs[stream] - training.epochs)
+
+        start = self.weights
+        fitted = self._submit(Fit(start, trained, mode, training, batches, seed, loss, correction, mask))
+        self._set(start | fitted.weights)
+        self.steps += len(batches)
+        self.loss_sum += fitted.loss_sum
+        self.samples_seen += training.epochs * self.samples
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(seed_of(*self._key, "method", purpose))
+
+    def send_mean(self, key: str, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
+        self._send(key, "mean", tensors, weight)
+
+    def send_sum(self, key: str, tensors: Tensors) -> None:
+        self._send(key, "sum", tensors)
+
+    def send_each(self, key: str, tensors: Tensors) -> None:
+        self._send(key, "each", tensors)
+
+    @property
+    def model(self) -> nn.Module:
+        if not self._in_module:
+            self._in_module = True
+            self._set(self._weights)
+        return self._engine.network.module
+
+    def batches(self, stream: str = "train") -> Iterator[tuple[Tensor, Tensor]]:
+        for batch in self._epoch(stream, self.training.batch_size):
+            yield self._engine.federation.samples(*batch, self._engine.device)
+
+    def _set(self, weights: Tensors) -> None:
+        self._weights = weights
+        if self._in_module:
+            network = self._engine.network
+            network.load(weights)
+            network.set_trained(self.layout.parameters())
+            network.set_mode(TRAINING)
+
+    def _epoch(self, stream: str, batch_size: int) -> list[Batch]:
+        random = generator(*self._key, "batches", stream, self._epochs[stream])
+        self._epochs[stream] += 1
+        return epoch(self._rows, batch_size, self._engine.federation.draws, random)
+
+    def _send(self, key: str, kind: UploadKind, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
+        if key in self.uploads:
+            raise KeyError(f"{key!r} has already been sent in this round")
+        # The method may go on to change its tensors. The weights never change in place, so need no copy.
+        own = {name: t if t is self._weights.get(name) else t.detach().clone() for name, t in tensors.items()}
+        self.uploads[key] = Upload(kind, own, weight)

@@ -1,0 +1,138 @@
+"""Each layer, for a whole cohort.
+
+Activations are (clients, batch, ...) and weights (clients, ...). Batches shorter than the longest are
+padded, so a layer that looks across the batch must use `Pass.sizes`.
+
+Image layers treat the clients as groups of channels. Their activations are views of channels-last
+memory, (batch, height, width, clients x channels), so going from one such layer to the next copies nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rayfl.core.tensors import Tensors
+
+
+@dataclass
+class Pass:
+    """One forward pass of a cohort."""
+
+    weights: Tensors  # stacked, under every name that the module has for them
+    sizes: list[int]  # of the clients' batches
+    generators: Sequence[torch.Generator]
+    # Stand-ins for `matmul` with particular weights, by name.
+    products: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+
+    @property
+    def is_padded(self) -> bool:
+        return min(self.sizes) < max(self.sizes)
+
+    @cached_property
+    def shares(self) -> Tensor:
+        """(clients, batch): 1/size for a real sample and 0 for padding, so that a weighted sum is a mean."""
+        sizes = torch.tensor(self.sizes)[:, None]
+        shares = (torch.arange(max(self.sizes)) < sizes) / sizes
+        return shares.to(next(iter(self.weights.values())).device)
+
+
+def as_channels(x: Tensor) -> Tensor:
+    """(clients, batch, channels, ...) to (batch, clients x channels, ...)."""
+    if x.dim() == 5:
+        return x.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+    return x.transpose(0, 1).flatten(1, 2)
+
+
+def as_clients(x: Tensor, clients: int) -> Tensor:
+    """The inverse of `as_channels`."""
+    return x.unflatten(1, (clients, -1)).transpose(0, 1)
+
+
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """(clients, rows, inputs) by (clients, outputs, inputs)."""
+    if weight.stride(0) == 0:  # every client has the same weight: one large product
+        return x @ weight[0].T
+    return torch.bmm(x, weight.transpose(1, 2))
+
+
+def _flat(run: Pass, name: str) -> Tensor | None:
+    return run.weights[name].flatten(0, 1) if name in run.weights else None
+
+
+def linear(run: Pass, layer: nn.Linear, prefix: str, x: Tensor) -> Tensor:
+    rows, name = x if x.dim() == 3 else x.reshape(len(x), -1, x.shape[-1]), prefix + "weight"
+    out = run.products[name](rows) if name in run.products else matmul(rows, run.weights[name])
+    if layer.bias is not None:
+        out = out + run.weights[prefix + "bias"].unsqueeze(1)
+    return out if x.dim() == 3 else out.view(*x.shape[:-1], -1)
+
+
+def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor) -> Tensor:
+    weight, bias = run.weights[prefix + "weight"].flatten(0, 1), _flat(run, prefix + "bias")
+    groups = layer.groups * len(x)
+    out = functional.conv2d(as_channels(x), weight, bias, layer.stride, layer.padding, layer.dilation, groups)
+    return as_clients(out, len(x))
+
+
+def batch_norm(run: Pass, layer: nn.BatchNorm1d | nn.BatchNorm2d, prefix: str, x: Tensor) -> Tensor:
+    names = ("running_mean", "running_var", "weight", "bias")
+    mean, variance, weight, bias = (_flat(run, prefix + name) for name in names)
+    uses_batch, momentum = layer.training or mean is None, layer.momentum or 0.0
+    if layer.training and mean is not None:
+        run.weights[prefix + "num_batches_tracked"].add_(1)
+    channels = as_channels(x)
+    if not (uses_batch and run.is_padded):
+        out = functional.batch_norm(channels, mean, variance, weight, bias, uses_batch, momentum, layer.eps)
+        return as_clients(out, len(x))
+
+    # Statistics over the real samples alone. `shares` is (batch, clients x channels).
+    shares = run.shares.T.repeat_interleave(x.shape[2], dim=1)
+    per_channel = (-1, *[1] * (channels.dim() - 2))
+
+    def average(values: Tensor) -> Tensor:
+        pooled = values.mean(tuple(range(2, values.dim()))) if values.dim() > 2 else values
+        return (pooled * shares).sum(0)
+
+    batch_mean = average(channels)
+    centred = channels - batch_mean.view(per_channel)
+    batch_variance = average(centred.square())
+    if mean is not None and variance is not None:
+        count = x[0, 0, 0].numel() / shares[0]
+        mean.lerp_(batch_mean.detach(), momentum)
+        variance.lerp_(batch_variance.detach() * count / (count - 1), momentum)
+    scale = (batch_variance + layer.eps).rsqrt() * (1 if weight is None else weight)
+    out = centred * scale.view(per_channel)
+    return as_clients(out if bias is None else out + bias.view(per_channel), len(x))
+
+
+def group_norm(run: Pass, layer: nn.GroupNorm, prefix: str, x: Tensor) -> Tensor:
+    weight, bias = _flat(run, prefix + "weight"), _flat(run, prefix + "bias")
+    out = functional.group_norm(as_channels(x), layer.num_groups * len(x), weight, bias, layer.eps)
+    return as_clients(out, len(x))
+
+
+def layer_norm(run: Pass, layer: nn.LayerNorm, prefix: str, x: Tensor) -> Tensor:
+    out = functional.layer_norm(x, layer.normalized_shape, eps=layer.eps)
+    shape = (len(x), *[1] * (x.dim() - 1 - len(layer.normalized_shape)), *layer.normalized_shape)
+    if layer.weight is not None:
+        out = out * run.weights[prefix + "weight"].view(shape)
+    return out if layer.bias is None else out + run.weights[prefix + "bias"].view(shape)
+
+
+def dropout(run: Pass, x: Tensor, p: float, training: bool, whole_channels: bool = False) -> Tensor:
+    """Each client draws from its own generator, and for its real samples only."""
+    if not training or not p:
+        return x
+    keep = x.new_zeros((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape)
+    for rows, size, generator in zip(keep, run.sizes, run.generators, strict=True):
+        (rows[:size] if len(rows) == max(run.sizes) else rows).bernoulli_(1 - p, generator=generator)
+    return x * (keep if p == 1 else keep.div_(1 - p))
+
+
+def pool(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return as_clients(function(as_channels(x), *args, **kwargs), len(x))

@@ -1,0 +1,50 @@
+"""Runs several ordinary functions side by side, pausing each at its requests so they can be served together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from greenlet import getcurrent, greenlet
+
+Request = TypeVar("Request")
+Result = TypeVar("Result")
+
+
+def lockstep(
+    functions: Sequence[Callable[[Callable[[Request], Any]], Result]],
+    serve: Callable[[dict[int, Request]], dict[int, Any]],
+) -> list[Result]:
+    """Call each function with an `ask` function, and return their results.
+
+    Only one runs at a time, in order, until it asks or returns. Then `serve` gets the open requests by
+    position, and answers any of them, at least one. Exceptions come out of this call.
+    """
+    conductor, grad_mode = getcurrent(), torch.is_grad_enabled()
+
+    def ask(request: Request) -> Any:
+        # Grad mode belongs to the thread, which all the greenlets share.
+        own_mode = torch.is_grad_enabled()
+        answer = conductor.switch(request)
+        torch.set_grad_enabled(own_mode)
+        return answer
+
+    players = [greenlet(function) for function in functions]
+    results: dict[int, Result] = {}
+    waiting: dict[int, Request] = {}
+    answers: dict[int, Any] = dict.fromkeys(range(len(players)), ask)
+    try:
+        while answers:
+            for position, answer in sorted(answers.items()):
+                waiting.pop(position, None)
+                outcome = players[position].switch(answer)
+                torch.set_grad_enabled(grad_mode)
+                if players[position].dead:
+                    results[position] = outcome
+                else:
+                    waiting[position] = outcome
+            answers = serve(dict(sorted(waiting.items()))) if waiting else {}
+    finally:
+        for player in filter(None, players):  # those still paused after an exception
+            player.throw()
+        torch.set_grad_enabled(grad_mode)
+    return [results[position] for position in range(len(players))]

@@ -1,0 +1,117 @@
+"""Traces a model into a list of cohort rules."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from rayfl.core.client import Output
+from rayfl.core.tensors import Tensors
+from rayfl.engine.cohort.layers import Pass
+from rayfl.engine.cohort.rules import Rule, UnsupportedModelError, kind_of, rule_for
+from rayfl.models.network import Mode, Network
+
+_RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
+_MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
+
+
+class _Tracer(fx.Tracer):
+    """Also notes which node is the head's input."""
+
+    proxy_buffer_attributes = True  # or their values at the time of tracing would be baked in
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self._head = head
+        self.features: fx.Node | None = None
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if m is self._head:
+            self.features = args[0].node
+        return super().call_module(m, forward, args, kwargs)
+
+
+class Program:
+    """A model's forward pass, in one mode, for any number of clients."""
+
+    def __init__(self, network: Network, mode: Mode) -> None:
+        # A copy that shares the tensors: it keeps its mode, and tracing leaves constants on it.
+        network = copy.deepcopy(network, {id(tensor): tensor for tensor in network.tensors().values()})
+        network.set_mode(mode)
+        root = network.module
+        tracer = _Tracer(root.get_submodule(network.head))
+        graph = _trace(tracer, root)
+        _pool_before_relu(graph, root, keep=tracer.features)
+        nodes = list(graph.nodes)
+        self._input, self._logits = nodes[0], nodes[-1].args[0]
+        self._features = tracer.features or self._input
+
+        self._aliases = network.aliases()
+        self._steps = [(node, self._rule(node, root)) for node in nodes[1:-1]]
+        self.draws_random_numbers = any("dropout" in str(kind_of(node, root)).lower() for node in nodes)
+        self.linear_weights = self._used_once_by_linear(nodes, root)
+
+    def __call__(self, run: Pass, x: Tensor) -> Output:
+        run.weights = {name: run.weights[first] for name, first in self._aliases.items()}
+        values: dict[Any, Any] = {self._input: x}
+        for node, rule in self._steps:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = rule(run, *args, **kwargs)
+        return Output(values[self._logits], values[self._features])
+
+    def _rule(self, node: fx.Node, root: nn.Module) -> Rule:
+        if node.op == "placeholder":  # a further argument of `forward`, which keeps its default
+            return lambda run, default: default
+        if node.op != "get_attr":
+            return rule_for(node, root)
+        name = str(node.target)
+        if name in self._aliases:
+            return lambda run: run.weights[name]
+        owner, _, attribute = name.rpartition(".")
+        constant = getattr(root.get_submodule(owner), attribute)
+        return lambda run: constant.to(run.shares.device).expand(len(run.sizes), *constant.shape)
+
+    def _used_once_by_linear(self, nodes: list[fx.Node], root: nn.Module) -> frozenset[str]:
+        """The weights that the forward pass reads just once, in a Linear layer."""
+        uses = [str(node.target) for node in nodes if node.op == "get_attr"]
+        uses += [f"{node.target}.weight" for node in nodes if node.op == "call_module"]
+        tensors = [self._aliases.get(name) for name in uses]
+        linear = (f"{node.target}.weight" for node in nodes if kind_of(node, root) is nn.Linear)
+        return frozenset(name for name in linear if tensors.count(name) == 1 and self._aliases[name] == name)
+
+
+def _trace(tracer: _Tracer, root: nn.Module) -> fx.Graph:
+    for name, layer in root.named_modules():
+        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+            raise UnsupportedModelError(f"{name or 'the model'} has hooks")
+        if hasattr(layer, "inplace"):
+            layer.inplace = False  # type: ignore[assignment]
+    try:
+        graph = tracer.trace(root)
+    except Exception as error:
+        raise UnsupportedModelError(f"its forward pass cannot be traced ({error})") from error
+    for node in graph.nodes:
+        if node.kwargs.get("inplace"):
+            node.update_kwarg("inplace", False)
+    return graph
+
+
+def _pool_before_relu(graph: fx.Graph, root: nn.Module, keep: fx.Node | None) -> None:
+    """max(relu(x)) = relu(max(x)), and the second has a quarter as many values to rectify."""
+    for pool in list(graph.nodes):
+        if pool.op == "placeholder" or kind_of(pool, root) not in _MAX_POOLS:
+            continue
+        relu = pool.args[0]
+        if kind_of(relu, root) in _RELUS and len(relu.users) == 1 and keep not in (pool, relu):
+            pool.update_arg(0, relu.args[0])
+            pool.replace_all_uses_with(relu)
+            relu.update_arg(0, pool)
+            pool.append(relu)
+
+
+def stacked(tensors: Tensors, clients: int) -> Tensors:
+    """The same tensors for every client, without copies."""
+    return {name: tensor.detach().expand(clients, *tensor.shape) for name, tensor in tensors.items()}

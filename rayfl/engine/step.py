@@ -1,0 +1,58 @@
+"""The `Step` that a custom loss receives. It turns the loss's calls into requests to its engine."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rayfl.core.client import Output, Step
+from rayfl.core.tensors import Tensors
+from rayfl.models.network import Network
+
+
+class Forward(NamedTuple):
+    x: Tensor
+    weights: Tensors
+    train: bool
+    tracked: bool  # whether gradients were enabled where it was asked
+
+
+class Gradient(NamedTuple):
+    loss: Tensor
+    tensors: Sequence[Tensor]
+
+
+Request = Forward | Gradient
+
+
+class RequestingStep(Step):
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        network: Network,
+        weights: Callable[[], Tensors],
+        ask: Callable[[Request], Any],
+    ) -> None:
+        self.x, self.y = x, y
+        self._network = network
+        self._weights = weights
+        self._ask = ask
+
+    @property
+    def weights(self) -> Tensors:
+        return self._weights()
+
+    def forward(
+        self, x: Tensor | None = None, *, weights: Tensors | None = None, train: bool = True
+    ) -> Output:
+        if weights and (unknown := weights.keys() - self._network.layout.roles.keys()):
+            raise KeyError(f"the model has no tensor {min(unknown)!r}")
+        return self._ask(Forward(self.x if x is None else x, weights or {}, train, torch.is_grad_enabled()))
+
+    def task_loss(self, logits: Tensor) -> Tensor:
+        return self._network.task.losses(logits, self.y).mean()
+
+    def gradient(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self._ask(Gradient(loss, tensors))

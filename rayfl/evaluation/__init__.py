@@ -1,0 +1,1 @@
+"""Scores models on clients, and reduces the scores to metrics."""

@@ -1,0 +1,1 @@
+"""The typed experiment, and the run folder that it writes."""

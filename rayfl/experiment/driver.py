@@ -1,0 +1,169 @@
+"""Carries a prepared experiment to its end, in whichever process calls it, and writes the run folder."""
+
+import json
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from rayfl.core.methods import Personalizer
+from rayfl.evaluation.metrics import Scores
+from rayfl.evaluation.scoring import choose_panel
+from rayfl.experiment.events import Event, Notice, Progress
+from rayfl.experiment.folder import RunFolder, write_table
+from rayfl.experiment.preparation import Prepared
+from rayfl.experiment.summary import hardware
+from rayfl.experiment.tables import clients_table, rounds_table
+from rayfl.experiment.tensorboard_log import TensorBoardLog
+from rayfl.simulation.checkpoints import DamagedFileError, load_tensors, save_tensors
+from rayfl.simulation.executor import Executor
+from rayfl.simulation.rounds import play_round
+from rayfl.simulation.scoring import Scoring
+from rayfl.simulation.state import RunState, short_hash
+from rayfl.simulation.worker import repeatable
+
+
+class Driver:
+    """Does only what the folder lacks, so a second driver takes up where a dead one stopped."""
+
+    def __init__(self, prepared: Prepared, folder: RunFolder, executor: Executor) -> None:
+        self._prepared = prepared
+        self._experiment, self._job = prepared.experiment, prepared.job
+        self._folder = folder
+        self._executor = executor
+        self._summary = folder.read_summary()
+        self._scores: dict[str, dict[str, Scores]] = {}
+        self._saved_at = time.monotonic()
+
+    def run(self) -> Generator[Event]:
+        self._summary.hardware = hardware(self._executor.devices())
+        with repeatable(self._job), closing(TensorBoardLog(self._folder.tensorboard)) as board:
+            yield from self._restore()
+            yield from self._train(board)
+            self._save_model()
+            for personalizer in (None, *self._experiment.personalize):
+                yield from self._score(personalizer, board)
+        self._summary.status = "finished"
+        self._folder.write_summary(self._summary)
+
+    def _restore(self) -> Iterator[Event]:
+        warnings: list[str] = []
+        self._state, self._log = self._folder.checkpoints.restore(warnings.append) or (
+            RunState.first(self._job),
+            [],
+        )
+        self._saved_round = self._state.round
+        yield from map(Notice, warnings)
+        if self._state.round:
+            yield Notice(f"Resuming after round {self._state.round}.")
+
+    def _train(self, board: TensorBoardLog) -> Iterator[Event]:
+        job, state, every = self._job, self._state, self._experiment.eval.every
+        for row in self._log:
+            board.add(row["round"], row)
+        origin = time.perf_counter() - (self._log[-1]["elapsed"] if self._log else 0)
+        yield self._training_progress()
+        try:
+            while state.round < job.rounds:
+                report = play_round(job, state, self._executor)
+                row = report.row | {"elapsed": time.perf_counter() - origin}
+                self._log.append(row)
+                if state.round == job.rounds or (every and state.round % every == 0):
+                    row |= self._evaluate()
+                board.add(state.round, row)
+                if self._is_time_to_save():
+                    self._checkpoint()
+                yield from (Notice(f"{why}. It is left out of the round.") for why in report.exclusions)
+                yield self._training_progress()
+        except Exception:
+            # A round that fails commits nothing, so the state is sound. An interrupt may land anywhere.
+            self._checkpoint()
+            raise
+        self._checkpoint()
+
+    def _evaluate(self) -> dict[str, float | None]:
+        """Each client's model on its own data."""
+        scoring = Scoring(self._job, None, panel=np.arange(0))
+        list(scoring.advance(self._state, self._executor))
+        return {
+            f"{split}/{metric}": value
+            for split, scores in scoring.scores().items()
+            for metric, value in scores.metrics().items()
+        }
+
+    def _training_progress(self) -> Progress:
+        details, every = [], self._experiment.eval.every
+        if self._log and (loss := self._log[-1]["train_loss"]) is not None:
+            details.append(f"loss {loss:.3f}")
+        if recent := [row["val/local"] for row in self._log[-max(every, 1) :] if "val/local" in row]:
+            details.append(f"val {recent[-1]:.1%}")
+        return Progress("rounds", self._state.round, self._job.rounds, "  ".join(details))
+
+    def _is_time_to_save(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._experiment.runtime.checkpoint_seconds
+
+    def _checkpoint(self) -> None:
+        if self._state.round > self._saved_round:
+            self._folder.checkpoints.save(self._state, self._log)
+            self._saved_round = self._state.round
+        write_table(self._folder.rounds, rounds_table(self._log))
+        self._summary.rounds = self._state.round
+        self._folder.write_summary(self._summary)
+        self._saved_at = time.monotonic()
+
+    def _save_model(self) -> None:
+        self._summary.fingerprint = self._state.fingerprint()
+        weights, aliases = self._state.broadcast.weights, self._job.network.aliases()
+        save_tensors(
+            self._folder.model, {name: weights[first] for name, first in aliases.items() if first in weights}
+        )
+
+    def _score(self, personalizer: Personalizer | None, board: TensorBoardLog) -> Iterator[Event]:
+        experiment, federation = self._experiment, self._job.federation
+        label = (personalizer or experiment.algorithm).title
+        path = self._folder.scores / f"{self._scores_key(personalizer)}.safetensors"
+        sheet = None
+        try:
+            if path.exists():
+                sheet = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
+        except DamagedFileError as error:
+            yield Notice(f"{error}. Scoring {label} again.")
+        panel = choose_panel(federation.clients, experiment.eval.panel, experiment.data.seed)
+        scoring = Scoring(self._job, personalizer, panel, sheet)
+
+        yield Progress(label, scoring.done, federation.clients)
+        for _ in scoring.advance(self._state, self._executor):
+            if scoring.done == federation.clients or self._is_time_to_save():
+                save_tensors(path, {name: torch.from_numpy(array) for name, array in scoring.sheet.items()})
+                self._saved_at = time.monotonic()
+            yield Progress(label, scoring.done, federation.clients)
+
+        if personalizer:
+            self._summary.fingerprints[label] = scoring.fingerprint()
+            if diverged := int(scoring.sheet["diverged"].sum()):
+                text = f"{diverged} clients diverged under {label}, and are scored with the model that they began with."
+                self._summary.notices.append(text)
+                yield Notice(text)
+        self._record(label, scoring.scores(), board)
+
+    def _scores_key(self, personalizer: Personalizer | None) -> str:
+        """A hash of all that determines a method's scores."""
+        parts: list[object] = [self._summary.fingerprint, self._prepared.inputs, self._experiment.eval.panel]
+        if personalizer:
+            parts += [
+                personalizer.to_dict() | {"label": None},
+                self._prepared.personalizer_code[personalizer.title],
+            ]
+        return short_hash(json.dumps(parts).encode())
+
+    def _record(self, label: str, scores: dict[str, Scores], board: TensorBoardLog) -> None:
+        self._scores[label] = scores
+        self._summary.results[label] = results = {split: values.metrics() for split, values in scores.items()}
+        for split, metrics in results.items():
+            board.add(self._state.round, {f"final/{label}/{split}/{name}": v for name, v in metrics.items()})
+        write_table(
+            self._folder.clients, clients_table(self._scores, self._job.federation, self._state.visits)
+        )
+        self._folder.write_summary(self._summary)

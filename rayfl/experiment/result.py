@@ -1,0 +1,41 @@
+"""A run folder, opened for reading."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from rayfl.experiment.folder import RunFolder, read_table
+from rayfl.experiment.summary import Results, Status
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run stored. Opening one runs none of the user's code, and needs none of the data."""
+
+    path: Path
+    status: Status
+    fingerprint: str | None
+    results: Results = field(repr=False)  # by label, then split, then metric
+    summary: dict[str, Any] = field(repr=False)  # summary.json
+    config: dict[str, Any] = field(repr=False)  # config.yaml
+    rounds: pa.Table = field(repr=False)  # rounds.parquet
+    clients: pa.Table = field(repr=False)  # clients.parquet
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Open a run folder, finished or not."""
+    folder = RunFolder(Path(path))
+    summary = folder.read_summary()
+    return Result(
+        path=folder.path,
+        status=summary.status,
+        fingerprint=summary.fingerprint,
+        results=summary.results,
+        summary=summary.model_dump(),
+        config=folder.read_config(),
+        rounds=read_table(folder.rounds),
+        clients=read_table(folder.clients),
+    )

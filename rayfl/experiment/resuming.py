@@ -1,0 +1,79 @@
+"""Decides whether an experiment may write to a folder, and readies the folder for it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rayfl.core.errors import InputError
+from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.preparation import Prepared
+from rayfl.experiment.summary import Summary, versions
+
+# These leave the federated stage as it is.
+_FREE_KEYS = ("runtime", "eval", "personalize", "rounds", "format")
+
+
+def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
+    """The summary of the run to resume, or None for a new one. Anything else is refused."""
+    if folder.is_unused():
+        return None
+    if not folder.summary.is_file():
+        raise InputError(f"{folder.path} holds something other than a rayfl run. Choose another --out.")
+    summary, has_progress = folder.read_summary(), bool(folder.checkpoints.paths())
+    if not has_progress and not folder.config.exists():
+        return None  # it died while creating the folder
+
+    experiment, stored = prepared.experiment, folder.read_config()
+    asked = experiment.to_dict()
+    changes = [
+        line
+        for key in asked
+        if key not in _FREE_KEYS
+        for line in differences(stored.get(key), asked[key], key)
+    ]
+    if experiment.rounds != (rounds := stored.get("rounds", 0)):
+        if experiment.rounds < rounds:
+            changes.append(f"rounds: {rounds} -> {experiment.rounds} (it may only grow)")
+        elif experiment.train.schedule and experiment.train.schedule.depends_on_rounds:
+            changes.append(f"rounds: {rounds} -> {experiment.rounds} (train.schedule depends on it)")
+    if has_progress and not changes:
+        changed = [name for name, digest in prepared.inputs.items() if summary.inputs.get(name) != digest]
+        changes = [f"{name}: its contents have changed" for name in changed]
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(f"{folder.path} holds a different experiment:{listed}\nChoose another --out.")
+    return summary
+
+
+def differences(old: Any, new: Any, key: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        if old.get("name") != new.get("name"):
+            yield from differences(old.get("name"), new.get("name"), key)
+            return
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}")
+    elif old != new:
+        yield f"{key}: {old} -> {new}"
+
+
+def begin_run(folder: RunFolder, prepared: Prepared) -> None:
+    """Mark the folder as running this experiment. The caller holds its lock."""
+    before, federation = check_folder(folder, prepared), prepared.job.federation
+    summary = Summary(
+        engine=prepared.job.engine.name,
+        clients=federation.clients,
+        classes=list(federation.classes),
+        notices=federation.notices(),
+        inputs=prepared.inputs,
+        versions=versions(),
+        rounds=before.rounds if before else 0,
+    )
+    if before and before.rounds and before.versions != summary.versions:
+        changed = ", ".join(differences(before.versions, summary.versions, "version"))
+        summary.notices.append(
+            f"Resumed with other software ({changed}): the bits may differ from a fresh run's."
+        )
+    folder.write_summary(summary)
+    folder.write_config(prepared.experiment.to_dict())
+    # These describe a finished run. They are made again from the checkpoint and the saved scores.
+    for derived in (folder.clients, folder.model, folder.report):
+        derived.unlink(missing_ok=True)

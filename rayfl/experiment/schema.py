@@ -1,0 +1,84 @@
+"""The experiment: every setting of a run, typed and with a default."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from rayfl.algorithms import ALGORITHMS
+from rayfl.core.errors import InputError
+from rayfl.core.methods import Algorithm, Personalizer
+from rayfl.core.options import Options, one_or_many
+from rayfl.core.training import Training
+from rayfl.data.settings import DataSettings
+from rayfl.engine.choice import EngineSettings
+from rayfl.models import MODELS
+from rayfl.models.architecture import Architecture
+from rayfl.personalize import PERSONALIZERS
+from rayfl.simulation.job import OnDivergence
+
+
+class Evaluation(Options):
+    every: NonNegativeInt = 10  # rounds; 0 for only at the end
+    panel: int = Field(100, ge=2)  # the most clients that a model is scored on, besides its own
+
+
+class Runtime(Options):
+    """Where a run executes. Nothing here changes a result on one type of hardware."""
+
+    backend: Literal["ray", "local"] = "ray"
+    address: str | None = None
+    actors: PositiveInt | None = None
+    gpus_per_actor: float | None = Field(None, ge=0, le=1)
+    checkpoint_seconds: NonNegativeFloat = 10.0
+
+
+class Experiment(Options):
+    """The contents of an experiment file. docs/experiments.md describes each key."""
+
+    format: Literal[1] = 1
+    seed: NonNegativeInt = 0
+    data: DataSettings = Field({}, validate_default=True)
+    model: Annotated[Architecture, MODELS.validator("mlp")] = Field("mlp", validate_default=True)
+    algorithm: Annotated[Algorithm, ALGORITHMS.validator("fedavg")] = Field("fedavg", validate_default=True)
+    rounds: NonNegativeInt = 100
+    clients_per_round: PositiveInt | None = None
+    participation: float | None = Field(None, gt=0, le=1)
+    train: Training = Training()
+    on_divergence: OnDivergence = "stop"
+    eval: Evaluation = Evaluation()
+    personalize: Annotated[tuple[Annotated[Personalizer, PERSONALIZERS.validator()], ...], one_or_many] = ()
+    engine: EngineSettings = EngineSettings()
+    runtime: Runtime = Runtime()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections_take_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {
+                key: value for key, value in given.items() if value is not None or key not in cls.model_fields
+            }
+        return given
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        if self.clients_per_round is not None and self.participation is not None:
+            raise InputError("clients_per_round and participation say the same thing; keep one")
+        labels = [self.algorithm.title, *(personalizer.title for personalizer in self.personalize)]
+        for label in labels:
+            if labels.count(label) > 1:
+                raise InputError(
+                    f"personalize: two results would be called {label!r}. Give one a label of its own, "
+                    "as in {name: ft, label: ft_slow}."
+                )
+        return self
+
+    def participants(self, clients: int) -> int:
+        """How many of `clients` take part in a round."""
+        if self.participation is not None:
+            return max(1, int(self.participation * clients + 0.5))
+        if self.clients_per_round is not None and self.clients_per_round > clients:
+            raise InputError(
+                f"clients_per_round is {self.clients_per_round}, but only {clients} clients have training "
+                "data. Lower it, or raise data.partition.clients."
+            )
+        return self.clients_per_round or clients

@@ -1,0 +1,15 @@
+"""Networks with named groups of tensors, and the tasks that give them a loss and a score."""
+
+from rayfl.core.options import Table
+from rayfl.core.user_code import is_reference
+from rayfl.models.architecture import Architecture
+from rayfl.models.own import OwnModel
+from rayfl.models.plain import Cnn, LeNet, Mlp
+from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
+
+MODELS = Table(
+    "model",
+    Architecture,
+    {"mlp": Mlp, "lenet": LeNet, "cnn": Cnn, "resnet8": ResNet8, "resnet10": ResNet10, "resnet18": ResNet18},
+    other=lambda name: OwnModel if is_reference(name) else None,
+)

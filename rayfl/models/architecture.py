@@ -1,0 +1,39 @@
+"""The contract of a model that an experiment can name, and parts that the built-in ones share."""
+
+import math
+from abc import abstractmethod
+from collections import OrderedDict
+from typing import Literal
+
+from torch import nn
+
+from rayfl.core.errors import InputError
+from rayfl.core.options import Component
+
+Shape = tuple[int, ...]
+Norm = Literal["batch", "group"]
+
+
+class Architecture(Component):
+    @abstractmethod
+    def build(self, shape: Shape, classes: int) -> nn.Module:
+        """A freshly initialized module for samples of `shape`."""
+
+    def head_name(self) -> str | None:
+        """The submodule that is the head. None stands for the last layer with parameters to run."""
+        return "head"
+
+    def require_image(self, shape: Shape, side: int = 1) -> None:
+        if len(shape) != 3 or min(shape[1:]) < side:
+            raise InputError(
+                f"model: {self.name} needs images (channels, height, width) of at least {side}x{side} "
+                f"pixels, but a sample has shape {shape}. Try mlp, or cnn for small images."
+            )
+
+
+def classifier(body: list[nn.Module], features: int, classes: int) -> nn.Module:
+    return nn.Sequential(OrderedDict(body=nn.Sequential(*body), head=nn.Linear(features, classes)))
+
+
+def image_norm(norm: Norm, channels: int) -> nn.Module:
+    return nn.BatchNorm2d(channels) if norm == "batch" else nn.GroupNorm(math.gcd(channels, 2), channels)

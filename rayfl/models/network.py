@@ -1,0 +1,107 @@
+"""A module together with what rayfl knows about it: its head, and the role of each tensor."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from rayfl.core.client import Output
+from rayfl.core.tensors import Layout, Role, Tensors, is_within
+from rayfl.models.tasks import Classification
+
+
+class Mode(NamedTuple):
+    """Which parts run in training mode. BatchNorm layers follow their part unless `statistics` is set."""
+
+    body: bool
+    head: bool
+    statistics: bool | None = None
+
+
+TRAINING, EVALUATION = Mode(True, True), Mode(False, False)
+
+
+class Network:
+    """One live module, which every client of an actor loads its weights into in turn."""
+
+    def __init__(self, module: nn.Module, head: str) -> None:
+        self.module = module
+        self.head = head
+        self.task = Classification()
+        self.layout = _layout(module, head)
+
+    def tensors(self) -> Tensors:
+        """The live tensors. A tied one appears once, under its first name."""
+        return dict(chain(self.module.named_parameters(), self.module.named_buffers()))
+
+    def read(self, names: Iterable[str] | None = None) -> Tensors:
+        """Copies of the named tensors; by default, of all that are not frozen."""
+        live = self.tensors()
+        return {
+            name: live[name].detach().clone() for name in (self.layout.select() if names is None else names)
+        }
+
+    @torch.no_grad()
+    def load(self, weights: Tensors) -> None:
+        live = self.tensors()
+        for name, tensor in weights.items():
+            live[name].copy_(tensor)
+
+    def set_trained(self, names: Iterable[str]) -> None:
+        trained = set(names)
+        for name, parameter in self.module.named_parameters():
+            parameter.requires_grad_(name in trained)
+            parameter.grad = None
+
+    def set_mode(self, mode: Mode) -> None:
+        self.module.train(mode.body)
+        self.module.get_submodule(self.head).train(mode.head)
+        if mode.statistics is not None:
+            for layer in self.module.modules():
+                if isinstance(layer, _BatchNorm):
+                    layer.train(mode.statistics)
+
+    def forward(self, x: Tensor, weights: Tensors | None = None) -> Output:
+        """The module's output and its head's input, with `weights` standing in for its own."""
+        seen: list[Tensor] = []
+        head = self.module.get_submodule(self.head)
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            logits = torch.func.functional_call(self.module, weights, (x,)) if weights else self.module(x)
+        return Output(logits, seen[-1])
+
+    def aliases(self) -> dict[str, str]:
+        """For every name that a tensor has in the module, its name in `tensors`."""
+        first = {id(tensor): name for name, tensor in self.tensors().items()}
+        named = chain(
+            self.module.named_parameters(remove_duplicate=False),
+            self.module.named_buffers(remove_duplicate=False),
+        )
+        return {name: first[id(tensor)] for name, tensor in named}
+
+
+def _layout(module: nn.Module, head: str) -> Layout:
+    roles = {
+        name: Role.PARAMETER if parameter.requires_grad else Role.FROZEN
+        for name, parameter in module.named_parameters()
+    }
+    persistent = module.state_dict().keys()
+    for name, buffer in module.named_buffers():
+        role = Role.STATISTIC if buffer.is_floating_point() else Role.COUNTER
+        roles[name] = role if name in persistent else Role.FROZEN
+
+    def inside(*kinds: type[nn.Module]) -> frozenset[str]:
+        layers = {path for path, layer in module.named_modules() if isinstance(layer, kinds)}
+        return frozenset(name for name in roles if name.rpartition(".")[0] in layers)
+
+    in_head = frozenset(name for name in roles if is_within(name, head))
+    groups = {
+        "all": frozenset(roles),
+        "body": frozenset(roles) - in_head,
+        "head": in_head,
+        "norm": inside(_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm),
+        "batchnorm": inside(_BatchNorm),
+    }
+    return Layout(roles, groups)

@@ -1,0 +1,51 @@
+"""The user's own model: `{name: ./net.py:build, head: classifier}`."""
+
+import inspect
+from typing import Self
+
+from pydantic import ConfigDict, model_validator
+from torch import nn
+
+from rayfl.core.errors import InputError, failures_as_run_errors
+from rayfl.core.user_code import load_object
+from rayfl.models.architecture import Architecture, Shape
+
+_OFFERED = ("input_shape", "classes")
+
+
+class OwnModel(Architecture):
+    """A function or class that gives an `nn.Module`.
+
+    Any other option is passed to it by keyword, as are `input_shape` and `classes` if it names them.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    head: str | None = None
+
+    @model_validator(mode="after")
+    def _options_fit_the_function(self) -> Self:
+        build = load_object(self.name)
+        if isinstance(build, nn.Module) or not callable(build):
+            raise InputError(f"{self.name} must be a function or class that builds an nn.Module")
+        signature = inspect.signature(build)
+        try:
+            signature.bind(**self._arguments((), 0))
+        except TypeError as error:
+            raise InputError(f"the options do not fit {self.name}{signature}: {error}") from error
+        return self
+
+    def build(self, shape: Shape, classes: int) -> nn.Module:
+        with failures_as_run_errors():
+            module = load_object(self.name)(**self._arguments(shape, classes))
+        if not isinstance(module, nn.Module):
+            raise InputError(f"model: {self.name} must return an nn.Module, not {type(module).__name__}")
+        return module
+
+    def head_name(self) -> str | None:
+        return self.head
+
+    def _arguments(self, shape: Shape, classes: int) -> dict[str, object]:
+        wanted = inspect.signature(load_object(self.name)).parameters
+        offered = {key: value for key, value in zip(_OFFERED, (shape, classes), strict=True) if key in wanted}
+        return offered | (self.model_extra or {})

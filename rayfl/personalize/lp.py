@@ -1,0 +1,17 @@
+"""Linear probing (LP): each client trains the head, starting from the federated one, on a frozen body.
+
+The body runs in evaluation mode. Under feature shift new BatchNorm statistics alone move the
+features, so `update_statistics` is off by default.
+"""
+
+from rayfl.core.client import Client
+from rayfl.core.methods import Personalizer
+
+
+class LinearProbe(Personalizer):
+    """Trains the head alone."""
+
+    update_statistics: bool = False
+
+    def personalize(self, client: Client) -> None:
+        client.fit("head", update_statistics=self.update_statistics or None)

@@ -1,0 +1,74 @@
+"""What a run shows in the terminal. The user's text is always shown as text, never as markup."""
+
+from collections.abc import Iterable
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rayfl.experiment.events import Event, Notice
+from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.preparation import Prepared
+from rayfl.experiment.result import Result
+from rayfl.report.table import main_split, result_table
+
+
+class Display:
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
+
+    def line(self, topic: str, text: object) -> None:
+        self._console.print(Text.assemble((f"{topic:<10}", "bold"), str(text)), soft_wrap=True)
+
+    def notice(self, text: str) -> None:
+        self._console.print(text, style="yellow", soft_wrap=True)
+
+    def introduce(self, prepared: Prepared) -> None:
+        experiment, job = prepared.experiment, prepared.job
+        federation, engine = job.federation, job.engine
+        sizes = " / ".join(f"{len(rows.numbers):,} {split}" for split, rows in federation.splits.items())
+        parameters = sum(job.initial[name].numel() for name in job.network.layout.parameters())
+        cohorts = f", up to {engine.cohort_size} clients at once" if engine.name == "cohort" else ""
+        self.line("Data", f"{experiment.data.source.name}: {federation.clients:,} clients, {sizes} samples")
+        self.line("Model", f"{experiment.model.title}: {parameters:,} parameters, head {job.network.head!r}")
+        self.line(
+            "Training", f"{experiment.algorithm.title}: {job.rounds} rounds of {job.participants} clients"
+        )
+        self.line("Engine", f"{engine.name}{cohorts} ({prepared.engine_reason})")
+
+    def follow(self, events: Iterable[Event]) -> None:
+        """Show a bar for each stage until the events end."""
+        bars = progress.Progress(
+            progress.TextColumn("{task.description:<9}", style="bold", markup=False),
+            progress.BarColumn(bar_width=24),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True, compact=True),
+            progress.TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            refresh_per_second=4,
+            disable=self._console.quiet,
+        )
+        stages: dict[str, progress.TaskID] = {}
+        with bars:
+            for event in events:
+                if isinstance(event, Notice):
+                    self.notice(event.text)
+                    continue
+                if event.stage not in stages:
+                    stages[event.stage] = bars.add_task(
+                        event.stage, total=event.total, completed=event.done, detail=""
+                    )
+                bars.update(stages[event.stage], completed=event.done, detail=event.detail)
+
+    def conclude(self, result: Result) -> None:
+        content = result_table(result.results, main_split(result.results))
+        table = Table(title=content.title, box=box.SIMPLE_HEAD, title_style="bold")
+        for position, heading in enumerate(content.headings):
+            table.add_column(heading, justify="right" if position else "left")
+        for row in content.rows:
+            table.add_row(*map(Text, row))
+        self._console.print()
+        self._console.print(table)
+        self.line("Report", RunFolder(result.path).report)
+        self.line("Bits", f"fingerprint {result.fingerprint}")

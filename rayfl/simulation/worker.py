@@ -1,0 +1,86 @@
+"""Hosts clients: a worker holds a job's model and engine, and any client can be brought to life in it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from rayfl.core.client import Client
+from rayfl.core.errors import RunError
+from rayfl.core.randomness import generator, seeded_torch
+from rayfl.core.tensors import Tensors, copied, flatten, unflatten
+from rayfl.core.training import Training
+from rayfl.data.dataset import Array
+from rayfl.engine.choice import ENGINES
+from rayfl.engine.client import EngineClient, Occasion
+from rayfl.engine.contract import Submit
+from rayfl.simulation.job import Job
+from rayfl.simulation.plan import Cohort
+from rayfl.simulation.state import Broadcast
+
+
+@contextmanager
+def repeatable(job: Job) -> Iterator[None]:
+    """Fix the process-wide settings that results depend on, and give the caller's back afterwards."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(job.engine.threads)
+    try:
+        with (
+            seeded_torch(job.seed, "task"),
+            torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
+        ):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class Worker:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job = job
+        self.device = device
+        job.network.module.to(device)
+        self._engine = ENGINES[job.engine.name](job.network, job.federation, device)
+        self._initial_private = copied({name: job.initial[name] for name in job.private}, device)
+
+    def occasion(self, broadcast: Broadcast, round: int, training: Training) -> Occasion:
+        tensors = copied(broadcast.weights, self.device) | self._initial_private
+        weights = {name: tensors[name] for name in self.job.initial}
+        extras = unflatten(copied(broadcast.extras, self.device))
+        return Occasion(self.job.seed, round, training, weights, self.job.private, extras)
+
+    def clients(self, occasion: Occasion, cohort: Cohort, saved: dict[int, Tensors]) -> list[EngineClient]:
+        rows = self.job.federation.train
+        return [
+            EngineClient(
+                self._engine, occasion, index, rows.of(index), copied(saved.get(index, {}), self.device)
+            )
+            for index in cohort
+        ]
+
+    def pooled_client(self, occasion: Occasion, cohort: Cohort, saved: dict[int, Tensors]) -> EngineClient:
+        """Client 0, holding as many rows of the pooled training data as `cohort` has in all."""
+        train = self.job.federation.train
+        count = sum(len(train.of(index)) for index in cohort)
+        rows: Array = generator(occasion.seed, "pooled", occasion.round).choice(
+            train.numbers, count, replace=False
+        )
+        return EngineClient(self._engine, occasion, 0, rows, copied(saved.get(0, {}), self.device))
+
+    def run(self, method: Callable[[Client], None], occasion: Occasion, clients: list[EngineClient]) -> None:
+        """Apply `method` to each of a cohort's clients."""
+
+        def work(client: EngineClient, submit: Submit) -> None:
+            client.begin(submit)
+            method(client)
+            client.finish()
+
+        common = occasion.weights | flatten(occasion.broadcast)
+        versions = [tensor._version for tensor in common.values()]
+        self._engine.run([partial(work, client) for client in clients])
+        for (name, tensor), version in zip(common.items(), versions, strict=True):
+            if tensor._version != version:
+                raise RunError(
+                    f"the method changed {name!r} in place, but other clients start from the same tensor. "
+                    "Make a new tensor, and pass new weights to client.load."
+                )
