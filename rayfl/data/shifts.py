@@ -23,7 +23,7 @@ class Shift(Component):
     def require_images(self, x: Array) -> None:
         if x.dtype != np.uint8:
             raise InputError(
-                f"data.shift: {self.name} needs 8-bit images, but a sample is {x.dtype} of shape {x.shape[1:]}"
+                f"data.shift: {self.name} needs 8-bit images, not {x.dtype} samples of shape {x.shape[1:]}"
             )
 
 

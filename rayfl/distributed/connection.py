@@ -50,7 +50,7 @@ def _joined(address: str | None) -> Iterator[None]:
 
 @contextmanager
 def private_ray(**options: Any) -> Iterator[None]:
-    """A Ray that listens only on loopback, asks for a token, and contacts nothing. `options` go to `ray.init`.
+    """A Ray that listens only on loopback, asks for a token, and contacts nothing. Options go to `ray.init`.
 
     By default Ray listens on the outside interface, and queries cloud metadata addresses even with
     usage statistics off, unless ~/ray_bootstrap_config.yaml exists. So its processes get a scratch

@@ -67,7 +67,7 @@ def choose_engine(
 
 
 def _cohort_size(network: Network, examples: Tensor, participants: int, batch_size: int) -> int:
-    """The largest size that fits the cache and cuts a round into 2, 4, 8, ... cohorts, which share out evenly."""
+    """The largest size that fits the cache and cuts a round into 2, 4, 8, ... cohorts, to share out."""
     per_client = size_in_bytes(network.read()) + batch_size * _activation_bytes(network, examples)
     fitting = min(max(_COHORT_BYTES // per_client, 1), _LARGEST_COHORT)
     cohorts = 2 ** max(math.ceil(math.log2(participants / fitting)), 1)

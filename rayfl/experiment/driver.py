@@ -143,7 +143,7 @@ class Driver:
         if personalizer:
             self._summary.fingerprints[label] = scoring.fingerprint()
             if diverged := int(scoring.sheet["diverged"].sum()):
-                text = f"{diverged} clients diverged under {label}, and are scored with the model that they began with."
+                text = f"{diverged} clients diverged under {label}, and keep their starting model."
                 self._summary.notices.append(text)
                 yield Notice(text)
         self._record(label, scoring.scores(), board)

@@ -51,7 +51,6 @@ def _head(module: nn.Module, named: str | None, called: list[str]) -> str:
         return owners[-1] if owners else ""
     choices = [name for name in called if name and list(module.get_submodule(name).parameters())]
     if named not in choices:
-        raise InputError(
-            f"model.head: the model runs no submodule {named!r} with parameters. {suggest(named, set(choices))}"
-        )
+        hint = suggest(named, set(choices))
+        raise InputError(f"model.head: the model runs no submodule {named!r} with parameters. {hint}")
     return named

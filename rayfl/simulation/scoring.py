@@ -1,4 +1,4 @@
-"""Scores a run's models on every client, after personalizing them if asked. It never changes the run's state."""
+"""Scores a run's models on every client, after personalizing them if asked. The state never changes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,7 +66,8 @@ class PersonalScoreTask:
         return {column: np.array([row[column] for row in rows]) for column in rows[0]}
 
     def _row(self, worker: Worker, client: int, start: Tensors, weights: Tensors) -> Sheet:
-        job, row = worker.job, {}
+        job = worker.job
+        row: Sheet = {}
         if self.personalizer:
             fault = first_not_finite(weights)
             if fault and job.on_divergence == "stop":
@@ -88,7 +89,7 @@ class PersonalScoreTask:
 
 
 class Scoring:
-    """The scores of one method, filled in a few clients at a time. `sheet` can be saved and taken up again."""
+    """The scores of one method, filled in a few clients at a time. `sheet` can be saved and resumed."""
 
     def __init__(
         self, job: Job, personalizer: Personalizer | None, panel: Array, sheet: Sheet | None = None

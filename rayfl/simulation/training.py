@@ -82,7 +82,7 @@ class TrainTask:
         }
         if excluded and job.on_divergence == "stop":
             raise DivergenceError(
-                f"{excluded[min(excluded)]}. Lower train.lr, or set on_divergence: exclude to go on without it."
+                f"{excluded[min(excluded)]}. Lower train.lr, or set on_divergence: exclude to leave it out."
             )
         result = PartialSum.of([client for client in clients if client.index not in excluded])
         result.excluded = excluded

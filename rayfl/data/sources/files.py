@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from rayfl.core.errors import InputError, failures_as_run_errors, reading, suggest
 from rayfl.core.user_code import load_object
@@ -31,7 +32,7 @@ def _named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> P
 
 def _read_npz(path: Path, columns: Columns) -> Part:
     # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
-    with reading(path, "NPZ"), np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+    with reading(path, "NPZ"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
         return _named_arrays(arrays, columns, str(path))
 
 

@@ -1,4 +1,4 @@
-"""Runs several ordinary functions side by side, pausing each at its requests so they can be served together."""
+"""Runs ordinary functions side by side, pausing each at its requests so they can be served together."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -88,7 +88,7 @@ def _trace(tracer: _Tracer, root: nn.Module) -> fx.Graph:
         if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
             raise UnsupportedModelError(f"{name or 'the model'} has hooks")
         if hasattr(layer, "inplace"):
-            layer.inplace = False  # type: ignore[assignment]
+            layer.inplace = False
     try:
         graph = tracer.trace(root)
     except Exception as error:

@@ -54,7 +54,8 @@ def rule_for(node: fx.Node, root: nn.Module) -> Rule:
     kind = kind_of(node, root)
     function: Callable[..., Any]
     if node.op == "call_module":
-        function = layer = root.get_submodule(str(node.target))
+        layer: Any = root.get_submodule(str(node.target))
+        function = layer
         if kind in _LAYERS or layer.state_dict():
             return _layer_rule(layer, str(node.target))
         if kind in _DROPOUTS:

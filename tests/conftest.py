@@ -1,0 +1,49 @@
+from contextlib import nullcontext
+from itertools import count
+
+import pytest
+from hypothesis import settings
+
+from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.preparation import prepare
+from rayfl.runner.backends import LocalBackend
+from rayfl.runner.display import Display
+from rayfl.runner.run import execute
+
+pytest.register_assert_rewrite("tests.support")
+settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    """One private Ray for all tests. Its resources are logical, so the tests need no GPU."""
+    from rayfl.distributed.connection import private_ray
+
+    with private_ray(num_cpus=8, num_gpus=1):
+        yield
+
+
+@pytest.fixture(scope="session")
+def two_actors(shared_ray):
+    from rayfl.distributed.backend import RayBackend
+    from rayfl.distributed.resources import ResourcePlan
+
+    backend = RayBackend(ResourcePlan(actors=2, cpus=1, gpus=0))
+    yield backend
+    backend.close()
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """`rayfl.run` on a backend that is already up (default: in-process), without the slow report page."""
+    monkeypatch.setattr("rayfl.runner.run.write_report", lambda result: None)
+    numbers = count()
+
+    def run(experiment, out=None, on=None):
+        folder = RunFolder(out or tmp_path / f"run-{next(numbers)}")
+        return execute(
+            prepare(experiment), folder, lambda _: nullcontext(on or LocalBackend()), Display(True)
+        )
+
+    return run
