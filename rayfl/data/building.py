@@ -1,8 +1,10 @@
-"""Builds the federation that a `data` section describes: load, partition, split, shift.
+"""Builds the federation that a `data` section describes: load, subsample, partition, split, decode, shift.
 
 Each stage has its own random stream, and nothing about training or validation rows depends on the
 labels of a source's own test rows.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,48 +12,74 @@ from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.federation import Federation, Rows
+from rayfl.data.images import decode
+from rayfl.data.partitions import Partition
 from rayfl.data.settings import DataSettings, Normalization
+from rayfl.data.shifts import Holder, Shift
 from rayfl.data.splits import Fractions, hold_out, mirror
 
 
 def build_federation(settings: DataSettings) -> Federation:
-    dataset = settings.source.load(settings.columns, settings.seed)
+    whole = settings.source.load(settings.columns, settings.seed)
+    dataset = settings.subsample.keep(whole, "data.subsample", settings.seed)
     if not (dataset.split == TRAIN).any():
         raise InputError(f"data.split: no row of {settings.source.name} is marked train")
+    if settings.partition is None:
+        owner, names = _natural_owners(dataset, whole)
+    else:
+        owner, names = _dealt_owners(dataset, settings.partition, settings.seed)
+    split = _splits(dataset, owner, settings)
+
+    # Only rows that a client holds are kept. Test rows come last, so that they move no other row.
+    held = np.flatnonzero(owner >= 0)
+    held = held[np.argsort(dataset.split[held] == TEST, kind="stable")]
+    dataset, owner, split = dataset.take(held), owner[held], split[held]
+    dataset = replace(dataset, x=decode(dataset.x, settings.size))
     if settings.augment and dataset.x.ndim != 4:
         raise InputError(f"data.augment needs images, but a sample has shape {dataset.x.shape[1:]}")
-    owner, names = _owners(dataset, settings)
-    split = _splits(dataset, owner, settings)
+
     splits = {name: _rows(np.where(split == code, owner, -1), len(names)) for code, name in enumerate(SPLITS)}
-    _shift(dataset, splits, settings)
+    for place, shift in enumerate(settings.shift):
+        dataset = _shifted(dataset, splits, shift, (settings.seed, "shift", place))
     scale, offset = _scaling(dataset.x, settings.normalize)
     return Federation(dataset.x, dataset.y, splits, names, dataset.classes, scale, offset, settings.augment)
 
 
-def _owners(dataset: Dataset, settings: DataSettings) -> tuple[Array, Array]:
-    """Each row's client (-1 for none), and the clients' ids."""
-    if settings.partition is None:
-        assert dataset.client is not None
-        ids, owner = np.unique(dataset.client, return_inverse=True)
-        return owner, ids.astype(str)
+def _natural_owners(dataset: Dataset, whole: Dataset) -> tuple[Array, Array]:
+    """Each row's client, and the clients' ids, which subsampling leaves as they were."""
+    if dataset.member is not None:
+        return dataset.member, np.array(dataset.members)
+    assert dataset.client is not None
+    assert whole.client is not None
+    ids = np.unique(whole.client)
+    return np.searchsorted(ids, dataset.client), ids.astype(str)
 
-    clients, pool = settings.partition.clients, dataset.split == TRAIN
-    owner = np.full(len(dataset.y), -1, np.int64)
-    owner[pool] = settings.partition.assign(dataset.y[pool], generator(settings.seed, "partition"))
+
+def _dealt_owners(dataset: Dataset, partition: Partition, seed: int) -> tuple[Array, Array]:
+    """Each row's client (-1 for none), and the clients' ids."""
+    clients, pool, groups = partition.clients, dataset.split == TRAIN, partition.groups(dataset)
+    owner = np.full(len(groups), -1, np.int64)
+    owner[pool] = partition.owners(groups[pool], dataset.classes, generator(seed, "partition"))
     for code in (VAL, TEST):
         if (marked := dataset.split == code).any():
-            random = generator(settings.seed, "mirror", code)
-            owner[marked] = mirror(dataset.y[marked], owner[pool], dataset.y[pool], clients, random)
+            random = generator(seed, "mirror", code)
+            owner[marked] = mirror(groups[marked], owner[pool], groups[pool], clients, random)
     return owner, np.array([str(client) for client in range(clients)])
 
 
 def _splits(dataset: Dataset, owner: Array, settings: DataSettings) -> Array:
+    """Holds out whichever of val and test the source, or a member of a join, lacks."""
     split = dataset.split.copy()
-    if isinstance(settings.split, Fractions):
-        val = 0 if (split == VAL).any() else settings.split.val
-        test = 0 if (split == TEST).any() else settings.split.test
-        pool = (split == TRAIN) & (owner >= 0)
-        split[pool] = hold_out(owner[pool], val, test, generator(settings.seed, "split"))
+    if not isinstance(settings.split, Fractions):
+        return split
+    members = np.zeros(len(split), np.int64) if dataset.member is None else dataset.member
+    random = generator(settings.seed, "split")
+    for member in np.unique(members):
+        rows = members == member
+        val = 0 if (split[rows] == VAL).any() else settings.split.val
+        test = 0 if (split[rows] == TEST).any() else settings.split.test
+        pool = rows & (split == TRAIN) & (owner >= 0)
+        split[pool] = hold_out(owner[pool], val, test, random)
     return split
 
 
@@ -61,15 +89,17 @@ def _rows(owner: Array, clients: int) -> Rows:
     return Rows(numbers, np.searchsorted(owner[numbers], np.arange(clients + 1)))
 
 
-def _shift(dataset: Dataset, splits: dict[str, Rows], settings: DataSettings) -> None:
-    if settings.shift is None:
-        return
-    x, y = dataset.x, dataset.y
-    settings.shift.check(x, len(dataset.classes))
+def _shifted(dataset: Dataset, splits: dict[str, Rows], shift: Shift, key: tuple[int | str, ...]) -> Dataset:
+    dataset = shift.prepare(dataset)
+    x, y = dataset.x.copy(), dataset.y.copy()
     for name, split in splits.items():
         for client in np.flatnonzero(split.sizes()).tolist():
-            rows, random = split.of(client), generator(settings.seed, "shift", client, name)
-            x[rows], y[rows] = settings.shift.apply(x[rows], y[rows], client, random)
+            holder = Holder(
+                client, len(dataset.classes), generator(*key, client), generator(*key, client, name)
+            )
+            rows = split.of(client)
+            x[rows], y[rows] = shift.apply(x[rows], y[rows], holder)
+    return replace(dataset, x=x, y=y)
 
 
 def _scaling(x: Array, normalize: Normalization) -> tuple[Array | None, Array | None]:

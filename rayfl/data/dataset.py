@@ -1,15 +1,18 @@
 """Samples as a source gives them, before they are dealt to clients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import StrictInt, StrictStr
 
-from rayfl.core.errors import InputError
+from rayfl.core.errors import InputError, suggest
+from rayfl.data.images import are_pictures, pictures
 
 Array = NDArray[Any]
+ClassName = StrictInt | StrictStr
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
 _SPLIT_WORDS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
@@ -25,42 +28,77 @@ class Part:
     client: Array | None = None
     split: Array | None = None
     label_names: Sequence[str] = ()  # what the integers in `y` stand for, if the file says
+    attribute: Array | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
-    x: Array  # uint8 images as (samples, channels, height, width), or float32 of any shape
+    x: Array  # uint8 images as (samples, channels, height, width), float32 of any shape, or `Picture`s
     y: Array  # int64 indices into `classes`
     classes: tuple[str, ...]
     split: Array  # TRAIN, VAL or TEST; rows that the source does not mark are TRAIN
     client: Array | None = None  # natural client ids
+    attribute: Array | None = None  # a property besides the label, which the `spurious` partition reads
+    member: Array | None = None  # in a join: indices into `members`
+    members: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, train: Part, val: Part | None = None, test: Part | None = None) -> "Dataset":
         """Check and join a source's files."""
         parts = {code: part for code, part in enumerate((train, val, test)) if part is not None}
-        inputs = [_inputs(part) for part in parts.values()]
-        for part, x in zip(parts.values(), inputs, strict=True):
-            if (x.shape[1:], x.dtype) != (inputs[0].shape[1:], inputs[0].dtype):
-                raise InputError(
-                    f"{part.origin} has {x.dtype} samples of shape {x.shape[1:]}, but {train.origin} has "
-                    f"{inputs[0].dtype} samples of shape {inputs[0].shape[1:]}"
-                )
-        y, classes = _encode([_labels(part) for part in parts.values()], train)
-        clients = [
-            _column(part, part.client, "clients") for part in parts.values() if part.client is not None
-        ]
-        return cls(
-            x=np.concatenate(inputs),
-            y=y,
-            classes=classes,
-            split=np.concatenate([_split(part, code) for code, part in parts.items()]),
-            client=np.concatenate(clients) if clients else None,
-        )
+        x = concatenate([(part.origin, _inputs(part)) for part in parts.values()])
+        split = np.concatenate([_split(part, code) for code, part in parts.items()])
+        y, classes = _encode(list(parts.values()), split)
+
+        def joined(field: str) -> Array | None:
+            if getattr(train, field) is None:
+                return None
+            return np.concatenate([_column(p, getattr(p, field), f"{field}s") for p in parts.values()])
+
+        return cls(x, y, classes, split, joined("client"), joined("attribute"))
+
+    def take(self, rows: Array) -> "Dataset":
+        columns = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, **{name: column[rows] for name, column in columns.items()})  # type: ignore[arg-type]
+
+
+def find_classes(names: Sequence[ClassName], classes: Sequence[str], key: str) -> list[int]:
+    """The indices of classes that the user names. Where no class is a number, a number is a position."""
+    numbered = any(name.lstrip("-").isdigit() for name in classes)
+    found = []
+    for name in names:
+        if str(name) in classes:
+            found.append(classes.index(str(name)))
+        elif isinstance(name, int) and not numbered and 0 <= name < len(classes):
+            found.append(name)
+        else:
+            hint = suggest(name if isinstance(name, str) else "", classes)
+            raise InputError(f"{key}: the {len(classes)} classes do not include {name!r}. {hint}")
+        if found[-1] in found[:-1]:
+            raise InputError(f"{key} names the class {name!r} twice")
+    return found
+
+
+def concatenate(inputs: Sequence[tuple[str, Array]]) -> Array:
+    """The inputs of several origins. Images of unlike shapes become `Picture`s, which decoding matches."""
+    first_origin, first = inputs[0]
+    for origin, x in inputs:
+        if (x.shape[1:], x.dtype) == (first.shape[1:], first.dtype):
+            continue
+        if all(x.dtype in (np.uint8, object) for _, x in inputs):
+            return np.concatenate([x if are_pictures(x) else pictures(x, origin) for origin, x in inputs])
+        raise InputError(f"{origin} has {_describe(x)}, but {first_origin} has {_describe(first)}")
+    return np.concatenate([x for _, x in inputs])
+
+
+def _describe(x: Array) -> str:
+    return "image files" if are_pictures(x) else f"{x.dtype} samples of shape {x.shape[1:]}"
 
 
 def _inputs(part: Part) -> Array:
     x = part.x
+    if are_pictures(x):
+        return x
     if x.dtype.kind not in "biuf":
         raise InputError(f"{part.origin}: the inputs must be numbers, not {x.dtype}")
     if x.ndim == 0 or x.size == 0:
@@ -96,8 +134,9 @@ def _labels(part: Part) -> Array:
     return y.astype(np.int64)
 
 
-def _encode(labels: list[Array], first: Part) -> tuple[Array, tuple[str, ...]]:
-    y, names = np.concatenate(labels), first.label_names
+def _encode(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
+    first = parts[0]
+    y, names = np.concatenate([_labels(part) for part in parts]), first.label_names
     if names and y.dtype.kind in "iu":
         if len(unnamed := y[(y < 0) | (y >= len(names))]):
             raise InputError(
@@ -107,7 +146,9 @@ def _encode(labels: list[Array], first: Part) -> tuple[Array, tuple[str, ...]]:
     values, codes = np.unique(y, return_inverse=True)
     if len(values) < 2:
         raise InputError(f"{first.origin}: every sample has the label {values[0]}. Check data.label.")
-    return codes.astype(np.int64), tuple(map(str, values))
+    # Labels that only test rows have come last, so that they move no other class.
+    order = np.argsort(np.bincount(codes[split != TEST], minlength=len(values)) == 0, kind="stable")
+    return np.argsort(order)[codes], tuple(map(str, values[order]))
 
 
 def _split(part: Part, code: int) -> Array:

@@ -1,21 +1,28 @@
 """Ways to deal rows to clients. None draws again until it is lucky, so each ends in bounded time."""
 
 from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rayfl.core.errors import InputError
-from rayfl.core.options import Component, Table
-from rayfl.data.dataset import Array
-from rayfl.data.shares import apportion, deal, label_counts, ranks
+from rayfl.core.options import Component, Table, one_or_many
+from rayfl.data.dataset import Array, ClassName, Dataset, find_classes
+from rayfl.data.shares import Correlations, apportion, deal, label_counts, ranks
 
 
 class Partition(Component):
     clients: PositiveInt = 10
 
+    def groups(self, dataset: Dataset) -> Array:
+        """What `owners` gets as labels, and what a source's own held-out rows mirror."""
+        return dataset.y
+
     @abstractmethod
-    def assign(self, labels: Array, random: np.random.Generator) -> Array:
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         """The client of each row, or -1 for a row that no client holds."""
 
     def require(self, rows: int, each: int, option: str | None = None) -> None:
@@ -43,7 +50,7 @@ def _shuffled(sizes: Array, rows: int, random: np.random.Generator) -> Array:
 class Iid(EqualSizes):
     """Equal random shares."""
 
-    def assign(self, labels: Array, random: np.random.Generator) -> Array:
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         return _shuffled(self.sizes(len(labels)), len(labels), random)
 
 
@@ -53,7 +60,7 @@ class SizeSkew(Partition):
     sigma: PositiveFloat = 1.0
     min_samples: PositiveInt = 10
 
-    def assign(self, labels: Array, random: np.random.Generator) -> Array:
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         self.require(len(labels), self.min_samples, "min_samples")
         spare = len(labels) - self.clients * self.min_samples
         logs = random.normal(0, self.sigma, self.clients)
@@ -67,7 +74,7 @@ class Dirichlet(Partition):
     alpha: PositiveFloat = 0.5
     min_samples: PositiveInt = 10
 
-    def assign(self, labels: Array, random: np.random.Generator) -> Array:
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         self.require(len(labels), self.min_samples, "min_samples")
         available = np.bincount(labels)
         shares = random.dirichlet(np.full(self.clients, self.alpha), len(available))
@@ -95,7 +102,7 @@ class DirichletMix(EqualSizes):
 
     alpha: PositiveFloat = 0.5
 
-    def assign(self, labels: Array, random: np.random.Generator) -> Array:
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         left = np.bincount(labels)
         mixes = random.dirichlet(np.full(len(left), self.alpha), self.clients)
         counts = np.zeros((self.clients, len(left)), np.int64)
@@ -109,34 +116,109 @@ class DirichletMix(EqualSizes):
 
 
 class Classes(Partition):
-    """Each client holds a few classes, and each class is shared equally among its holders."""
+    """Each client holds a few classes, drawn or stated. Each class is shared equally among its holders."""
 
-    classes_per_client: PositiveInt = 2
+    classes_per_client: PositiveInt | None = None  # default: 2, unless `assign` lists each client's classes
+    assign: tuple[Annotated[tuple[ClassName, ...], Field(min_length=1), one_or_many], ...] = ()
 
-    def assign(self, labels: Array, random: np.random.Generator) -> Array:
-        available = np.bincount(labels)
-        present = np.flatnonzero(available)
-        each = self.classes_per_client
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_follow_assign(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if isinstance(stated := given.get("assign"), list | tuple) and stated:
+            return {"clients": len(stated), **given}
+        return {**given, "classes_per_client": 2} if given.get("classes_per_client") is None else given
+
+    @model_validator(mode="after")
+    def _no_setting_is_ignored(self) -> Self:
+        if self.assign and self.classes_per_client:
+            raise InputError("assign and classes_per_client both say what a client holds; keep one")
+        if self.assign and len(self.assign) != self.clients:
+            raise InputError(f"assign lists {len(self.assign)} clients, but clients is {self.clients}")
+        return self
+
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
+        available = np.bincount(labels, minlength=len(classes))
+        holds = self._stated(classes) if self.assign else self._drawn(available, random)
+        for label in np.flatnonzero(holders := holds.sum(axis=0)).tolist():
+            if available[label] < holders[label]:
+                raise InputError(
+                    f"data.partition: class {classes[label]!r} has {available[label]} samples for "
+                    f"{holders[label]} clients. "
+                    + ("Give it to fewer." if self.assign else "Lower clients or classes_per_client.")
+                )
+            holds[:, label] = apportion(available[label], holds[:, label], random)
+        return deal(labels, holds, random)
+
+    def _stated(self, classes: Sequence[str]) -> Array:
+        holds = np.zeros((self.clients, len(classes)), np.int64)
+        for client, names in enumerate(self.assign):
+            holds[client, find_classes(names, classes, f"data.partition.assign.{client}")] = 1
+        return holds
+
+    def _drawn(self, available: Array, random: np.random.Generator) -> Array:
+        present, each = np.flatnonzero(available), self.classes_per_client
+        assert each is not None
         if not each <= len(present) <= each * self.clients:
             raise InputError(
                 f"data.partition: with {len(present)} classes and {self.clients} clients, classes_per_client "
                 f"must lie between {-(-len(present) // self.clients)} and {len(present)}, not {each}"
             )
-        self.require(len(labels), each, "classes_per_client")
+        self.require(available.sum(), each, "classes_per_client")
         holds = np.zeros((self.clients, len(available)), np.int64)
         holders = np.zeros(len(present))
         for client in range(self.clients):
             least_held = np.argsort(holders + random.random(len(present)))[:each]
             holders[least_held] += 1
             holds[client, present[least_held]] = 1
-        for label, count in zip(present, holders.astype(int), strict=True):
-            if available[label] < count:
-                raise InputError(
-                    f"data.partition: class {label} has {available[label]} samples for {count} clients. "
-                    "Lower clients or classes_per_client."
-                )
-            holds[:, label] = apportion(available[label], holds[:, label], random)
-        return deal(labels, holds, random)
+        return holds
+
+
+class SpuriousGroups(Partition):
+    """Equal clients with two balanced labels, which a real attribute matches in a share of their rows."""
+
+    correlations: Correlations = (0.9, 0.1)  # P(attribute = label), which clients take in turn
+    samples: int | None = Field(None, ge=2)  # for each client; default: as many as the rarest group allows
+
+    def groups(self, dataset: Dataset) -> Array:
+        """2 · label + attribute."""
+        if dataset.attribute is None:
+            raise InputError(
+                "data.partition: spurious needs a source with an attribute, such as a file with "
+                "data.attribute. For a made-up attribute, use data.shift: spurious"
+            )
+        values, attribute = np.unique(dataset.attribute, return_inverse=True)
+        if (len(dataset.classes), len(values)) != (2, 2):
+            raise InputError(
+                f"data.partition: spurious needs 2 classes and 2 values of the attribute, but there are "
+                f"{len(dataset.classes)} and {len(values)}"
+            )
+        return 2 * dataset.y + attribute
+
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
+        self.require(len(labels), self.samples or 2, "samples" if self.samples else None)
+        available = np.bincount(labels, minlength=4)
+
+        def is_too_many(size: int) -> bool:
+            return bool((self._counts(size).sum(axis=0) > available).any())
+
+        size = self.samples or max(2, bisect_left(range(len(labels) + 1), True, key=is_too_many) - 1)
+        if is_too_many(size):
+            needed = self._counts(size).sum(axis=0)
+            group = (needed - available).argmax()
+            raise InputError(
+                f"data.partition: {self.clients:,} clients of {size:,} samples need {needed[group]:,} of "
+                f"class {classes[group // 2]!r} with the attribute's {('first', 'second')[group % 2]} value, "
+                f"but there are {available[group]:,}. Lower clients{' or samples' if self.samples else ''}."
+            )
+        return deal(labels, self._counts(size), random)
+
+    def _counts(self, size: int) -> Array:
+        """Clients by groups. No count falls as `size` grows."""
+        halves = np.array([size - size // 2, size // 2])
+        agree = np.floor(np.resize(self.correlations, self.clients)[:, None] * halves + 0.5).astype(np.int64)
+        return np.column_stack([agree[:, 0], halves - agree, agree[:, 1]])
 
 
 PARTITIONS = Table(
@@ -148,5 +230,6 @@ PARTITIONS = Table(
         "dirichlet_mix": DirichletMix,
         "classes": Classes,
         "size_skew": SizeSkew,
+        "spurious": SpuriousGroups,
     },
 )

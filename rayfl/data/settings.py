@@ -2,16 +2,27 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rayfl.core.errors import InputError
 from rayfl.core.options import Options, one_or_many
 from rayfl.data.augmentations import AUGMENTATIONS, Augmentation
-from rayfl.data.partitions import PARTITIONS, Partition
+from rayfl.data.images import Size
+from rayfl.data.partitions import PARTITIONS, Partition, SpuriousGroups
 from rayfl.data.shifts import SHIFTS, Shift
 from rayfl.data.sources import SOURCES
 from rayfl.data.sources.source import Columns, Source
 from rayfl.data.splits import Fractions
+from rayfl.data.subsampling import Subsample
 
 
 class Normalization(Options):
@@ -25,38 +36,61 @@ def _fractions_or_column(given: Any) -> Any:
     return given if isinstance(given, str) else Fractions.model_validate(given)
 
 
+@BeforeValidator
+def _listed(given: Any) -> Any:
+    """One item needs no brackets, and `null` is no item: a sweep can switch one off."""
+    return [item for item in (given if isinstance(given, list | tuple) else [given]) if item is not None]
+
+
+def _size(given: Any) -> Any:
+    return (given, given) if isinstance(given, int) and not isinstance(given, bool) else given
+
+
 class DataSettings(Options):
     seed: NonNegativeInt = 0
     source: Annotated[Source, SOURCES.validator()] = Field("digits", validate_default=True)
     input: Annotated[tuple[str, ...], one_or_many] = ()
     label: str | None = None
     client: str | None = None
-    partition: Annotated[Partition | None, PARTITIONS.validator("iid")] = None
-    shift: Annotated[Shift | None, SHIFTS.validator()] = None
+    attribute: str | None = None
+    subsample: Subsample = Subsample()
+    resize: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_size)] = None
+    partition: Annotated[Partition | None, PARTITIONS.validator("iid")] = Field(None, validate_default=True)
+    shift: Annotated[tuple[Annotated[Shift, SHIFTS.validator()], ...], _listed] = ()
     split: Annotated[Fractions | str, BeforeValidator(_fractions_or_column)] = Fractions()
-    augment: Annotated[tuple[Annotated[Augmentation, AUGMENTATIONS.validator()], ...], one_or_many] = ()
+    augment: Annotated[tuple[Annotated[Augmentation, AUGMENTATIONS.validator()], ...], _listed] = ()
     normalize: Normalization = Normalization()
 
     @model_validator(mode="before")
     @classmethod
-    def _partition_by_default(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("client") is None and given.get("partition") is None:
-            return {**given, "partition": "iid"}
+    def _empty_keys_take_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {
+                key: value for key, value in given.items() if value is not None or key not in cls.model_fields
+            }
         return given
+
+    @field_validator("partition")
+    @classmethod
+    def _iid_without_natural_clients(cls, given: Partition | None, info: ValidationInfo) -> Partition | None:
+        source = info.data.get("source")
+        natural = info.data.get("client") is not None or (source is not None and source.has_clients)
+        return PARTITIONS.parse("iid") if given is None and not natural else given
 
     @model_validator(mode="after")
     def _no_setting_is_ignored(self) -> Self:
         if self.client is not None and self.partition is not None:
             raise InputError("client and partition both say who holds each sample; keep one")
-        if self.columns != Columns() and not self.source.has_columns:
-            key = next(key for key, value in vars(self.columns).items() if value not in (None, ()))
-            raise InputError(f"{key} names a column of a file, but the source {self.source.name} has none")
-        if leaked := {self.label, self.columns.split} & set(self.input):
-            raise InputError(f"input lists {leaked.pop()!r}, which is the label or the split")
+        if self.attribute is not None and not isinstance(self.partition, SpuriousGroups):
+            raise InputError("attribute is read only by the partition `spurious`")
+        self.source.accept(self.columns)
         return self
 
     @property
     def columns(self) -> Columns:
-        return Columns(
-            self.input, self.label, self.client, self.split if isinstance(self.split, str) else None
-        )
+        split = self.split if isinstance(self.split, str) else None
+        return Columns(self.input, self.label, self.client, split, self.attribute)
+
+    @property
+    def size(self) -> Size | None:
+        return self.resize

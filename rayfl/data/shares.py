@@ -1,8 +1,14 @@
 """Turns proportions into whole numbers of rows."""
 
-import numpy as np
+from typing import Annotated
 
+import numpy as np
+from pydantic import Field
+
+from rayfl.core.options import one_or_many
 from rayfl.data.dataset import Array
+
+Correlations = Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Field(min_length=1), one_or_many]
 
 
 def apportion(total: int, weights: Array, random: np.random.Generator) -> Array:

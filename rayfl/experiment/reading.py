@@ -1,6 +1,7 @@
 """From a file, a dict or an `Experiment`, with overrides, to a checked `Experiment`."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from rayfl.experiment.schema import Experiment
 from rayfl.experiment.yaml_files import read_mapping
 
 ExperimentLike = Experiment | Mapping[str, Any] | str | os.PathLike[str]
+# Where a source may stand: a member of a join is one, or has one. Positions in lists are not keys.
+_SOURCE_KEY = re.compile(r"data\.source(\.members(\.source)?)*(?P<option>\.name|\.root)?")
 
 
 def read_experiment(given: ExperimentLike, overrides: Mapping[str, Any] | None = None) -> Experiment:
@@ -51,9 +54,10 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
     if is_reference(text):
         file, _, name = text.rpartition(":")
         return f"{absolute(file)}:{name}" if file.endswith(".py") else text
-    if keys[-3:] == ("data", "source", "root"):
+    source = _SOURCE_KEY.fullmatch(".".join(map(str, keys)))
+    if keys[-3:] == ("data", "source", "root") or (source and source["option"] == ".root"):
         return absolute(text)
-    if keys in (("data", "source"), ("data", "source", "name")) and text not in SOURCES.entries:
+    if source and text not in SOURCES.entries:
         looks_like_a_path = "/" in text or Path(text).suffix or (base / text).exists()
         return absolute(text) if looks_like_a_path else text
     return text

@@ -5,9 +5,10 @@ from pathlib import Path
 from rayfl.core.options import Table
 from rayfl.core.user_code import is_reference
 from rayfl.data.sources.files import FileSource, FunctionSource
+from rayfl.data.sources.joined import Join
 from rayfl.data.sources.published import Cifar10, Cifar100, FashionMnist, Mnist
 from rayfl.data.sources.source import Source
-from rayfl.data.sources.toys import Digits, Synthetic
+from rayfl.data.sources.toys import Digits, FedPewsClusters, Synthetic
 
 
 def _own(name: str) -> type[Source] | None:
@@ -23,10 +24,12 @@ SOURCES = Table(
     {
         "digits": Digits,
         "synthetic": Synthetic,
+        "fedpews_clusters": FedPewsClusters,
         "mnist": Mnist,
         "fashion_mnist": FashionMnist,
         "cifar10": Cifar10,
         "cifar100": Cifar100,
+        "join": Join,
     },
     other=_own,
 )

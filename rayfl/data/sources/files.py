@@ -27,6 +27,7 @@ def _named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> P
         y=np.asarray(arrays[label]),
         client=np.asarray(arrays[columns.client]) if columns.client else None,
         split=np.asarray(arrays[columns.split]) if columns.split else None,
+        attribute=np.asarray(arrays[columns.attribute]) if columns.attribute else None,
     )
 
 

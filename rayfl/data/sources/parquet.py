@@ -1,17 +1,17 @@
 """Reads a Parquet file: numeric columns, or images in the layout of Hugging Face datasets."""
 
-import io
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from PIL import Image
 
 from rayfl.core.errors import InputError, reading
 from rayfl.data.dataset import Array, Part
+from rayfl.data.images import pictures
 from rayfl.data.sources.source import Columns
 
 
@@ -22,7 +22,7 @@ def read_parquet(path: Path, columns: Columns) -> Part:
         raise InputError(f"{path} holds no samples")
     label = columns.label or "label"
     replace(columns, label=label).require(table.column_names, str(path))
-    taken = (label, columns.client, columns.split)
+    taken = (label, columns.client, columns.split, columns.attribute)
     # pandas stores a table's index as a column, which is no feature.
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     inputs = columns.input or [name for name in table.column_names if name not in (*taken, *index)]
@@ -39,6 +39,7 @@ def read_parquet(path: Path, columns: Columns) -> Part:
         client=values(columns.client) if columns.client else None,
         split=values(columns.split) if columns.split else None,
         label_names=_label_names(table, label),
+        attribute=values(columns.attribute) if columns.attribute else None,
     )
 
 
@@ -57,7 +58,7 @@ def _inputs(columns: dict[str, pa.ChunkedArray], path: Path) -> Array:
             f"{path} has the image column {images[0]!r} among {list(columns)}. Set data.input: {images[0]}"
         )
     if images:
-        return _decode(columns[images[0]], f"{path}, column {images[0]!r}")
+        return _pictures(columns[images[0]], f"{path}, column {images[0]!r}")
     arrays = [_numbers(column, f"{path}, column {name!r}") for name, column in columns.items()]
     return arrays[0] if len(arrays) == 1 else np.hstack([a.reshape(len(a), -1) for a in arrays])
 
@@ -79,18 +80,11 @@ def _numbers(column: pa.ChunkedArray, origin: str) -> Array:
     return numbers.reshape(shape)
 
 
-def _decode(column: pa.ChunkedArray, origin: str) -> Array:
-    images: list[Array] = []
-    for row, cell in enumerate(column.to_pylist()):
-        try:
-            image = Image.open(io.BytesIO(cell["bytes"] if isinstance(cell, dict) else cell))
-            pixels = np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
-        except (OSError, ValueError, SyntaxError) as error:
-            raise InputError(f"{origin}: row {row} does not hold the bytes of an image") from error
-        if images and pixels.shape != images[0].shape:
-            raise InputError(f"{origin}: row {row} has shape {pixels.shape}, but row 0 has {images[0].shape}")
-        images.append(pixels)
-    return np.stack(images)
+def _pictures(column: pa.ChunkedArray, origin: str) -> Array:
+    contents = (column if pa.types.is_binary(column.type) else pc.struct_field(column, "bytes")).to_pylist()
+    if None in contents:
+        raise InputError(f"{origin}: row {contents.index(None)} does not hold the bytes of an image")
+    return pictures(contents, origin)
 
 
 def _label_names(table: pa.Table, label: str) -> list[str]:

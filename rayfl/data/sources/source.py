@@ -18,16 +18,30 @@ class Columns:
     label: str | None = None
     client: str | None = None
     split: str | None = None
+    attribute: str | None = None
 
     def require(self, present: Collection[str], origin: str) -> None:
         named = [("input", name) for name in self.input]
-        for key, name in [*named, ("label", self.label), ("client", self.client), ("split", self.split)]:
+        for key, name in [*named, *((key, name) for key, name in vars(self).items() if key != "input")]:
             if name is not None and name not in present:
                 raise InputError(f"{origin} has no {name!r} for data.{key}. {suggest(name, present)}")
 
 
 class Source(Component):
     has_columns: ClassVar[bool] = False
+
+    @property
+    def has_clients(self) -> bool:
+        """Whether it says who holds each row, so that no partition is needed."""
+        return False
+
+    def accept(self, columns: Columns) -> None:
+        """Refuse names of columns that would be ignored, or that would give the answer away."""
+        if columns != Columns() and not self.has_columns:
+            key = next(key for key, value in vars(columns).items() if value not in (None, ()))
+            raise InputError(f"{key} names a column of a file, but the source {self.name} has none")
+        if leaked := {columns.label, columns.split} & set(columns.input):
+            raise InputError(f"input lists {leaked.pop()!r}, which is the label or the split")
 
     @abstractmethod
     def load(self, columns: Columns, seed: int) -> Dataset: ...

@@ -1,6 +1,7 @@
 """Sources that need no download."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -37,3 +38,36 @@ class Synthetic(Source):
         x = random.standard_normal((self.samples, *shape), np.float32)
         x += centres[y]
         return Dataset.of(Part(self.name, x, y, label_names=[str(k) for k in range(self.classes)]))
+
+
+# For each quadrant: the covariance, the two classes, and the centres, which take those classes in turn.
+_QUADRANTS = (
+    ([[0.0025, 0], [0, 0.16]], (0, 1), [(-4, 4), (-3, 3), (-2, 2), (-1, 1)]),
+    ([[0.08, 0.07], [0.07, 0.08]], (0, 1), [(4, 4), (5, 3), (6, 2), (7, 1)]),
+    ([[0.09, 0.08], [0.08, 0.09]], (2, 3), [(-4, -4), (-3, -5), (-2, -6), (-1, -7)]),
+    ([[0.0625, 0], [0, 0.0016]], (2, 3), [(4, -4), (5, -5), (6, -6), (7, -7)]),
+)
+
+
+class FedPewsClusters(Source):
+    """Four classes of four interleaved clusters in the plane, as (x, y, x², y², xy) (Tastan et al., 2025).
+
+    The centres are read from the paper's figure; the covariances are rayfl's own.
+    """
+
+    samples: int = Field(32_000, ge=64)  # for training; the test set has a quarter as many
+    standardize: bool = False
+
+    def load(self, columns: Columns, seed: int) -> Dataset:
+        train, test = self._draw(self.samples, seed, "train"), self._draw(self.samples // 4, seed, "test")
+        if self.standardize:
+            mean, std = train.x.mean(axis=0), train.x.std(axis=0)
+            train, test = (replace(part, x=(part.x - mean) / std) for part in (train, test))
+        return Dataset.of(train, test=test)
+
+    def _draw(self, samples: int, seed: int, split: str) -> Part:
+        covariances, classes, centres = (np.array(column) for column in zip(*_QUADRANTS, strict=True))
+        quadrant, place = np.divmod(np.arange(samples) % 16, 4)
+        noise = generator(seed, "fedpews_clusters", split).standard_normal((samples, 2, 1))
+        x, y = (centres[quadrant, place] + (np.linalg.cholesky(covariances)[quadrant] @ noise)[..., 0]).T
+        return Part(self.name, np.column_stack([x, y, x * x, y * y, x * y]), classes[quadrant, place % 2])

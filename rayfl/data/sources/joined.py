@@ -1,0 +1,109 @@
+"""Several sources as one federation."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BeforeValidator, Field, model_validator
+
+from rayfl.core.errors import InputError
+from rayfl.core.options import Options, one_or_many
+from rayfl.core.randomness import seed_of
+from rayfl.data.dataset import Dataset, concatenate
+from rayfl.data.sources.source import Columns, Source
+from rayfl.data.subsampling import Subsample
+
+
+def _source(given: Any) -> Source:
+    from rayfl.data.sources import SOURCES  # the table holds `Join` itself
+
+    return SOURCES.parse(given)
+
+
+class Member(Options):
+    """A source, with the keys of the `data` section that say how to read it."""
+
+    source: Annotated[Source, BeforeValidator(_source)]
+    id: str | None = Field(None, coerce_numbers_to_str=True)
+    input: Annotated[tuple[str, ...], one_or_many] = ()
+    label: str | None = None
+    split: str | None = None
+    subsample: Subsample = Subsample()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_source_alone_will_do(cls, given: Any) -> Any:
+        bare = "name" in given and "source" not in given if isinstance(given, Mapping) else True
+        return {"source": given} if bare and not isinstance(given, Member) else given
+
+    @model_validator(mode="after")
+    def _no_setting_is_ignored(self) -> Self:
+        self.source.accept(self.columns)
+        return self
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.input, self.label, split=self.split)
+
+    @property
+    def title(self) -> str:
+        return self.id or Path(self.source.title).stem
+
+
+class Join(Source):
+    """Several sources as one. Each member is a client, unless `data.partition` deals their pooled rows."""
+
+    members: tuple[Member, ...]
+    labels: Literal["shared", "stacked"] = "shared"
+
+    @model_validator(mode="after")
+    def _members_can_be_told_apart(self) -> Self:
+        titles = [member.title for member in self.members]
+        if len(titles) < 2:
+            raise InputError("join needs at least two members")
+        if twice := [title for title in titles if titles.count(title) > 1]:
+            raise InputError(
+                f"two members are called {twice[0]!r}. Give one an id, as in {{source: ..., id: other}}."
+            )
+        return self
+
+    @property
+    def has_clients(self) -> bool:
+        return True
+
+    def load(self, columns: Columns, seed: int) -> Dataset:
+        parts = {}
+        for place, member in enumerate(self.members):
+            own_seed = seed_of(seed, "member", place)
+            whole = member.source.load(member.columns, own_seed)
+            parts[member.title] = member.subsample.keep(
+                whole, f"data.source.members.{place}.subsample", own_seed
+            )
+        names = self._class_names(parts)
+        codes = {name: code for code, name in enumerate(dict.fromkeys(n for own in names for n in own))}
+        labels = [
+            np.array([codes[name] for name in own])[part.y]
+            for own, part in zip(names, parts.values(), strict=True)
+        ]
+        return Dataset(
+            x=concatenate([(title, part.x) for title, part in parts.items()]),
+            y=np.concatenate(labels),
+            classes=tuple(codes),
+            split=np.concatenate([part.split for part in parts.values()]),
+            member=np.repeat(np.arange(len(parts)), [len(y) for y in labels]),
+            members=tuple(parts),
+        )
+
+    def _class_names(self, parts: dict[str, Dataset]) -> list[tuple[str, ...]]:
+        """What each member's classes are called in the whole. Equal names are one class."""
+        if self.labels == "stacked":
+            return [tuple(f"{title}/{name}" for name in part.classes) for title, part in parts.items()]
+        for title, part in parts.items():
+            others = {name for other in parts.values() if other is not part for name in other.classes}
+            if others.isdisjoint(part.classes):
+                raise InputError(
+                    f"data.source: shared labels are matched by name, but no other member has any class of "
+                    f"{title} ({', '.join(part.classes[:3])}, ...). To keep them apart, set labels: stacked"
+                )
+        return [part.classes for part in parts.values()]

@@ -1,0 +1,74 @@
+"""Keeps a seeded part of a source."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, model_validator
+
+from rayfl.core.errors import InputError
+from rayfl.core.options import Options, one_or_many
+from rayfl.core.randomness import generator
+from rayfl.data.dataset import SPLITS, Array, ClassName, Dataset, find_classes
+from rayfl.data.shares import ranks
+
+
+def _count_or_share(given: Any) -> Any:
+    if given is None or (isinstance(given, float) and 0 < given <= 1):
+        return given
+    if isinstance(given, int | float) and given >= 1 and given % 1 == 0:
+        return int(given)
+    raise InputError(f"expected a count such as 400, or a share such as 0.1, not {given!r}")
+
+
+Amount = Annotated[int | float | None, BeforeValidator(_count_or_share)]
+
+
+class Subsample(Options):
+    """How many of the rows that the source marks train, val and test are kept. Each is drawn on its own."""
+
+    train: Amount = None
+    val: Amount = None
+    test: Amount = None
+    per_class: bool = False
+    classes: Annotated[tuple[ClassName, ...], one_or_many] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_number_is_for_training(cls, given: Any) -> Any:
+        return {"train": given} if isinstance(given, int | float) else {} if given is None else given
+
+    def keep(self, dataset: Dataset, key: str, *stream: int | str) -> Dataset:
+        """`key` is where these settings stand, for messages; `stream` seeds the choice."""
+        if self.classes:
+            dataset = self._of_classes(dataset, key)
+        kept = np.ones(len(dataset.y), bool)
+        for code, split in enumerate(SPLITS):
+            if (amount := getattr(self, split)) is None:
+                continue
+            if not (rows := dataset.split == code).any():
+                raise InputError(
+                    f"{key}.{split}: the source has no {split} rows of its own. Remove it: data.split "
+                    "holds out a share of each client's rows."
+                )
+            groups = dataset.y[rows] if self.per_class else np.zeros(rows.sum(), np.int64)
+            quotas = self._quotas(amount, np.bincount(groups), dataset.classes, f"{key}.{split}")
+            kept[rows] = ranks(groups, generator(*stream, "subsample", split)) < quotas[groups]
+        return dataset if kept.all() else dataset.take(kept)
+
+    def _of_classes(self, dataset: Dataset, key: str) -> Dataset:
+        chosen = find_classes(self.classes, dataset.classes, f"{key}.classes")
+        if len(chosen) < 2:
+            raise InputError(f"{key}.classes: name at least two")
+        codes = np.full(len(dataset.classes), -1)
+        codes[chosen] = np.arange(len(chosen))
+        renamed = replace(dataset, y=codes[dataset.y], classes=tuple(dataset.classes[k] for k in chosen))
+        return renamed.take(renamed.y >= 0)
+
+    def _quotas(self, amount: float, available: Array, classes: tuple[str, ...], key: str) -> Array:
+        if isinstance(amount, float):
+            return np.maximum(np.floor(available * amount + 0.5), 1)
+        if len(short := np.flatnonzero((available > 0) & (available < amount))):
+            holder = f"class {classes[short[0]]!r}" if self.per_class else "the source"
+            raise InputError(f"{key} is {amount:,}, but {holder} has only {available[short[0]]:,} such rows")
+        return np.full(len(available), amount)
