@@ -5,7 +5,7 @@ inside `fit`, and train it together with others that have reached the same point
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,6 +60,8 @@ class Client(ABC):
 
     index: int
     round: int  # counted from 1; 0 outside the rounds
+    rounds: int  # in the whole run
+    clients: int  # in the whole federation
     samples: int  # the size of its training set
     steps: int  # the optimizer steps that it has taken this round
     training: Training  # what `fit` uses unless told otherwise
@@ -88,6 +90,7 @@ class Client(ABC):
         loss: Loss | None = None,
         correction: Correction | None = None,
         mask: Tensors | None = None,
+        rates: Mapping[str, float] | None = None,
         update_statistics: bool | None = None,
         stream: str = "train",
         **settings: object,
@@ -95,16 +98,26 @@ class Client(ABC):
         """Train the parameters of `groups` (default: all) on the client's data, with a fresh optimizer.
 
         Args:
-            groups: `body`, `head`, `norm`, `batchnorm`, or the names of submodules. A body or head with
-                nothing to train runs in evaluation mode.
+            groups: `body`, `head`, `norm`, `batchnorm`, a method's own, or the names of submodules. A body
+                or head with nothing to train runs in evaluation mode.
             loss: Replaces the task's loss.
             correction: Adds a term to each gradient.
-            mask: Boolean tensors by name; an entry that is False keeps its value exactly.
+            mask: Boolean tensors by name; an entry that is False keeps its value exactly. It is read
+                at every step, so `loss` may change it.
+            rates: Multiples of the learning rate, by group.
             update_statistics: Overrides whether BatchNorm layers run in training mode.
             stream: Names the random stream of the batches. Fits on one stream take its epochs in turn, and
                 do not disturb another.
             settings: Any key of `training`, such as `epochs` or `lr`.
         """
+
+    @abstractmethod
+    def outputs(self) -> tuple[Output, Tensor]:
+        """The model's output on all the training data, in evaluation mode, and the labels."""
+
+    @abstractmethod
+    def gradient(self, *groups: str) -> Tensors:
+        """The gradient of the task's mean loss over all the training data, in evaluation mode."""
 
     @abstractmethod
     def generator(self, purpose: str) -> torch.Generator:

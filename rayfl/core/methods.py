@@ -4,10 +4,11 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
+from rayfl.core.model import Model
 from rayfl.core.options import Component
 from rayfl.core.server import Server
 from rayfl.core.tensors import Layout
@@ -24,8 +25,18 @@ class Setup:
     clients: int
 
 
-class Algorithm(Component):
-    """A federated algorithm. Its fields are its options; what it remembers goes in a `state`."""
+class Method(Component):
+    """Its fields are its options; what it remembers from round to round goes in a `state`."""
+
+    def prepare(self, model: Model) -> None:
+        """Add to the model, or note what the method needs to know about it in private attributes."""
+
+    def check(self, setup: Setup) -> None:
+        """Raise `InputError` for a run that makes no sense."""
+
+
+class Algorithm(Method):
+    """A federated algorithm."""
 
     # Groups that each client keeps to itself. They start from the initial model.
     private: ClassVar[tuple[str, ...]] = ()
@@ -35,10 +46,13 @@ class Algorithm(Component):
     pools_data: ClassVar[bool] = False
 
     def check(self, setup: Setup) -> None:
-        """Raise `InputError` for a run that makes no sense."""
         for group in self.private:
             if not setup.layout.select(group):
                 raise InputError(f"{self.name} keeps {group!r} private, but the model has nothing there")
+
+    def horizon(self, rounds: int) -> object:
+        """Whatever the algorithm derives from the run's length. A run can grow only if this stays equal."""
+        return None
 
     def start(self, server: Server) -> None:
         """Fill in the server's first `state` and `broadcast`."""
@@ -56,7 +70,7 @@ class Algorithm(Component):
         server.weights = server.received["weights"]
 
 
-class Personalizer(Component):
+class Personalizer(Method):
     """Adapts the federated result to one client, with no communication."""
 
     label: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
@@ -66,6 +80,7 @@ class Personalizer(Component):
     optimizer: OptimizerName = "sgd"
     momentum: float = Field(0.9, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
+    flooding: PositiveFloat | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -88,10 +103,8 @@ class Personalizer(Component):
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             max_grad_norm=federated.max_grad_norm,
+            flooding=self.flooding,
         )
-
-    def check(self, setup: Setup) -> None:
-        """Raise `InputError` for a run that makes no sense."""
 
     @abstractmethod
     def personalize(self, client: Client) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -29,6 +29,7 @@ class Layout:
 
     roles: Mapping[str, Role]
     groups: Mapping[str, frozenset[str]]
+    added: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the groups that methods made
 
     def select(self, *groups: str) -> tuple[str, ...]:
         """The unfrozen tensors of `groups` (default: all), in the model's order.

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
 
 from rayfl.core.errors import InputError
 from rayfl.core.options import Options
@@ -21,6 +22,7 @@ class Training(Options):
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat | None = None
+    flooding: PositiveFloat | None = None  # b, to minimize |loss − b| + b
     schedule: Annotated[Schedule | None, SCHEDULES.validator()] = None
 
     @model_validator(mode="after")
@@ -31,6 +33,9 @@ class Training(Options):
 
     def replace(self, **changes: object) -> "Training":
         return Training.model_validate({**dict(self), **changes}) if changes else self
+
+    def flooded(self, loss: Tensor) -> Tensor:
+        return loss if self.flooding is None else (loss - self.flooding).abs() + self.flooding
 
     def in_round(self, round: int, rounds: int) -> "Training":
         """These settings with the schedule applied."""

@@ -5,10 +5,8 @@ changes the rounding, and so the fingerprint.
 """
 
 import math
-from contextlib import ExitStack
 from typing import Any, Literal
 
-import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
@@ -18,14 +16,15 @@ from rayfl.core.options import Options
 from rayfl.core.tensors import size_in_bytes
 from rayfl.engine.cohort.engine import CohortEngine
 from rayfl.engine.cohort.proof import obstacle
-from rayfl.engine.contract import Engine
+from rayfl.engine.engine import Engine
 from rayfl.engine.loop import LoopEngine
-from rayfl.models.network import EVALUATION, Network
+from rayfl.models.network import Network
 
 ENGINES: dict[str, type[Engine]] = {"loop": LoopEngine, "cohort": CohortEngine}
 
 # A cohort's weights and activations should stay in the CPU's last-level cache.
-_COHORT_BYTES = 16 * 2**20
+_COHORT_BYTES = 32 * 2**20
+_ACTIVATION_COPIES = 4  # a layer's output, its rectified form, and the gradients of both
 _LARGEST_COHORT = 32
 
 
@@ -62,25 +61,15 @@ def choose_engine(
             name, reason = "cohort", "every layer of the model has a cohort rule"
     size = settings.cohort_size
     if size is None:
-        size = 1 if name == "loop" else _cohort_size(network, examples, participants, batch_size)
+        size = 1 if name == "loop" else _cohort_size(network, participants, batch_size)
     return EngineSettings(name=name, cohort_size=size, threads=settings.threads), reason
 
 
-def _cohort_size(network: Network, examples: Tensor, participants: int, batch_size: int) -> int:
+def _cohort_size(network: Network, participants: int, batch_size: int) -> int:
     """The largest size that fits the cache and cuts a round into 2, 4, 8, ... cohorts, to share out."""
-    per_client = size_in_bytes(network.read()) + batch_size * _activation_bytes(network, examples)
+    per_client = (
+        size_in_bytes(network.read()) + _ACTIVATION_COPIES * batch_size * network.survey.activation_bytes
+    )
     fitting = min(max(_COHORT_BYTES // per_client, 1), _LARGEST_COHORT)
     cohorts = 2 ** max(math.ceil(math.log2(participants / fitting)), 1)
     return math.ceil(participants / cohorts)
-
-
-def _activation_bytes(network: Network, examples: Tensor) -> int:
-    """The size of one sample's outputs from all the layers that have parameters."""
-    outputs: list[Any] = []
-    network.set_mode(EVALUATION)
-    with ExitStack() as hooks, torch.no_grad():
-        for layer in network.module.modules():
-            if list(layer.parameters(recurse=False)):
-                hooks.enter_context(layer.register_forward_hook(lambda _, __, out: outputs.append(out)))
-        network.module(examples.clone())
-    return sum(output.nbytes for output in outputs if isinstance(output, Tensor)) // len(examples)

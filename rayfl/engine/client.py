@@ -1,13 +1,14 @@
 """The `Client` that methods receive. It plans each fit, and leaves the running of it to an engine."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from rayfl.core.client import Client, Correction, Loss
+from rayfl.core.client import Client, Correction, Loss, Output
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator, seed_of, seed_torch
 from rayfl.core.tensors import State, Tensors, flatten, unflatten
@@ -15,8 +16,10 @@ from rayfl.core.training import Training
 from rayfl.core.uploads import Upload, UploadKind
 from rayfl.data.dataset import Array
 from rayfl.engine.batching import Batch, epoch
-from rayfl.engine.contract import Engine, Fit, Submit
-from rayfl.models.network import TRAINING, Mode
+from rayfl.engine.contract import Fit, Submit
+from rayfl.engine.engine import Engine
+from rayfl.engine.passes import gradient_of, outputs_of
+from rayfl.models.network import TRAINING, Mode, Network
 
 
 @dataclass(frozen=True)
@@ -25,10 +28,13 @@ class Occasion:
 
     seed: int
     round: int
+    rounds: int
     training: Training
     weights: Tensors  # the server's, and the initial values of the private ones
     private: frozenset[str]
     broadcast: State
+    keeps_epochs: bool = False  # whether clients note their weights after every epoch
+    keeps_gradient: bool = False  # whether they note the body's gradient as it begins to train
 
 
 class EngineClient(Client):
@@ -36,13 +42,17 @@ class EngineClient(Client):
         """`saved` is what `to_save` gave the last time, or nothing."""
         kept = unflatten(saved)
         self.index, self.round, self.samples, self.steps = index, occasion.round, len(rows), 0
+        self.rounds, self.clients = occasion.rounds, engine.federation.clients
         self.training = occasion.training
         self.layout = engine.network.layout
         self.state = unflatten(kept.get("state", {}))
         self.received = unflatten(flatten(occasion.broadcast))  # its own dicts around the shared tensors
         self.uploads: dict[str, Upload] = {}
         self.loss_sum, self.samples_seen = 0.0, 0
+        self.epoch_weights: list[Tensors] = []
+        self.first_gradient: Tensors | None = None
 
+        self._occasion = occasion
         self._engine = engine
         self._key = (occasion.seed, occasion.round, index)
         self._rows = rows
@@ -89,6 +99,7 @@ class EngineClient(Client):
         loss: Loss | None = None,
         correction: Correction | None = None,
         mask: Tensors | None = None,
+        rates: Mapping[str, float] | None = None,
         update_statistics: bool | None = None,
         stream: str = "train",
         **settings: object,
@@ -110,12 +121,29 @@ class EngineClient(Client):
         mode = Mode(body or not groups, head or not groups, update_statistics)
         seed = seed_of(*self._key, "model", stream, self._epochs[stream] - training.epochs)
 
+        factors = {name: rate for group, rate in (rates or {}).items() for name in self.layout.select(group)}
+        each = len(batches) // training.epochs
+        snapshots = range(each, len(batches) + 1, each) if self._occasion.keeps_epochs else range(0)
+        if body and self._occasion.keeps_gradient and self.first_gradient is None:
+            self.first_gradient = self.gradient("body")
+
         start = self.weights
-        fitted = self._submit(Fit(start, trained, mode, training, batches, seed, loss, correction, mask))
+        fitted = self._submit(
+            Fit(start, trained, mode, training, batches, seed, loss, correction, mask, factors, snapshots)
+        )
+        self.epoch_weights += [start | snapshot for snapshot in fitted.snapshots]
         self._set(start | fitted.weights)
         self.steps += len(batches)
         self.loss_sum += fitted.loss_sum
         self.samples_seen += training.epochs * self.samples
+
+    def outputs(self) -> tuple[Output, Tensor]:
+        with self._loaded() as network:
+            return outputs_of(network, self._engine.samples, self._rows)
+
+    def gradient(self, *groups: str) -> Tensors:
+        with self._loaded() as network:
+            return gradient_of(network, self.layout.parameters(*groups), self._engine.samples, self._rows)
 
     def generator(self, purpose: str) -> torch.Generator:
         return torch.Generator().manual_seed(seed_of(*self._key, "method", purpose))
@@ -138,7 +166,14 @@ class EngineClient(Client):
 
     def batches(self, stream: str = "train") -> Iterator[tuple[Tensor, Tensor]]:
         for batch in self._epoch(stream, self.training.batch_size):
-            yield self._engine.federation.samples(*batch, self._engine.device)
+            yield self._engine.samples(batch)
+
+    @contextmanager
+    def _loaded(self) -> Iterator[Network]:
+        weights = self.weights
+        self._engine.network.load(weights)
+        yield self._engine.network
+        self._set(weights)
 
     def _set(self, weights: Tensors) -> None:
         self._weights = weights

@@ -1,18 +1,16 @@
 """What passes between a client and an engine."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from rayfl.core.client import Correction, Loss
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
-from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
-from rayfl.models.network import Mode, Network
+from rayfl.models.network import Mode
 
 
 @dataclass(frozen=True)
@@ -25,27 +23,21 @@ class Fit:
     training: Training
     batches: list[Batch]
     seed: int  # for the model's own randomness
-    loss: Loss | None = None
-    correction: Correction | None = None
-    mask: Tensors | None = None
+    loss: Loss | None
+    correction: Correction | None
+    mask: Tensors | None
+    rates: dict[str, float]  # multiples of the learning rate, by tensor
+    snapshots: range  # the steps, counted from 1, after which to copy the weights
 
 
 class Fitted(NamedTuple):
     weights: Tensors  # those that may have changed
     loss_sum: float  # over the samples of all batches
+    snapshots: list[Tensors]
 
 
+# A batch's inputs and labels, on the engine's device.
+Samples = Callable[[Batch], tuple[Tensor, Tensor]]
 Submit = Callable[[Fit], Fitted]
 # A method's work on one client. It calls its argument for every fit.
 Work = Callable[[Submit], None]
-
-
-class Engine(ABC):
-    def __init__(self, network: Network, federation: Federation, device: torch.device) -> None:
-        self.network = network
-        self.federation = federation
-        self.device = device
-
-    @abstractmethod
-    def run(self, cohort: Sequence[Work]) -> None:
-        """Carry each client's work through to its end."""

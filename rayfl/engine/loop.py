@@ -8,58 +8,59 @@ import torch
 from torch import Tensor
 
 from rayfl.core.randomness import seed_torch
-from rayfl.engine.contract import Engine, Fit, Fitted, Work
+from rayfl.engine.contract import Fit, Fitted, Samples, Work
+from rayfl.engine.engine import Engine
 from rayfl.engine.optimizer import Optimizer, gradients_of
 from rayfl.engine.step import Gradient, Request, RequestingStep
-from rayfl.models.network import EVALUATION
+from rayfl.models.network import EVALUATION, Network
 
 
 class LoopEngine(Engine):
     def run(self, cohort: Sequence[Work]) -> None:
         for work in cohort:
-            work(self.fit)
+            work(lambda fit: self.fit([fit])[0])
 
-    @torch.enable_grad()
-    def fit(self, fit: Fit) -> Fitted:
-        network = self.network
+    def train(self, network: Network, samples: Samples, fits: list[Fit]) -> list[Fitted]:
+        return [self._train(network, samples, fit) for fit in fits]
+
+    def _train(self, network: Network, samples: Samples, fit: Fit) -> Fitted:
         network.load(fit.weights)
         network.set_trained(fit.trained)
         network.set_mode(fit.mode)
         seed_torch(fit.seed)
         live = network.tensors()
         trained = {name: live[name] for name in fit.trained}
-        optimizer = Optimizer(fit.training, fit.correction)
+        written = [*fit.trained, *network.layout.buffers()]
+        optimizer = Optimizer(fit.training, fit.correction, fit.rates)
 
-        loss_sum = torch.zeros((), device=self.device)
-        for batch in fit.batches:
-            loss = self._loss(fit, *self.federation.samples(*batch, self.device))
+        loss_sum, snapshots = torch.zeros((), device=self.device), []
+        for step, batch in enumerate(fit.batches, 1):
+            loss = fit.training.flooded(_loss(network, fit, *samples(batch)))
             optimizer.step(trained, gradients_of(loss, trained), fit.mask)
             loss_sum.add_(loss.detach(), alpha=len(batch.rows))
-        return Fitted(network.read([*fit.trained, *network.layout.buffers()]), loss_sum.item())
+            if step in fit.snapshots:
+                snapshots.append(network.read(written))
+        return Fitted(network.read(written), loss_sum.item(), snapshots)
 
-    def _loss(self, fit: Fit, x: Tensor, y: Tensor) -> Tensor:
-        network = self.network
-        if fit.loss is None:
-            return network.task.losses(network.module(x), y).mean()
 
-        def weights() -> dict[str, Tensor]:
-            return {name: tensor for name, tensor in network.tensors().items() if name in fit.weights}
+def _loss(network: Network, fit: Fit, x: Tensor, y: Tensor) -> Tensor:
+    if fit.loss is None:
+        return network.task.losses(network.module(x), y).mean()
+    weights = {name: tensor for name, tensor in network.tensors().items() if name in fit.weights}
+    return fit.loss(RequestingStep(x, y, network, weights.copy, partial(_answer, network, fit)))
 
-        return fit.loss(RequestingStep(x, y, network, weights, partial(self._answer, fit)))
 
-    def _answer(self, fit: Fit, request: Request) -> Any:
-        if isinstance(request, Gradient):
-            return list(torch.autograd.grad(*request, retain_graph=True, materialize_grads=True))
-        network = self.network
-        # A forward pass writes to running statistics, and stand-ins must not change.
-        buffers = {
-            name: request.weights[name].clone()
-            for name in network.layout.buffers()
-            if name in request.weights
-        }
-        if request.train:
-            return network.forward(request.x, request.weights | buffers)
+def _answer(network: Network, fit: Fit, request: Request) -> Any:
+    if isinstance(request, Gradient):
+        return list(torch.autograd.grad(*request, retain_graph=True, materialize_grads=True))
+    # A forward pass writes to running statistics. Stand-ins must not change, and nor must the
+    # statistics that an earlier pass has saved for its gradient.
+    live, given = network.tensors(), request.weights
+    buffers = {name: given.get(name, live[name]).clone() for name in network.layout.buffers()}
+    if not request.train:
         network.set_mode(EVALUATION)
-        output = network.forward(request.x, request.weights | buffers)
+    output = network.forward(request.x, given | buffers)
+    if not request.train:
         network.set_mode(fit.mode)
-        return output
+    network.load({name: buffer for name, buffer in buffers.items() if name not in given})
+    return output

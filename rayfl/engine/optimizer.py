@@ -17,7 +17,8 @@ _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
 class Optimizer:
-    def __init__(self, training: Training, correction: Correction | None = None) -> None:
+    def __init__(self, training: Training, correction: Correction | None, rates: dict[str, float]) -> None:
+        self._rates = rates
         self._training = training
         self._correction = correction
         self._moments: dict[tuple[str, int], Tensor] = {}
@@ -42,34 +43,34 @@ class Optimizer:
 
         update = self._sgd if self._training.optimizer == "sgd" else self._adam
         for name, gradient in gradients.items():
-            weight = weights[name]
+            weight, lr = weights[name], self._training.lr * self._rates.get(name, 1)
             if name in mask:
                 moved = weight.clone()
-                update(name, moved, gradient)
+                update(name, moved, gradient, lr)
                 torch.where(mask[name], moved, weight, out=weight)
             else:
-                update(name, weight, gradient)
+                update(name, weight, gradient, lr)
 
-    def _sgd(self, name: str, weight: Tensor, gradient: Tensor) -> None:
+    def _sgd(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
         training = self._training
         if training.weight_decay:
             gradient = gradient.add(weight, alpha=training.weight_decay)
         if training.momentum:
             velocity = self._moment(name, 1, weight)
             gradient = torch.add(gradient, velocity, alpha=training.momentum, out=velocity)
-        weight.add_(gradient, alpha=-training.lr)
+        weight.add_(gradient, alpha=-lr)
 
-    def _adam(self, name: str, weight: Tensor, gradient: Tensor) -> None:
+    def _adam(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
         training, (beta1, beta2) = self._training, _BETAS
         step = self._steps[name] = self._steps.get(name, 0) + 1
         if training.weight_decay and training.optimizer == "adamw":
-            weight.mul_(1 - training.lr * training.weight_decay)
+            weight.mul_(1 - lr * training.weight_decay)
         elif training.weight_decay:
             gradient = gradient.add(weight, alpha=training.weight_decay)
         first = self._moment(name, 1, weight).lerp_(gradient, 1 - beta1)
         second = self._moment(name, 2, weight).mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         spread = second.sqrt().div_(math.sqrt(1 - beta2**step)).add_(_EPSILON)
-        weight.addcdiv_(first, spread, value=-training.lr / (1 - beta1**step))
+        weight.addcdiv_(first, spread, value=-lr / (1 - beta1**step))
 
     def _moment(self, name: str, order: int, weight: Tensor) -> Tensor:
         if (name, order) not in self._moments:

@@ -35,6 +35,8 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (it may only grow)")
         elif experiment.train.schedule and experiment.train.schedule.depends_on_rounds:
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (train.schedule depends on it)")
+        elif experiment.algorithm.horizon(rounds) != experiment.algorithm.horizon(experiment.rounds):
+            changes.append(f"rounds: {rounds} -> {experiment.rounds} (the algorithm depends on it)")
     if has_progress and not changes:
         changed = [name for name, digest in prepared.inputs.items() if summary.inputs.get(name) != digest]
         changes = [f"{name}: its contents have changed" for name in changed]

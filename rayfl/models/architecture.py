@@ -8,9 +8,9 @@ from typing import Literal
 from torch import nn
 
 from rayfl.core.errors import InputError
+from rayfl.core.model import Shape
 from rayfl.core.options import Component
 
-Shape = tuple[int, ...]
 Norm = Literal["batch", "group"]
 
 

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from rayfl.core.client import Output
 from rayfl.core.tensors import Layout, Role, Tensors, is_within
+from rayfl.models.survey import Survey
 from rayfl.models.tasks import Classification
 
 
@@ -27,11 +28,23 @@ TRAINING, EVALUATION = Mode(True, True), Mode(False, False)
 class Network:
     """One live module, which every client of an actor loads its weights into in turn."""
 
-    def __init__(self, module: nn.Module, head: str) -> None:
+    def __init__(self, module: nn.Module, head: str, layout: Layout, survey: Survey) -> None:
         self.module = module
         self.head = head
+        self.layout = layout
+        self.survey = survey
         self.task = Classification()
-        self.layout = _layout(module, head)
+
+    def tail(self, name: str) -> "Network | None":
+        """One of the survey's tails alone, on the same live tensors and under the same names."""
+        if not is_within(self.head, name):
+            return None
+        if any(is_within(alias, name) != is_within(first, name) for alias, first in self.aliases().items()):
+            return None  # a tensor is tied to one outside
+        roles = {tensor: role for tensor, role in self.layout.roles.items() if is_within(tensor, name)}
+        return Network(
+            _Path(name, self.module.get_submodule(name)), self.head, Layout(roles, {}), self.survey
+        )
 
     def tensors(self) -> Tensors:
         """The live tensors. A tied one appears once, under its first name."""
@@ -82,7 +95,20 @@ class Network:
         return {name: first[id(tensor)] for name, tensor in named}
 
 
-def _layout(module: nn.Module, head: str) -> Layout:
+class _Path(nn.Module):
+    """Holds a module at a dotted name, and runs it."""
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        super().__init__()
+        first, _, rest = name.partition(".")
+        self.add_module(first, _Path(rest, module) if rest else module)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return next(self.children())(x)
+
+
+def layout_of(module: nn.Module, head: str, added: dict[str, list[Tensor]]) -> Layout:
+    """`added` has the tensors of the groups that methods have made."""
     roles = {
         name: Role.PARAMETER if parameter.requires_grad else Role.FROZEN
         for name, parameter in module.named_parameters()
@@ -96,12 +122,15 @@ def _layout(module: nn.Module, head: str) -> Layout:
         layers = {path for path, layer in module.named_modules() if isinstance(layer, kinds)}
         return frozenset(name for name in roles if name.rpartition(".")[0] in layers)
 
-    in_head = frozenset(name for name in roles if is_within(name, head))
+    names = {id(tensor): name for name, tensor in chain(module.named_parameters(), module.named_buffers())}
+    own = {group: frozenset(names[id(tensor)] for tensor in tensors) for group, tensors in added.items()}
+    original = frozenset(roles).difference(*own.values())
+    in_head = frozenset(name for name in original if is_within(name, head))
     groups = {
         "all": frozenset(roles),
-        "body": frozenset(roles) - in_head,
+        "body": original - in_head,
         "head": in_head,
         "norm": inside(_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm),
         "batchnorm": inside(_BatchNorm),
     }
-    return Layout(roles, groups)
+    return Layout(roles, groups | own, own)

@@ -7,8 +7,9 @@ from pydantic import ConfigDict, model_validator
 from torch import nn
 
 from rayfl.core.errors import InputError, failures_as_run_errors
+from rayfl.core.model import Shape
 from rayfl.core.user_code import load_object
-from rayfl.models.architecture import Architecture, Shape
+from rayfl.models.architecture import Architecture
 
 _OFFERED = ("input_shape", "classes")
 

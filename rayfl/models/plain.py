@@ -7,7 +7,8 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from rayfl.models.architecture import Architecture, Norm, Shape, classifier, image_norm
+from rayfl.core.model import Shape
+from rayfl.models.architecture import Architecture, Norm, classifier, image_norm
 
 
 def _dense(widths: list[int], dropout: float = 0.0, norm: str | None = None) -> list[nn.Module]:

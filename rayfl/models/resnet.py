@@ -9,7 +9,8 @@ from typing import ClassVar, Literal
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from rayfl.models.architecture import Architecture, Norm, Shape, classifier, image_norm
+from rayfl.core.model import Shape
+from rayfl.models.architecture import Architecture, Norm, classifier, image_norm
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:

@@ -47,7 +47,7 @@ class Worker:
         tensors = copied(broadcast.weights, self.device) | self._initial_private
         weights = {name: tensors[name] for name in self.job.initial}
         extras = unflatten(copied(broadcast.extras, self.device))
-        return Occasion(self.job.seed, round, training, weights, self.job.private, extras)
+        return Occasion(self.job.seed, round, self.job.rounds, training, weights, self.job.private, extras)
 
     def clients(self, occasion: Occasion, cohort: Cohort, saved: dict[int, Tensors]) -> list[EngineClient]:
         rows = self.job.federation.train

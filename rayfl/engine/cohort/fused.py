@@ -8,6 +8,8 @@ That is one `baddbmm_`: the gradient, as large as the weight, is never written o
 batches that traffic is most of a step's cost.
 """
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -15,25 +17,39 @@ from rayfl.core.training import Training
 from rayfl.engine.cohort.layers import matmul
 
 
-def can_fuse(training: Training) -> bool:
-    return training.optimizer == "sgd" and not training.momentum
+class SelfTrainingLinear(ABC):
+    """The product with a Linear layer's weight, which takes its own steps from its output's gradient."""
 
-
-class FusedLinear:
-    def __init__(self, stack: Tensor, training: Training) -> None:
-        """`stack` is (clients, outputs, inputs), and is updated in place."""
-        self._stack = stack
-        self._training = training
+    input: Tensor
+    output: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        self._input = x.detach()
-        self.output = matmul(x, self._stack[: len(x)]).requires_grad_()
+        self.input, self.output = x.detach(), self.product(x).requires_grad_()
         return self.output
 
-    @torch.no_grad()
+    @abstractmethod
+    def product(self, x: Tensor) -> Tensor:
+        """`x` is (clients, rows, inputs), for the first few clients."""
+
+    @abstractmethod
     def step(self, gradient: Tensor) -> None:
         """`gradient` is that of `output`."""
+
+    @abstractmethod
+    def weight(self, client: int) -> Tensor: ...
+
+
+class FusedLinear(SelfTrainingLinear):
+    def __init__(self, starts: list[Tensor], training: Training) -> None:
+        self._stack = torch.stack(starts)
+        self._training = training
+
+    def product(self, x: Tensor) -> Tensor:
+        return matmul(x, self._stack[: len(x)])
+
+    def step(self, gradient: Tensor) -> None:
         lr, decay = self._training.lr, self._training.weight_decay
-        self._stack[: len(gradient)].baddbmm_(
-            gradient.transpose(1, 2), self._input, beta=1 - lr * decay, alpha=-lr
-        )
+        self._stack[: len(gradient)].baddbmm_(gradient.mT, self.input, beta=1 - lr * decay, alpha=-lr)
+
+    def weight(self, client: int) -> Tensor:
+        return self._stack[client]

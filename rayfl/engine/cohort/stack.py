@@ -7,13 +7,14 @@ from torch import Tensor
 
 from rayfl.core.tensors import Role, Tensors
 from rayfl.engine.batching import padded
-from rayfl.engine.cohort.fused import FusedLinear, can_fuse
+from rayfl.engine.cohort.fused import FusedLinear, SelfTrainingLinear
+from rayfl.engine.cohort.history import HistoryLinear, history_is_smaller
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.losses import OwnLosses
 from rayfl.engine.cohort.program import Program, stacked
-from rayfl.engine.contract import Engine, Fit, Fitted
+from rayfl.engine.contract import Fit, Fitted, Samples
 from rayfl.engine.optimizer import Optimizer, gradients_of
-from rayfl.models.network import EVALUATION, Mode
+from rayfl.models.network import EVALUATION, Mode, Network
 
 
 class StackedFit:
@@ -23,59 +24,83 @@ class StackedFit:
     of the stacks, and a client that has finished is not touched again.
     """
 
-    def __init__(self, engine: Engine, program: Callable[[Mode], Program], fits: list[Fit]) -> None:
-        self._engine = engine
+    def __init__(self, network: Network, program: Callable[[Mode], Program], fits: list[Fit]) -> None:
+        self._network = network
         self._program = program
         self._fits = fits
-        first, network = fits[0], engine.network
-        self._written = (*first.trained, *network.layout.buffers())
+        first = fits[0]
+        self._device = first.weights[first.trained[0]].device
+        self._steps = [
+            [fit.batches[step] for fit in fits if step < len(fit.batches)]
+            for step in range(len(first.batches))
+        ]
+        self._generators = [torch.Generator(self._device).manual_seed(fit.seed) for fit in fits]
+        self._optimizers = [Optimizer(fit.training, fit.correction, fit.rates) for fit in fits]
+        # Corrections, masks and clipping belong to single clients, who then step one by one.
+        self._one_by_one = bool(first.training.max_grad_norm) or any(
+            fit.correction or fit.mask is not None for fit in fits
+        )
+        self._own_steps = {name: layer for name in first.trained if (layer := self._self_training(name))}
+        self._stepped = [name for name in first.trained if name not in self._own_steps]
+        self._written = (*self._stepped, *network.layout.buffers())
         frozen = {
             name: t for name, t in network.tensors().items() if network.layout.roles[name] is Role.FROZEN
         }
         self._stacks = stacked(frozen, len(fits)) | {name: self._stack(name) for name in first.weights}
-        self._generators = [torch.Generator(engine.device).manual_seed(fit.seed) for fit in fits]
 
-        # Corrections, masks and clipping belong to single clients, who then step one by one.
-        self._one_by_one = bool(
-            first.training.max_grad_norm or any(fit.correction or fit.mask for fit in fits)
-        )
-        self._optimizers = [Optimizer(fit.training, fit.correction) for fit in fits]
-        self._fused: dict[str, FusedLinear] = {}
-        if can_fuse(first.training) and not self._one_by_one and first.loss is None:
-            fusable = [name for name in first.trained if name in program(first.mode).linear_weights]
-            self._fused = {name: FusedLinear(self._stacks[name], first.training) for name in fusable}
-        self._stepped = [name for name in first.trained if name not in self._fused]
-
-    def run(self) -> list[Fitted]:
-        fits, engine = self._fits, self._engine
-        loss_sums = torch.zeros(len(fits), device=engine.device)
+    def run(self, samples: Samples) -> list[Fitted]:
+        fits = self._fits
+        loss_sums = torch.zeros(len(fits), device=self._device)
+        snapshots: list[list[Tensors]] = [[] for _ in fits]
         active, weights = 0, {}
-        for step in range(len(fits[0].batches)):
-            batches = [fit.batches[step] for fit in fits if step < len(fit.batches)]
+        for step, batches in enumerate(self._steps, 1):
             if len(batches) != active:
                 active = len(batches)
                 weights = {
                     n: s[:active].detach().requires_grad_(n in self._stepped) for n, s in self._stacks.items()
                 }
             sizes = [len(batch.rows) for batch in batches]
-            x, y = engine.federation.samples(*padded(batches), engine.device)
-            run = Pass(weights, sizes, self._generators[:active], dict(self._fused))
-            losses = self._losses(run, x.unflatten(0, (active, -1)), y.view(active, -1))
+            x, y = samples(padded(batches))
+            run = Pass(weights, sizes, self._generators[:active], dict(self._own_steps))
+            losses = fits[0].training.flooded(
+                self._losses(run, x.unflatten(0, (active, -1)), y.view(active, -1))
+            )
             self._update(losses.sum(), {name: weights[name] for name in self._stepped})
             loss_sums[:active].addcmul_(losses.detach(), losses.new_tensor(sizes))
+            for client, fit in enumerate(fits):
+                if step in fit.snapshots:
+                    snapshots[client].append({name: t.clone() for name, t in self._weights(client).items()})
         return [
-            Fitted({name: self._stacks[name][client] for name in self._written}, loss_sum)
+            Fitted(self._weights(client), loss_sum, snapshots[client])
             for client, loss_sum in enumerate(loss_sums.tolist())
         ]
 
+    def _self_training(self, name: str) -> SelfTrainingLinear | None:
+        """A quicker way than a stack and its gradient, if the tensor has one."""
+        first, starts = self._fits[0], [fit.weights[name] for fit in self._fits]
+        if first.training.optimizer != "sgd" or self._one_by_one or first.loss is not None:
+            return None
+        if name not in self._program(first.mode).linear_weights:
+            return None
+        training = first.training.model_copy(update={"lr": first.training.lr * first.rates.get(name, 1)})
+        rows = sum(max(len(batch.rows) for batch in batches) for batches in self._steps)
+        takes_vectors = len(self._network.survey.shapes.get(name.rpartition(".")[0], ())) == 1
+        if takes_vectors and _are_one(starts) and history_is_smaller(starts[0], rows):
+            return HistoryLinear(starts[0], len(starts), rows, training)
+        return None if training.momentum else FusedLinear(starts, training)
+
     def _stack(self, name: str) -> Tensor:
         tensors = [fit.weights[name] for fit in self._fits]
-        if name not in self._written and all(tensor is tensors[0] for tensor in tensors):
+        if name in self._own_steps or (name not in self._written and _are_one(tensors)):
             return tensors[0].expand(len(tensors), *tensors[0].shape)
         return torch.stack(tensors)
 
+    def _weights(self, client: int) -> Tensors:
+        own = {name: layer.weight(client) for name, layer in self._own_steps.items()}
+        return own | {name: self._stacks[name][client] for name in self._written}
+
     def _losses(self, run: Pass, x: Tensor, y: Tensor) -> Tensor:
-        network, mode = self._engine.network, self._fits[0].mode
+        network, mode = self._network, self._fits[0].mode
         if functions := [fit.loss for fit in self._fits if fit.loss is not None]:
             own = OwnLosses(network, lambda train: self._program(mode if train else EVALUATION), run)
             return own.compute(functions, x, y)
@@ -84,16 +109,19 @@ class StackedFit:
         return (losses * run.shares).sum(1) if run.is_padded else losses.mean(1)
 
     def _update(self, loss: Tensor, weights: Tensors) -> None:
-        gradients = gradients_of(loss, weights | {name: layer.output for name, layer in self._fused.items()})
-        for name, layer in self._fused.items():
-            if name in gradients:
-                layer.step(gradients.pop(name))
+        gradients = gradients_of(loss, weights | {name: own.output for name, own in self._own_steps.items()})
+        for name, layer in self._own_steps.items():
+            layer.step(gradients.pop(name) if name in gradients else torch.zeros_like(layer.output))
         if not self._one_by_one:
             self._optimizers[0].step(weights, gradients)
             return
+        stacks = [
+            {name: stack.detach().unbind() for name, stack in part.items()} for part in (weights, gradients)
+        ]
         for client in range(len(next(iter(weights.values())))):
-            own = [
-                {name: stack.detach()[client] for name, stack in part.items()}
-                for part in (weights, gradients)
-            ]
+            own = [{name: slices[client] for name, slices in part.items()} for part in stacks]
             self._optimizers[client].step(own[0], own[1], self._fits[client].mask)
+
+
+def _are_one(tensors: list[Tensor]) -> bool:
+    return all(tensor is tensors[0] for tensor in tensors)

@@ -1,0 +1,49 @@
+"""What a method sees of the model before a run, when it may still add to it."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from rayfl.core.errors import InputError
+
+Shape = tuple[int, ...]
+
+
+@dataclass
+class Model:
+    module: nn.Module
+    head: str  # the name of a submodule
+    shapes: Mapping[str, Shape]  # of one sample, as it enters each submodule
+    classes: int
+    groups: dict[str, list[nn.Module | nn.Parameter]] = field(default_factory=dict)
+
+    @property
+    def features(self) -> int:
+        """The length of the head's input."""
+        shape = self.shapes[self.head]
+        if len(shape) != 1:
+            raise InputError(
+                f"the method needs a head that takes a vector, but {self.head!r} takes the shape {shape}. "
+                "Name the last linear layer in model.head."
+            )
+        return shape[0]
+
+    def group(self, name: str, *parts: nn.Module | nn.Parameter) -> None:
+        """Make the tensors of `parts` a group of their own, outside the body and the head."""
+        self.groups.setdefault(name, []).extend(parts)
+
+    def replace(self, name: str, layer: nn.Module) -> None:
+        """Put `layer` in place of a submodule. Tensors that it takes over keep their trained values."""
+        if name:
+            self.module.set_submodule(name, layer)
+        else:
+            self.module = layer
+
+    def before_head(self, layer: nn.Module) -> None:
+        """Pass the features through `layer`, which keeps their shape, on their way to the head."""
+        head = self.head
+        self.replace(head, nn.Sequential(OrderedDict(neck=layer, head=self.module.get_submodule(head))))
+        self.head = f"{head}.head".lstrip(".")
+        self.shapes = {**self.shapes, self.head: self.shapes[head]}

@@ -1,0 +1,58 @@
+"""A Linear layer for clients that start from one weight and see few samples: theirs are never formed.
+
+Step s has the gradient GₛᵀXₛ, from its inputs X and output gradients G. SGD, with any momentum and
+weight decay, only ever adds multiples of these and of the start W₀, so exactly
+
+    W = c₀·W₀ + Σₛ cₛ·GₛᵀXₛ,        x·Wᵀ = c₀·x·W₀ᵀ + Σₛ cₛ·(x·Xₛᵀ)·Gₛ.
+
+The first term is one large product for the whole cohort, and the rest is small while the history is.
+The optimizer's rule is applied to the coefficients c, which all clients share.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayfl.core.training import Training
+from rayfl.engine.cohort.fused import SelfTrainingLinear
+
+
+def history_is_smaller(weight: Tensor, rows: int) -> bool:
+    return rows * sum(weight.shape) <= weight.numel()
+
+
+class HistoryLinear(SelfTrainingLinear):
+    def __init__(self, start: Tensor, clients: int, rows: int, training: Training) -> None:
+        """`rows` is the sum of the steps' padded batch sizes."""
+        self._start = start
+        self._training = training
+        self._inputs = start.new_empty(clients, rows, start.shape[1])
+        self._gradients = start.new_empty(clients, rows, start.shape[0])
+        self._velocity = np.zeros(1 + rows)
+        # c₀, and then a coefficient for each row so far. A client that has finished keeps its last ones.
+        self._coefficients = [np.ones(1)] * clients
+
+    def product(self, x: Tensor) -> Tensor:
+        coefficients, out = self._coefficients[0], x @ self._start.T
+        if not (rows := len(coefficients) - 1):
+            return out
+        overlaps = torch.bmm(x, self._inputs[: len(x), :rows].mT) * x.new_tensor(coefficients[1:])
+        return torch.baddbmm(out, overlaps, self._gradients[: len(x), :rows], beta=coefficients[0])
+
+    def step(self, gradient: Tensor) -> None:
+        training, old = self._training, self._coefficients[0]
+        clients, width = gradient.shape[:2]
+        rows = slice(len(old) - 1, len(old) - 1 + width)
+        self._inputs[:clients, rows], self._gradients[:clients, rows] = self.input, gradient
+
+        velocity = self._velocity[: len(old) + width]
+        velocity *= training.momentum
+        velocity += np.concatenate([training.weight_decay * old, np.ones(width)])
+        new = np.concatenate([old, np.zeros(width)]) - training.lr * velocity
+        self._coefficients[:clients] = [new] * clients
+
+    def weight(self, client: int) -> Tensor:
+        coefficients = self._coefficients[client]
+        rows = len(coefficients) - 1
+        scaled = self._gradients[client, :rows].T * self._start.new_tensor(coefficients[1:])
+        return torch.addmm(self._start, scaled, self._inputs[client, :rows], beta=coefficients[0])

@@ -1,0 +1,57 @@
+"""Passes over a client's rows that train nothing: the loaded weights, in evaluation mode, unaugmented."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from rayfl.core.client import Output
+from rayfl.core.tensors import Tensors
+from rayfl.data.dataset import Array
+from rayfl.engine.batching import Batch
+from rayfl.engine.contract import Samples
+from rayfl.engine.optimizer import gradients_of
+from rayfl.models.network import EVALUATION, Network
+
+_BATCH_SIZE = 256
+
+
+def _batches(network: Network, samples: Samples, rows: Array) -> Iterator[tuple[Tensor, Tensor]]:
+    network.set_mode(EVALUATION)
+    for start in range(0, len(rows), _BATCH_SIZE):
+        yield samples(Batch(rows[start : start + _BATCH_SIZE], None))
+
+
+@torch.no_grad()
+def outputs_of(network: Network, samples: Samples, rows: Array) -> tuple[Output, Tensor]:
+    """The logits and features, and the labels."""
+    parts = [(*network.forward(x), y) for x, y in _batches(network, samples, rows)]
+    logits, features, y = (torch.cat(column) for column in zip(*parts, strict=True))
+    return Output(logits, features), y
+
+
+@torch.no_grad()
+def inputs_of(network: Network, submodule: str, samples: Samples, rows: Array) -> tuple[Tensor, Tensor]:
+    """What enters `submodule`, and the labels."""
+    seen: list[Tensor] = []
+    labels = []
+    layer = network.module.get_submodule(submodule)
+    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone())):
+        for x, y in _batches(network, samples, rows):
+            network.module(x)
+            labels.append(y)
+    return torch.cat(seen), torch.cat(labels)
+
+
+@torch.enable_grad()
+def gradient_of(network: Network, names: tuple[str, ...], samples: Samples, rows: Array) -> Tensors:
+    """The gradient of the mean loss."""
+    network.set_trained(names)
+    live = network.tensors()
+    trained = {name: live[name] for name in names}
+    total = {name: torch.zeros_like(tensor) for name, tensor in trained.items()}
+    for x, y in _batches(network, samples, rows):
+        loss = network.task.losses(network.module(x), y).sum() / len(rows)
+        for name, gradient in gradients_of(loss, trained).items():
+            total[name] += gradient
+    return total

@@ -1,0 +1,53 @@
+"""What one forward pass shows about a module."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rayfl.core.model import Shape
+
+
+@dataclass(frozen=True)
+class Survey:
+    order: tuple[str, ...]  # the submodules, as they began to run
+    shapes: dict[str, Shape]  # of one sample, as it enters each submodule
+    # The submodules that run once, on one tensor, and whose output is the model's; innermost first.
+    tails: tuple[str, ...]
+    activation_bytes: int  # of one sample's outputs from all the layers that have parameters
+
+
+def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
+    """The module's output in evaluation mode, and the survey."""
+    names = {layer: name for name, layer in module.named_modules()}
+    order: list[str] = []
+    shapes: dict[str, Shape] = {}
+    outputs: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def before(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        order.append(names[layer])
+        if inputs and isinstance(inputs[0], Tensor):
+            shapes[names[layer]] = tuple(inputs[0].shape[1:])
+
+    def after(layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+        if isinstance(output, Tensor) and len(inputs) == 1 and not keywords:
+            outputs[names[layer]] = output, output.clone()  # the copy shows a later change in place
+
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in names:
+            hooks.enter_context(layer.register_forward_pre_hook(before))
+            hooks.enter_context(layer.register_forward_hook(after, with_kwargs=True))
+        result = module.eval()(examples.clone())
+
+    calls = Counter(order)
+    tails = tuple(
+        name
+        for name, (output, copy) in outputs.items()
+        if name and name in shapes and calls[name] == 1 and output is result and torch.equal(output, copy)
+    )
+    owners = [name for name in outputs if list(module.get_submodule(name).parameters(recurse=False))]
+    activation_bytes = sum(outputs[name][0].nbytes for name in owners) // len(examples)
+    return result, Survey(tuple(order), shapes, tails, activation_bytes)
