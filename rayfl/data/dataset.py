@@ -1,5 +1,6 @@
 """Samples as a source gives them, before they are dealt to clients."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +16,7 @@ Array = NDArray[Any]
 ClassName = StrictInt | StrictStr
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
-_SPLIT_WORDS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
+SPLIT_WORDS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Part:
     split: Array | None = None
     label_names: Sequence[str] = ()  # what the integers in `y` stand for, if the file says
     attribute: Array | None = None
+    inputs: tuple[str, ...] = ()  # the columns that make up `x`, which a folder's other files must have too
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,18 @@ class Dataset:
 
     @classmethod
     def of(cls, train: Part, val: Part | None = None, test: Part | None = None) -> "Dataset":
-        """Check and join a source's files."""
-        parts = {code: part for code, part in enumerate((train, val, test)) if part is not None}
-        x = concatenate([(part.origin, _inputs(part)) for part in parts.values()])
-        split = np.concatenate([_split(part, code) for code, part in parts.items()])
-        y, classes = _encode(list(parts.values()), split)
+        return cls.of_parts([(code, part) for code, part in enumerate((train, val, test)) if part])
 
-        def joined(field: str) -> Array | None:
-            if getattr(train, field) is None:
-                return None
-            return np.concatenate([_column(p, getattr(p, field), f"{field}s") for p in parts.values()])
-
-        return cls(x, y, classes, split, joined("client"), joined("attribute"))
+    @classmethod
+    def of_parts(cls, coded: Sequence[tuple[int, Part]]) -> "Dataset":
+        """Check and join a source's files, each with its split."""
+        parts = [part for _, part in coded]
+        x = concatenate([(part.origin, _inputs(part)) for part in parts])
+        split = np.concatenate([_split(part, code) for code, part in coded])
+        y, classes = _encode(parts, split)
+        client = None if parts[0].client is None else _joined(parts, "client")
+        attribute = None if parts[0].attribute is None else _joined(parts, "attribute")
+        return cls(x, y, classes, split, client, attribute)
 
     def take(self, rows: Array) -> "Dataset":
         columns = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -115,34 +117,62 @@ def _inputs(part: Part) -> Array:
     return x
 
 
-def _column(part: Part, values: Array, what: str) -> Array:
+def _column(part: Part, field: str) -> Array:
+    """A column of one number or word for each sample."""
+    values, what = getattr(part, field), "label" if field == "y" else field
     if values.shape not in ((len(part.x),), (len(part.x), 1)):
         raise InputError(
-            f"{part.origin}: the {what} must be one value for each of the {len(part.x)} samples, "
+            f"{part.origin}: the {what}s must be one value for each of the {len(part.x)} samples, "
             f"but they have shape {values.shape}"
         )
-    return values.reshape(-1).astype(str) if values.dtype.kind in "OS" else values.reshape(-1)
-
-
-def _labels(part: Part) -> Array:
-    y = _column(part, part.y, "labels")
-    if y.dtype.kind != "f":
-        return y
-    if not (whole := np.isfinite(y) & (y == y.round())).all():
+    values = values.reshape(-1)
+    if values.dtype.kind in "OS":
+        values = np.array([_text(value) for value in values.tolist()])
+    missing = np.strings.strip(values) == "" if values.dtype.kind == "U" else values != values
+    if missing.any():
+        raise InputError(f"{part.origin}: row {missing.argmax()} has no {what}")
+    if values.dtype.kind != "f":
+        return values
+    if (whole := (values == values.round()) & (abs(values) < 2.0**63)).all():
+        return values.astype(np.int64)
+    if field == "y":
         row = whole.argmin()
-        raise InputError(f"{part.origin}: row {row} has the label {y[row]}; labels are integers or text")
-    return y.astype(np.int64)
+        raise InputError(f"{part.origin}: row {row} has the label {values[row]}; labels are integers or text")
+    return values
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return "" if value is None or value != value else str(value)
+
+
+def _joined(parts: list[Part], field: str) -> Array:
+    columns = [_column(part, field) for part in parts]
+    kinds = ["text" if column.dtype.kind == "U" else "numbers" for column in columns]
+    for part, kind in zip(parts, kinds, strict=True):
+        if kind != kinds[0]:
+            what = "label" if field == "y" else field
+            raise InputError(f"{part.origin} has {kind} for {what}s, but {parts[0].origin} has {kinds[0]}")
+    return np.concatenate(columns)
 
 
 def _encode(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
     first = parts[0]
-    y, names = np.concatenate([_labels(part) for part in parts]), first.label_names
+    y, names = _joined(parts, "y"), list(first.label_names)
     if names and y.dtype.kind in "iu":
-        if len(unnamed := y[(y < 0) | (y >= len(names))]):
-            raise InputError(
-                f"{first.origin} names {len(names)} classes, but the data has label {unnamed[0]}"
-            )
-        return y.astype(np.int64), tuple(names)
+        for part in parts:
+            if part.label_names and list(part.label_names) != names:
+                raise InputError(
+                    f"{part.origin} names other classes than {first.origin}, or in another order"
+                )
+            if (unnamed := (part.y < 0) | (part.y >= len(names))).any():
+                raise InputError(
+                    f"{part.origin}: row {unnamed.argmax()} has the label {part.y[unnamed][0]}, "
+                    f"but {len(names)} classes are named"
+                )
+        uses = Counter(names)
+        return y.astype(np.int64), tuple(n if uses[n] == 1 else f"{n} ({k})" for k, n in enumerate(names))
     values, codes = np.unique(y, return_inverse=True)
     if len(values) < 2:
         raise InputError(f"{first.origin}: every sample has the label {values[0]}. Check data.label.")
@@ -155,9 +185,9 @@ def _split(part: Part, code: int) -> Array:
     if part.split is None:
         return np.full(len(part.x), code, np.int8)
     words, rows, inverse = np.unique(
-        _column(part, part.split, "split marks").astype(str), return_index=True, return_inverse=True
+        _column(part, "split").astype(str), return_index=True, return_inverse=True
     )
     for word, row in zip(words, rows, strict=True):
-        if word.strip().lower() not in _SPLIT_WORDS:
+        if word.strip().lower() not in SPLIT_WORDS:
             raise InputError(f"{part.origin}: row {row} has the split {str(word)!r}; use train, val or test")
-    return np.array([_SPLIT_WORDS[word.strip().lower()] for word in words], np.int8)[inverse]
+    return np.array([SPLIT_WORDS[word.strip().lower()] for word in words], np.int8)[inverse]

@@ -203,7 +203,7 @@ class SpuriousGroups(Partition):
         def is_too_many(size: int) -> bool:
             return bool((self._counts(size).sum(axis=0) > available).any())
 
-        size = self.samples or max(2, bisect_left(range(len(labels) + 1), True, key=is_too_many) - 1)
+        size = self.samples or 2 * max(1, bisect_left(range(2, len(labels) + 1, 2), True, key=is_too_many))
         if is_too_many(size):
             needed = self._counts(size).sum(axis=0)
             group = (needed - available).argmax()

@@ -1,7 +1,7 @@
 """Keeps a seeded part of a source."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import BeforeValidator, model_validator
@@ -37,6 +37,12 @@ class Subsample(Options):
     @classmethod
     def _a_number_is_for_training(cls, given: Any) -> Any:
         return {"train": given} if isinstance(given, int | float) else {} if given is None else given
+
+    @model_validator(mode="after")
+    def _no_setting_is_ignored(self) -> Self:
+        if self.per_class and not (self.train or self.val or self.test):
+            raise InputError("per_class needs an amount, as in {train: 400, per_class: true}")
+        return self
 
     def keep(self, dataset: Dataset, key: str, *stream: int | str) -> Dataset:
         """`key` is where these settings stand, for messages; `stream` seeds the choice."""

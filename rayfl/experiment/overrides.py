@@ -39,8 +39,8 @@ def apply_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> d
 def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
         return value
-    if isinstance(node, list | tuple):
-        return _set_in_list(list(node), path, value, key)
+    if isinstance(node, list | tuple):  # an empty list gets its first item
+        return _set_in_list(list(node) or [None], path, value, key)
     if isinstance(node, str):
         node = {"name": node}
     if node is not None and not isinstance(node, Mapping):

@@ -1,5 +1,6 @@
 """The user's own data: an NPZ or Parquet file, a folder of them, or a function."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from numpy.lib.npyio import NpzFile
 
 from rayfl.core.errors import InputError, failures_as_run_errors, reading, suggest
 from rayfl.core.user_code import load_object
-from rayfl.data.dataset import SPLITS, Dataset, Part
+from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Array, Dataset, Part
 from rayfl.data.sources.parquet import read_parquet
 from rayfl.data.sources.source import Columns, Source
 
@@ -18,16 +19,24 @@ from rayfl.data.sources.source import Columns, Source
 def _named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Part:
     inputs, label = columns.input or ("x",), columns.label or "y"
     replace(columns, input=inputs, label=label).require(list(arrays), origin)
-    x = [np.asarray(arrays[name]) for name in inputs]
-    if len({array.shape[:1] for array in x}) > 1:
+
+    def array(name: str) -> Array:
+        values = arrays[name]
+        try:
+            return np.asarray(values)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"{origin}: {name!r} is no array of one shape: {error}") from error
+
+    x = [array(name) for name in inputs]
+    if len({part.shape[:1] for part in x}) > 1:
         raise InputError(f"{origin}: the arrays {list(inputs)} differ in length")
     return Part(
         origin=origin,
-        x=x[0] if len(x) == 1 else np.hstack([array.reshape(len(array), -1) for array in x]),
-        y=np.asarray(arrays[label]),
-        client=np.asarray(arrays[columns.client]) if columns.client else None,
-        split=np.asarray(arrays[columns.split]) if columns.split else None,
-        attribute=np.asarray(arrays[columns.attribute]) if columns.attribute else None,
+        x=x[0] if len(x) == 1 else np.hstack([part.reshape(len(part), -1) for part in x]),
+        y=array(label),
+        client=array(columns.client) if columns.client else None,
+        split=array(columns.split) if columns.split else None,
+        attribute=array(columns.attribute) if columns.attribute else None,
     )
 
 
@@ -38,27 +47,42 @@ def _read_npz(path: Path, columns: Columns) -> Part:
 
 
 _READERS: dict[str, Callable[[Path, Columns], Part]] = {".npz": _read_npz, ".parquet": read_parquet}
+# train.parquet, or a shard as Hugging Face names it: train-00000-of-00002.parquet
+_SPLIT_FILE = re.compile(rf"(?P<split>{'|'.join(SPLIT_WORDS)})(-\d+-of-(?P<shards>\d+)(-\w+)?)?")
 
 
-def split_files(folder: Path) -> dict[str, Path]:
+def split_files(folder: Path) -> dict[int, list[Path]]:
     """A folder's `train.*`, `val.*` and `test.*` files, by split."""
-    found: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
-        split = path.stem.lower().replace("validation", "val")
-        if split in SPLITS and path.suffix.lower() in _READERS and found.setdefault(split, path) != path:
-            raise InputError(f"{folder} has both {found[split].name} and {path.name}; keep one")
-    return found
+    found: dict[int, list[Path]] = {}
+    expected = {}
+    with reading(folder, "a folder"):
+        paths = sorted(folder.iterdir())
+    for path in paths:
+        if path.suffix.lower() in _READERS and (match := _SPLIT_FILE.fullmatch(path.stem.lower())):
+            split = SPLIT_WORDS[match["split"]]
+            found.setdefault(split, []).append(path)
+            expected[split] = int(match["shards"] or 1)
+    for split, files in found.items():
+        if len(files) > expected[split]:
+            raise InputError(f"{folder} has both {files[0].name} and {files[-1].name}; keep one")
+        if len(files) < expected[split]:
+            raise InputError(f"{folder} has {len(files)} of the {expected[split]} {SPLITS[split]} files")
+    return dict(sorted(found.items()))
 
 
 def read_folder(folder: Path, columns: Columns) -> Dataset:
     files = split_files(folder)
-    if "train" not in files:
+    if TRAIN not in files:
         raise InputError(f"{folder} has no train.parquet or train.npz")
     if columns.split and len(files) > 1:
         raise InputError(f"data.split names a column, but {folder} is already split into files")
-    return Dataset.of(
-        **{split: _READERS[path.suffix.lower()](path, columns) for split, path in files.items()}
-    )
+    parts = []
+    for split, paths in files.items():
+        for path in paths:
+            part = _READERS[path.suffix.lower()](path, columns)
+            columns = replace(columns, input=columns.input or part.inputs)
+            parts.append((split, part))
+    return Dataset.of_parts(parts)
 
 
 class FileSource(Source):

@@ -30,7 +30,10 @@ def read_parquet(path: Path, columns: Columns) -> Part:
         raise InputError(f"{path} has no column left for the inputs")
 
     def values(name: str) -> Array:
-        return _complete(table, name, path).to_numpy(zero_copy_only=False)
+        column = _complete(table, name, path)
+        if pa.types.is_nested(column.type):
+            raise InputError(f"{path}, column {name!r} holds {column.type}, not one number or word a row")
+        return column.to_numpy(zero_copy_only=False)
 
     return Part(
         origin=str(path),
@@ -40,6 +43,7 @@ def read_parquet(path: Path, columns: Columns) -> Part:
         split=values(columns.split) if columns.split else None,
         label_names=_label_names(table, label),
         attribute=values(columns.attribute) if columns.attribute else None,
+        inputs=tuple(inputs),
     )
 
 
@@ -64,16 +68,22 @@ def _inputs(columns: dict[str, pa.ChunkedArray], path: Path) -> Array:
 
 
 def _holds_images(kind: pa.DataType) -> bool:
-    return pa.types.is_binary(kind) or (pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
 def _numbers(column: pa.ChunkedArray, origin: str) -> Array:
     values, shape = column.combine_chunks(), [len(column)]
+    if isinstance(values, pa.FixedShapeTensorArray):
+        return values.to_numpy_ndarray()
     while hasattr(values, "value_lengths"):
         lengths = values.value_lengths().unique().to_pylist()
         if len(lengths) != 1 or lengths[0] is None:
             raise InputError(f"{origin}: its lists must all have one length, but have {lengths[:5]}")
         values, shape = values.flatten(), [*shape, lengths[0]]
+    if pa.types.is_decimal(values.type):
+        values = values.cast(pa.float64())
     numbers = values.to_numpy(zero_copy_only=False)
     if numbers.dtype.kind not in "biuf":
         raise InputError(f"{origin} holds {column.type}, not numbers. List the numeric ones in data.input.")
@@ -81,7 +91,7 @@ def _numbers(column: pa.ChunkedArray, origin: str) -> Array:
 
 
 def _pictures(column: pa.ChunkedArray, origin: str) -> Array:
-    contents = (column if pa.types.is_binary(column.type) else pc.struct_field(column, "bytes")).to_pylist()
+    contents = (pc.struct_field(column, "bytes") if pa.types.is_struct(column.type) else column).to_pylist()
     if None in contents:
         raise InputError(f"{origin}: row {contents.index(None)} does not hold the bytes of an image")
     return pictures(contents, origin)

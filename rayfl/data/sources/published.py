@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
-from rayfl.data.dataset import Array, Dataset, Part
+from rayfl.data.dataset import TRAIN, Array, Dataset, Part
 from rayfl.data.sources.files import read_folder, split_files
 from rayfl.data.sources.source import Columns, Source
 
@@ -35,13 +35,14 @@ class Published(Source):
     def load(self, columns: Columns, seed: int) -> Dataset:
         home = self.root or cache_folder() / self.name
         for folder in [home] if self.root else [home, *map(Path, self.system_folders)]:
-            if folder.is_dir() and "train" in split_files(folder):
+            if folder.is_dir() and TRAIN in split_files(folder):
                 return read_folder(folder, self.parquet_columns)
             if dataset := self.read(folder):
                 return dataset
         problem = self._download(home) if self.download else "download is off"
         if problem is None and (dataset := self.read(home)):
             return dataset
+        problem = problem or "its download left no such files"
         raise InputError(
             f"data.source: {self.name} is not in {home}, and {problem}. "
             f"Put {self.files} there, or name their folder: {{name: {self.name}, root: FOLDER}}."

@@ -21,6 +21,8 @@ class Columns:
     attribute: str | None = None
 
     def require(self, present: Collection[str], origin: str) -> None:
+        if leaked := [name for name in self.input if name in (self.label, self.split)]:
+            raise InputError(f"data.input lists {leaked[0]!r}, which is the label or the split")
         named = [("input", name) for name in self.input]
         for key, name in [*named, *((key, name) for key, name in vars(self).items() if key != "input")]:
             if name is not None and name not in present:
@@ -36,12 +38,10 @@ class Source(Component):
         return False
 
     def accept(self, columns: Columns) -> None:
-        """Refuse names of columns that would be ignored, or that would give the answer away."""
+        """Refuse names of columns that would be ignored."""
         if columns != Columns() and not self.has_columns:
             key = next(key for key, value in vars(columns).items() if value not in (None, ()))
             raise InputError(f"{key} names a column of a file, but the source {self.name} has none")
-        if leaked := {columns.label, columns.split} & set(columns.input):
-            raise InputError(f"input lists {leaked.pop()!r}, which is the label or the split")
 
     @abstractmethod
     def load(self, columns: Columns, seed: int) -> Dataset: ...

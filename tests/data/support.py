@@ -1,0 +1,84 @@
+"""Small sources, and quick ways to build and read federations."""
+
+import io
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from rayfl.core.errors import InputError
+from rayfl.data.building import build_federation
+from rayfl.experiment.reading import read_experiment
+
+# One client trains on every row, in the source's order.
+WHOLE = {"partition": {"clients": 1}, "split": {"val": 0, "test": 0}}
+
+
+def build(source, **data):
+    experiment = read_experiment({"data": {"source": source, **data}})
+    assert read_experiment(experiment.to_dict()) == experiment
+    return build_federation(experiment.data)
+
+
+def whole(source, **data):
+    return build(source, **WHOLE | data)
+
+
+def refused(message, source, **data):
+    with pytest.raises(InputError, match=message):
+        build(source, **data)
+
+
+def npz(path, **arrays):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, **arrays)
+    return path
+
+
+def numbered(path, y, start=0, **arrays):
+    """An NPZ file whose one feature is the row's number."""
+    return npz(path, x=start + np.arange(len(y)), y=y, **arrays)
+
+
+def parquet(path, metadata=None, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns, metadata=metadata), path)
+    return path
+
+
+def encoded(colour, size=(4, 4), mode=None, form="PNG", **options):
+    """The bytes of an image of one colour; `size` is height, width."""
+    image = Image.new(mode or ("L" if isinstance(colour, int) else "RGB"), size[::-1], colour)
+    image.save(file := io.BytesIO(), form, **options)
+    return file.getvalue()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def rows(federation, split, client=None):
+    return federation.splits[split].numbers if client is None else federation.splits[split].of(client)
+
+
+def marks(federation, split, client=None):
+    """The first value of each sample, by which a test knows it."""
+    return federation.x.reshape(len(federation.x), -1)[rows(federation, split, client), 0].tolist()
+
+
+def labels(federation, split, client=None):
+    return [federation.classes[label] for label in federation.y[rows(federation, split, client)]]
+
+
+def counts(federation, split):
+    """Clients by classes."""
+    return np.array(
+        [
+            np.bincount(federation.y[rows(federation, split, client)], minlength=len(federation.classes))
+            for client in range(federation.clients)
+        ]
+    )
