@@ -130,8 +130,12 @@ def _elastic(x: Array, reach: float, random: Generator) -> Array:
 
 
 def _pixelate(x: Array, share: float, random: Generator) -> Array:
-    height, width = (max(1, int(side * share)) for side in x.shape[2:])
-    return resize(resize(x, (height, width), Image.Resampling.BOX), x.shape[2:], Image.Resampling.NEAREST)
+    for _ in range(2):  # along each axis in turn
+        side = x.shape[3]
+        block = np.arange(side) * max(1, int(side * share)) // side
+        _, starts, lengths = np.unique(block, return_index=True, return_counts=True)
+        x = (np.add.reduceat(x, starts, axis=3) / lengths)[..., block].swapaxes(2, 3)
+    return x
 
 
 def _jpeg(x: Array, quality: float, random: Generator) -> Array:

@@ -37,12 +37,13 @@ def are_pictures(x: NDArray[Any]) -> bool:
     return x.dtype == object and x.ndim == 1 and len(x) > 0 and isinstance(x[0], Picture)
 
 
-def resize(x: NDArray[Any], size: Size, how: Image.Resampling = Image.Resampling.BILINEAR) -> NDArray[Any]:
+def resize(x: NDArray[Any], size: Size) -> NDArray[Any]:
     """Stretches the last two axes, one at a time: the lines of all images are one tall image to Pillow."""
     for length in reversed(size):
         if x.shape[-1] != length:
             lines = Image.fromarray(x.reshape(-1, x.shape[-1]))
-            x = np.asarray(lines.resize((length, lines.height), how)).reshape(*x.shape[:-1], length)
+            lines = lines.resize((length, lines.height), Image.Resampling.BILINEAR)
+            x = np.asarray(lines).reshape(*x.shape[:-1], length)
         x = x.swapaxes(-1, -2)
     return np.ascontiguousarray(x)
 
