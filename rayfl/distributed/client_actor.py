@@ -7,6 +7,7 @@ import ray
 from rayfl.core.errors import failures_as_run_errors
 from rayfl.distributed.resources import ResourcePlan
 from rayfl.distributed.transport import Packet, pack, unpack
+from rayfl.simulation.allocator import keep_freed_memory
 from rayfl.simulation.executor import describe_device, pick_device
 from rayfl.simulation.worker import Worker, repeatable
 
@@ -17,6 +18,7 @@ class ClientActor:
     """Keeps nothing that a new actor could not rebuild: every task brings a reference to its run."""
 
     def __init__(self) -> None:
+        keep_freed_memory()
         self._device = pick_device(use_gpu=bool(ray.get_gpu_ids()))
         self._run: object = None
         self._worker: Worker | None = None

@@ -13,10 +13,12 @@ from rayfl.distributed.resources import ResourcePlan
 from rayfl.experiment.driver import Driver
 from rayfl.experiment.events import Event, Notice
 from rayfl.experiment.folder import RunFolder
+from rayfl.simulation.allocator import keep_freed_memory
 
 
 class DriverActor:
     def __init__(self, client_actors: list[Handle], plan: ResourcePlan) -> None:
+        keep_freed_memory()
         self._pool = ActorPool(client_actors, plan)
 
     def ping(self) -> None:

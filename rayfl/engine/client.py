@@ -69,6 +69,10 @@ class EngineClient(Client):
         """Take the weights out of the module, which the next client will use."""
         self._weights, self._in_module = self.weights, False
 
+    def release(self) -> None:
+        """Free its tensors, for the next client to reuse their memory."""
+        self._weights, self.uploads = {}, {}
+
     def to_save(self) -> Tensors:
         private = {name: tensor for name, tensor in self._weights.items() if name in self._private}
         return flatten({"weights": private, "state": flatten(self.state)})
@@ -132,7 +136,7 @@ class EngineClient(Client):
             Fit(start, trained, mode, training, batches, seed, loss, correction, mask, factors, snapshots)
         )
         self.epoch_weights += [start | snapshot for snapshot in fitted.snapshots]
-        self._set(start | fitted.weights)
+        self._set(start | fitted.weights())
         self.steps += len(batches)
         self.loss_sum += fitted.loss_sum
         self.samples_seen += training.epochs * self.samples

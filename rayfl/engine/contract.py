@@ -31,7 +31,7 @@ class Fit:
 
 
 class Fitted(NamedTuple):
-    weights: Tensors  # those that may have changed
+    weights: Callable[[], Tensors]  # those that may have changed; formed when the client goes on
     loss_sum: float  # over the samples of all batches
     snapshots: list[Tensors]
 

@@ -1,12 +1,13 @@
 """The clients' half of a round: a task trains part of the round's tree, and returns one partial sum."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rayfl.core.errors import DivergenceError
 from rayfl.core.tensors import Tensors, copied, first_not_finite
 from rayfl.core.uploads import Totals
 from rayfl.engine.client import EngineClient, Occasion
+from rayfl.evaluation.divergence import gradient_upload
 from rayfl.simulation.plan import Cohort, Tree
 from rayfl.simulation.state import Broadcast
 from rayfl.simulation.worker import Worker
@@ -14,32 +15,33 @@ from rayfl.simulation.worker import Worker
 
 @dataclass
 class PartialSum:
-    totals: Totals
-    saved: dict[int, Tensors]  # the clients' new states
-    loss_sum: float
-    samples_seen: int
-    bytes_up: int
+    totals: Totals = field(default_factory=Totals)
+    gradients: Totals = field(default_factory=Totals)  # a measurement: the server never sees them
+    saved: dict[int, Tensors] = field(default_factory=dict)  # the clients' new states
+    loss_sum: float = 0.0
+    samples_seen: int = 0
+    bytes_up: int = 0
     excluded: dict[int, str] = field(default_factory=dict)  # why, by client
+
+    def include(self, client: EngineClient) -> None:
+        for key, upload in client.uploads.items():
+            self.totals.add(client.index, key, upload)
+            self.bytes_up += upload.size_in_bytes()
+        if client.first_gradient:
+            self.gradients.add(client.index, "gradient", gradient_upload(client.first_gradient))
+        self.saved[client.index] = copied(client.to_save())
+        self.loss_sum += client.loss_sum
+        self.samples_seen += client.samples_seen
 
     def add(self, other: "PartialSum") -> "PartialSum":
         self.totals.merge(other.totals)
+        self.gradients.merge(other.gradients)
         self.saved |= other.saved
         self.loss_sum += other.loss_sum
         self.samples_seen += other.samples_seen
         self.bytes_up += other.bytes_up
         self.excluded |= other.excluded
         return self
-
-    @classmethod
-    def of(cls, clients: list[EngineClient]) -> "PartialSum":
-        totals, bytes_up = Totals(), 0
-        for client in clients:
-            for key, upload in client.uploads.items():
-                totals.add(client.index, key, upload)
-                bytes_up += upload.size_in_bytes()
-        saved = {client.index: copied(client.to_save()) for client in clients}
-        loss_sum = sum(client.loss_sum for client in clients)
-        return cls(totals, saved, loss_sum, sum(client.samples_seen for client in clients), bytes_up)
 
     def is_finite(self) -> bool:
         states_are_finite = not any(map(first_not_finite, self.saved.values()))
@@ -51,41 +53,49 @@ class TrainTask:
     round: int
     tree: Tree
     saved: dict[int, Tensors]
+    measures_gradients: bool = False
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
         occasion = worker.occasion(broadcast, self.round, job.training.in_round(self.round, job.rounds))
-        result = self.tree.fold(lambda leaf: self._train(worker, occasion, leaf.clients), PartialSum.add)
+        occasion = replace(occasion, keeps_gradient=self.measures_gradients)
+        result = self.tree.fold(lambda leaf: self._checked(worker, occasion, leaf.clients), PartialSum.add)
         result.totals.move_to_cpu()
+        result.gradients.move_to_cpu()
         return result
 
-    def _train(self, worker: Worker, occasion: Occasion, cohort: Cohort) -> PartialSum:
-        job, algorithm = worker.job, worker.job.algorithm
+    def _checked(self, worker: Worker, occasion: Occasion, cohort: Cohort) -> PartialSum:
+        # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
+        result = self._train(worker, occasion, cohort, checks_each=False)
+        if result.is_finite():
+            return result
+        result = self._train(worker, occasion, cohort, checks_each=True)
+        if result.excluded and worker.job.on_divergence == "stop":
+            raise DivergenceError(
+                f"{result.excluded[min(result.excluded)]}. "
+                "Lower train.lr, or set on_divergence: exclude to leave it out."
+            )
+        return result
+
+    def _train(self, worker: Worker, occasion: Occasion, cohort: Cohort, checks_each: bool) -> PartialSum:
+        job, algorithm, result = worker.job, worker.job.algorithm, PartialSum()
+
+        def upload(client: EngineClient) -> None:
+            """Straight away, while the client's weights are in the cache."""
+            if "weights" not in client.uploads:
+                client.send_mean("weights", client.shared, algorithm.weight(client))
+            if checks_each and (fault := _fault(client)):
+                who = f"client {job.federation.names[client.index]}"
+                result.excluded[client.index] = f"{who} diverged in round {self.round}: {fault} is not finite"
+            else:
+                result.include(client)
+            client.release()
+
         if algorithm.pools_data:
             clients = [worker.pooled_client(occasion, cohort, self.saved)]
         else:
             clients = worker.clients(occasion, cohort, self.saved)
-        worker.run(algorithm.train, occasion, clients)
-        for client in clients:
-            if "weights" not in client.uploads:
-                client.send_mean("weights", client.shared, algorithm.weight(client))
-
-        # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
-        result = PartialSum.of(clients)
-        if result.is_finite():
-            return result
-        excluded = {
-            client.index: f"client {job.federation.names[client.index]} diverged in round {self.round}: "
-            f"{fault} is not finite"
-            for client in clients
-            if (fault := _fault(client))
-        }
-        if excluded and job.on_divergence == "stop":
-            raise DivergenceError(
-                f"{excluded[min(excluded)]}. Lower train.lr, or set on_divergence: exclude to leave it out."
-            )
-        result = PartialSum.of([client for client in clients if client.index not in excluded])
-        result.excluded = excluded
+        worker.run(algorithm.train, occasion, clients, then=upload)
         return result
 
 

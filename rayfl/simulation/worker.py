@@ -67,13 +67,20 @@ class Worker:
         )
         return EngineClient(self._engine, occasion, 0, rows, copied(saved.get(0, {}), self.device))
 
-    def run(self, method: Callable[[Client], None], occasion: Occasion, clients: list[EngineClient]) -> None:
-        """Apply `method` to each of a cohort's clients."""
+    def run(
+        self,
+        method: Callable[[Client], None],
+        occasion: Occasion,
+        clients: list[EngineClient],
+        then: Callable[[EngineClient], None] = lambda client: None,
+    ) -> None:
+        """Apply `method` to each of a cohort's clients, and call `then` on each as it ends."""
 
         def work(client: EngineClient, submit: Submit) -> None:
             client.begin(submit)
             method(client)
             client.finish()
+            then(client)
 
         common = occasion.weights | flatten(occasion.broadcast)
         versions = [tensor._version for tensor in common.values()]

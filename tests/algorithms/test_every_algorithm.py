@@ -6,7 +6,9 @@ from rayfl.algorithms import ALGORITHMS
 from tests.support import RANDOM, assert_close, simulate, small
 
 # Adaptive servers divide by nearly zero at first, which would magnify rounding.
-SETTINGS = {name: {"algorithm.server": {"tau": 0.1}} for name in ("fedadagrad", "fedadam", "fedyogi")}
+SETTINGS = {
+    name: {"algorithm.server": {"tau": 0.1, "lr": 0.5}} for name in ("fedadagrad", "fedadam", "fedyogi")
+}
 
 pytestmark = pytest.mark.parametrize("name", ALGORITHMS.entries)
 

@@ -1,6 +1,7 @@
 """One fit of several clients, on stacked weights."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ class StackedFit:
                 if step in fit.snapshots:
                     snapshots[client].append({name: t.clone() for name, t in self._weights(client).items()})
         return [
-            Fitted(self._weights(client), loss_sum, snapshots[client])
+            Fitted(partial(self._weights, client), loss_sum, snapshots[client])
             for client, loss_sum in enumerate(loss_sums.tolist())
         ]
 

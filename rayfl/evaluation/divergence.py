@@ -1,0 +1,24 @@
+"""Gradient divergence: how far the participants disagree about the body, as each begins to train it.
+
+With gᵢ a client's full-batch gradient and ḡ their mean, D = meanᵢ‖gᵢ − ḡ‖² = meanᵢ‖gᵢ‖² − ‖ḡ‖², so two
+running means suffice. A smaller loss alone shrinks D, so D / meanᵢ‖gᵢ‖², in [0, 1], is given too.
+"""
+
+import torch
+
+from rayfl.core.tensors import Tensors
+from rayfl.core.uploads import Totals, Upload
+
+
+def gradient_upload(gradient: Tensors) -> Upload:
+    vector = torch.cat([tensor.flatten() for tensor in gradient.values()]).double()
+    return Upload("mean", {"vector": vector, "square": vector.square().sum()})
+
+
+def gradient_divergence(totals: Totals) -> dict[str, float]:
+    """Nothing if no client trained the body."""
+    if not (means := totals.results({}).get("gradient")):
+        return {}
+    square = float(means["square"])
+    spread = max(square - float(means["vector"].square().sum()), 0)
+    return {"gradient_divergence": spread, "relative_gradient_divergence": spread / square if square else 0}
