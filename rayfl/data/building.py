@@ -34,7 +34,7 @@ def build_federation(settings: DataSettings) -> Federation:
     held = np.flatnonzero(owner >= 0)
     held = held[np.argsort(dataset.split[held] == TEST, kind="stable")]
     dataset, owner, split = dataset.take(held), owner[held], split[held]
-    dataset = replace(dataset, x=decode(dataset.x, settings.size))
+    dataset = replace(dataset, x=decode(dataset.x, settings.resize))
     if settings.augment and dataset.x.ndim != 4:
         raise InputError(f"data.augment needs images, but a sample has shape {dataset.x.shape[1:]}")
 

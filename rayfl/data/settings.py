@@ -54,7 +54,9 @@ class DataSettings(Options):
     client: str | None = None
     attribute: str | None = None
     subsample: Subsample = Subsample()
-    resize: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_size)] = None
+    resize: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_size)] = Field(
+        None, validate_default=True
+    )
     partition: Annotated[Partition | None, PARTITIONS.validator("iid")] = Field(None, validate_default=True)
     shift: Annotated[tuple[Annotated[Shift, SHIFTS.validator()], ...], _listed] = ()
     split: Annotated[Fractions | str, BeforeValidator(_fractions_or_column)] = Fractions()
@@ -69,6 +71,11 @@ class DataSettings(Options):
                 key: value for key, value in given.items() if value is not None or key not in cls.model_fields
             }
         return given
+
+    @field_validator("resize")
+    @classmethod
+    def _large_images_shrink(cls, given: Size | None, info: ValidationInfo) -> Size | None:
+        return given or (info.data["source"].size if "source" in info.data else None)
 
     @field_validator("partition")
     @classmethod
@@ -90,7 +97,3 @@ class DataSettings(Options):
     def columns(self) -> Columns:
         split = self.split if isinstance(self.split, str) else None
         return Columns(self.input, self.label, self.client, split, self.attribute)
-
-    @property
-    def size(self) -> Size | None:
-        return self.resize

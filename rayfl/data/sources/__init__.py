@@ -4,9 +4,11 @@ from pathlib import Path
 
 from rayfl.core.options import Table
 from rayfl.core.user_code import is_reference
+from rayfl.data.sources.annotated import CelebA, CheXpert
 from rayfl.data.sources.files import FileSource, FunctionSource
 from rayfl.data.sources.joined import Join
 from rayfl.data.sources.published import Cifar10, Cifar100, FashionMnist, Mnist
+from rayfl.data.sources.small_images import MedMnist, Svhn, TinyImageNet, Usps
 from rayfl.data.sources.source import Source
 from rayfl.data.sources.toys import Digits, FedPewsClusters, Synthetic
 
@@ -29,6 +31,12 @@ SOURCES = Table(
         "fashion_mnist": FashionMnist,
         "cifar10": Cifar10,
         "cifar100": Cifar100,
+        "svhn": Svhn,
+        "usps": Usps,
+        "tiny_imagenet": TinyImageNet,
+        "medmnist": MedMnist,
+        "celeba": CelebA,
+        "chexpert": CheXpert,
         "join": Join,
     },
     other=_own,

@@ -12,6 +12,7 @@ from numpy.lib.npyio import NpzFile
 from rayfl.core.errors import InputError, failures_as_run_errors, reading, suggest
 from rayfl.core.user_code import load_object
 from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Array, Dataset, Part
+from rayfl.data.sources.folders import has_client_folders, read_images
 from rayfl.data.sources.parquet import read_parquet
 from rayfl.data.sources.source import Columns, Source
 
@@ -40,13 +41,13 @@ def _named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> P
     )
 
 
-def _read_npz(path: Path, columns: Columns) -> Part:
+def read_npz(path: Path, columns: Columns) -> Part:
     # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
     with reading(path, "NPZ"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
         return _named_arrays(arrays, columns, str(path))
 
 
-_READERS: dict[str, Callable[[Path, Columns], Part]] = {".npz": _read_npz, ".parquet": read_parquet}
+_READERS: dict[str, Callable[[Path, Columns], Part]] = {".npz": read_npz, ".parquet": read_parquet}
 # train.parquet, or a shard as Hugging Face names it: train-00000-of-00002.parquet
 _SPLIT_FILE = re.compile(rf"(?P<split>{'|'.join(SPLIT_WORDS)})(-\d+-of-(?P<shards>\d+)(-\w+)?)?")
 
@@ -72,8 +73,6 @@ def split_files(folder: Path) -> dict[int, list[Path]]:
 
 def read_folder(folder: Path, columns: Columns) -> Dataset:
     files = split_files(folder)
-    if TRAIN not in files:
-        raise InputError(f"{folder} has no train.parquet or train.npz")
     if columns.split and len(files) > 1:
         raise InputError(f"data.split names a column, but {folder} is already split into files")
     parts = []
@@ -86,14 +85,23 @@ def read_folder(folder: Path, columns: Columns) -> Dataset:
 
 
 class FileSource(Source):
-    """A file, or a folder with `train.*` and `test.*` files."""
+    """A file, a folder with `train.*` and `test.*` files, or a folder of images."""
 
     has_columns = True
+
+    @property
+    def has_clients(self) -> bool:
+        path = Path(self.name)
+        return path.is_dir() and TRAIN not in split_files(path) and has_client_folders(path)
 
     def load(self, columns: Columns, seed: int) -> Dataset:
         path = Path(self.name)
         if path.is_dir():
-            return read_folder(path, columns)
+            if TRAIN in split_files(path):
+                return read_folder(path, columns)
+            if key := columns.first_named():
+                raise InputError(f"data.{key} names a column, but {path} has no train.parquet or train.npz")
+            return read_images(path)
         if not path.exists():
             beside = [other.name for other in path.parent.glob("*") if other.suffix.lower() in _READERS]
             hint = suggest(path.name, beside) if beside else "Paths in an experiment file are relative to it."

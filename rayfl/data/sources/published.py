@@ -4,6 +4,8 @@ import gzip
 import os
 import socket
 from abc import abstractmethod
+from collections.abc import Sequence
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +16,7 @@ from rayfl.data.dataset import TRAIN, Array, Dataset, Part
 from rayfl.data.sources.files import read_folder, split_files
 from rayfl.data.sources.source import Columns, Source
 
+DIGITS = tuple("0123456789")
 _DOWNLOAD_TIMEOUT_SECONDS = 30
 
 
@@ -23,46 +26,82 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayfl"
 
 
+def find(folders: Sequence[Path], *names: str) -> Path | None:
+    return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
+
+
+def read_words(path: Path, width: int | None = None) -> list[list[str]]:
+    """The words of each line that has any; `width` of them, if that is given."""
+    with reading(path, "text"):
+        lines = [line.split() for line in path.read_text("utf-8-sig").splitlines()]
+    for number, words in enumerate(lines, 1):
+        if words and width and len(words) != width:
+            raise InputError(f"{path}: line {number} has {len(words)} words, not {width}")
+    return [words for words in lines if words]
+
+
 class Published(Source):
-    torchvision_name: ClassVar[str]
-    files: ClassVar[str]  # what the user has to supply when there is no network
-    system_folders: ClassVar[tuple[str, ...]] = ()
-    parquet_columns: ClassVar[Columns] = Columns()
+    """A dataset whose files the user supplies."""
+
+    files: ClassVar[str]
 
     root: Path | None = None
-    download: bool = True
+
+    @property
+    def home(self) -> Path:
+        return self.root or cache_folder() / self.name
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        home = self.root or cache_folder() / self.name
-        for folder in [home] if self.root else [home, *map(Path, self.system_folders)]:
-            if folder.is_dir() and TRAIN in split_files(folder):
-                return read_folder(folder, self.parquet_columns)
-            if dataset := self.read(folder):
-                return dataset
-        problem = self._download(home) if self.download else "download is off"
-        if problem is None and (dataset := self.read(home)):
+        if dataset := self.read(self.home):
             return dataset
-        problem = problem or "its download left no such files"
-        raise InputError(
-            f"data.source: {self.name} is not in {home}, and {problem}. "
-            f"Put {self.files} there, or name their folder: {{name: {self.name}, root: FOLDER}}."
-        )
+        raise self.absent()
 
     @abstractmethod
     def read(self, folder: Path) -> Dataset | None:
         """The dataset, or None if its files are not in `folder`."""
+
+    def wanted(self) -> str:
+        return self.files
+
+    def absent(self, problem: str = "") -> InputError:
+        return InputError(
+            f"data.source: {self.name} is not in {self.home}{problem and f', and {problem}'}. "
+            f"Put {self.wanted()} there, or name the folder: {{name: {self.name}, root: FOLDER}}."
+        )
+
+
+class Downloadable(Published):
+    """A dataset that torchvision can fetch. A folder of `train.*` and `test.*` files also serves."""
+
+    torchvision_name: ClassVar[str]
+    system_folders: ClassVar[tuple[str, ...]] = ()
+    parquet_columns: ClassVar[Columns] = Columns()
+
+    download: bool = True
+
+    def load(self, columns: Columns, seed: int) -> Dataset:
+        for folder in [self.home] if self.root else [self.home, *map(Path, self.system_folders)]:
+            if folder.is_dir() and TRAIN in split_files(folder):
+                return read_folder(folder, self.parquet_columns)
+            if dataset := self.read(folder):
+                return dataset
+        problem = self._download() if self.download else "download is off"
+        if problem is None and (dataset := self.read(self.home)):
+            return dataset
+        raise self.absent(problem or "its download left no such files")
 
     def open(self, folder: Path, train: bool, download: bool) -> Any:
         import torchvision  # a slow import, which most runs never need
 
         return getattr(torchvision.datasets, self.torchvision_name)(folder, train=train, download=download)
 
-    def _download(self, folder: Path) -> str | None:
+    def _download(self) -> str | None:
         timeout = socket.getdefaulttimeout()
         socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
         try:
-            self.open(folder, train=True, download=True)
-        except (OSError, RuntimeError) as error:
+            for train in (True, False):
+                self.open(self.home, train=train, download=True)
+        except (OSError, RuntimeError, EOFError, HTTPException) as error:
             return f"its download failed ({' '.join(str(error).split())[:200]})"
         finally:
             socket.setdefaulttimeout(timeout)
@@ -78,12 +117,12 @@ def _read_idx(path: Path) -> Array:
         return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
-class Mnist(Published):
+class Mnist(Downloadable):
     """70,000 handwritten digits of 28x28 pixels (LeCun et al., 1998)."""
 
     torchvision_name = "MNIST"
     files = "the four files {train,t10k}-{images-idx3,labels-idx1}-ubyte.gz"
-    label_names: ClassVar[tuple[str, ...]] = tuple("0123456789")
+    label_names: ClassVar[tuple[str, ...]] = DIGITS
 
     def read(self, folder: Path) -> Dataset | None:
         places = (folder, folder / "raw", folder / self.torchvision_name / "raw")
@@ -91,8 +130,7 @@ class Mnist(Published):
         for split, prefix in (("train", "train"), ("test", "t10k")):
             paths = []
             for stem in (f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"):
-                candidates = (place / (stem + suffix) for place in places for suffix in ("", ".gz"))
-                if (path := next(filter(Path.is_file, candidates), None)) is None:
+                if (path := find(places, stem, f"{stem}.gz")) is None:
                     return None
                 paths.append(path)
             images, labels = map(_read_idx, paths)
@@ -109,7 +147,7 @@ class FashionMnist(Mnist):
     label_names = ("top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
 
 
-class Cifar10(Published):
+class Cifar10(Downloadable):
     """60,000 colour images of 32x32 pixels, in 10 classes (Krizhevsky, 2009)."""
 
     torchvision_name = "CIFAR10"

@@ -8,6 +8,7 @@ from typing import ClassVar
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component
 from rayfl.data.dataset import Dataset
+from rayfl.data.images import Size
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Columns:
     split: str | None = None
     attribute: str | None = None
 
+    def first_named(self) -> str | None:
+        return next((key for key, value in vars(self).items() if value not in (None, ())), None)
+
     def require(self, present: Collection[str], origin: str) -> None:
         if leaked := [name for name in self.input if name in (self.label, self.split)]:
             raise InputError(f"data.input lists {leaked[0]!r}, which is the label or the split")
@@ -31,6 +35,7 @@ class Columns:
 
 class Source(Component):
     has_columns: ClassVar[bool] = False
+    size: ClassVar[Size | None] = None  # the default of `data.resize`
 
     @property
     def has_clients(self) -> bool:
@@ -39,9 +44,9 @@ class Source(Component):
 
     def accept(self, columns: Columns) -> None:
         """Refuse names of columns that would be ignored."""
-        if columns != Columns() and not self.has_columns:
-            key = next(key for key, value in vars(columns).items() if value not in (None, ()))
-            raise InputError(f"{key} names a column of a file, but the source {self.name} has none")
+        if (key := columns.first_named()) and not self.has_columns:
+            hint = f". Write {{name: {self.name}, {key}: ...}}" if key in type(self).model_fields else ""
+            raise InputError(f"{key} names a column of a file, but the source {self.name} has none{hint}")
 
     @abstractmethod
     def load(self, columns: Columns, seed: int) -> Dataset: ...

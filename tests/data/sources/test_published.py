@@ -5,7 +5,7 @@ from urllib.error import URLError
 import numpy as np
 import pytest
 
-from rayfl.data.sources.published import Published
+from rayfl.data.sources.published import Downloadable
 from tests.data.support import encoded, labels, marks, parquet, refused, whole, write
 
 
@@ -52,7 +52,7 @@ def test_without_a_network_the_message_says_what_to_put_where(monkeypatch, name)
     def fail(*arguments, **options):
         raise URLError("no route")
 
-    monkeypatch.setattr(Published, "open", fail)
+    monkeypatch.setattr(Downloadable, "open", fail)
     refused(rf"not in .*cache.{name}, and its download failed .*no route.*Put .*\.gz.*root: FOLDER", name)
     refused("download is off", {"name": name, "download": False})
     assert socket.getdefaulttimeout() is None
@@ -65,9 +65,10 @@ def test_a_download_is_read_and_not_repeated(monkeypatch):
         downloads.append(folder)
         write_mnist(folder / "MNIST" / "raw")
 
-    monkeypatch.setattr(Published, "open", download)
-    assert whole("mnist").digest() == whole("mnist").digest()
-    assert len(downloads) == 1
+    monkeypatch.setattr(Downloadable, "open", download)
+    downloaded = whole("mnist").digest()
+    downloads.clear()
+    assert (whole("mnist").digest(), downloads) == (downloaded, [])
     refused("its download left no such files", "cifar10")
 
 
