@@ -99,12 +99,12 @@ def _describe(x: Array) -> str:
 
 def _inputs(part: Part) -> Array:
     x = part.x
+    if x.ndim == 0 or x.size == 0:
+        raise InputError(f"{part.origin} holds no samples")
     if are_pictures(x):
         return x
     if x.dtype.kind not in "biuf":
         raise InputError(f"{part.origin}: the inputs must be numbers, not {x.dtype}")
-    if x.ndim == 0 or x.size == 0:
-        raise InputError(f"{part.origin} holds no samples")
     if x.dtype == np.uint8 and x.ndim == 3:
         return x[:, None]
     if x.dtype == np.uint8 and x.ndim == 4:

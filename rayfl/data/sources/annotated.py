@@ -103,7 +103,8 @@ class CheXpert(Annotated):
         if (path := find(places, "train.csv")) is None:
             return None
         with reading(path, "CheXpert's table"), path.open(newline="", encoding="utf-8-sig") as file:
-            header, *lines = ([cell.strip() for cell in line] for line in csv.reader(file) if any(line))
+            cells = [[cell.strip() for cell in line] for line in csv.reader(file)]
+        header, *lines = list(filter(any, cells)) or [[]]
         if not {"Path", _VIEW} <= set(header):
             raise InputError(f"{path} must start with the comma-separated names Path, {_VIEW} and others")
         images = []

@@ -37,6 +37,8 @@ def read_words(path: Path, width: int | None = None) -> list[list[str]]:
     for number, words in enumerate(lines, 1):
         if words and width and len(words) != width:
             raise InputError(f"{path}: line {number} has {len(words)} words, not {width}")
+    if not any(lines):
+        raise InputError(f"{path} is empty")
     return [words for words in lines if words]
 
 

@@ -84,6 +84,16 @@ def test_chexpert_keeps_certain_frontal_views_and_splits_by_patient(chexpert):
     assert federation.x.shape[1:] == (1, 64, 64)
 
 
+def test_blank_lines_are_no_rows(chexpert):
+    path, digest = chexpert["root"] / "CheXpert-v1.0-small/train.csv", whole(chexpert).digest()
+    write(path, "\ufeff" + path.read_text().replace("\n", "\r\n  \r\n,,,\r\n"))
+    assert whole(chexpert).digest() == digest
+    write(path, HEADER)
+    refused("holds no samples", chexpert)
+    write(path, "")
+    refused("must start with", chexpert)
+
+
 def test_chexpert_takes_other_columns(chexpert):
     federation = whole(chexpert | {"label": "AP/PA", "attribute": "Edema"})
     assert (marks(federation, "train"), labels(federation, "train")) == ([0, 2, 3], ["AP", "PA", "AP"])
