@@ -22,10 +22,11 @@ class Model:
     @property
     def features(self) -> int:
         """The length of the head's input."""
-        shape = self.shapes[self.head]
-        if len(shape) != 1:
+        shape = self.shapes.get(self.head)
+        if shape is None or len(shape) != 1:
+            taken = f"the shape {shape}" if shape else "something else"
             raise InputError(
-                f"the method needs a head that takes a vector, but {self.head!r} takes the shape {shape}. "
+                f"the method needs a head that takes a vector, but {self.head!r} takes {taken}. "
                 "Name the last linear layer in model.head."
             )
         return shape[0]
@@ -46,4 +47,5 @@ class Model:
         head = self.head
         self.replace(head, nn.Sequential(OrderedDict(neck=layer, head=self.module.get_submodule(head))))
         self.head = f"{head}.head".lstrip(".")
-        self.shapes = {**self.shapes, self.head: self.shapes[head]}
+        if head in self.shapes:
+            self.shapes = {**self.shapes, self.head: self.shapes[head]}

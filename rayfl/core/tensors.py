@@ -67,6 +67,8 @@ def flatten(state: State) -> Tensors:
     for key, value in state.items():
         if not isinstance(key, str) or "/" in key:
             raise TypeError(f"a state's keys must be text without '/', not {key!r}")
+        if isinstance(value, Mapping) and (odd := [n for n in value if not isinstance(n, str)]):
+            raise TypeError(f"the keys of state {key!r} must be text, not {odd[0]!r}")
         members = {f"{key}/{n}": v for n, v in value.items()} if isinstance(value, Mapping) else {key: value}
         for name, member in members.items():
             if not isinstance(member, Tensor | int | float):

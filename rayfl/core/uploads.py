@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from rayfl.core.errors import RunError
 from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
 
 UploadKind = Literal["mean", "sum", "each"]
@@ -40,6 +41,13 @@ class Total:
     weight: Tensor | float | None  # None for a plain sum
     dtype: torch.dtype
 
+    def admit(self, key: str, name: str, tensor: Tensor, is_sum: bool) -> None:
+        if tensor.shape != self.value.shape or is_sum != (self.weight is None):
+            raise RunError(
+                f"clients disagree about {name!r} in the upload {key!r}: all must send it in one shape, and "
+                "all as a mean or all as a sum. Values of different shapes go up with send_each."
+            )
+
     def result(self, otherwise: Tensor | None) -> Tensor:
         value = self.value
         if self.weight is not None:
@@ -47,7 +55,8 @@ class Total:
             if isinstance(self.weight, Tensor) or not self.weight:
                 sent = torch.as_tensor(self.weight) != 0
                 value = value.where(sent, 0 if otherwise is None else otherwise)
-        return (value if self.dtype.is_floating_point else value.round()).to(self.dtype)
+        dtype = self.dtype if otherwise is None else otherwise.dtype
+        return (value if dtype.is_floating_point else value.round()).to(dtype)
 
 
 @dataclass
@@ -70,8 +79,11 @@ class Totals:
                 )
                 zeros = tensor.new_zeros(tensor.shape, dtype=exact)
                 dtype = torch.float32 if tensor.dtype == torch.bool else tensor.dtype
+                if upload.kind == "sum" and not dtype.is_floating_point:
+                    dtype = torch.int64  # a narrower type could overflow
                 self.sums[key, name] = Total(zeros, 0.0 if upload.kind == "mean" else None, dtype)
             total = self.sums[key, name]
+            total.admit(key, name, tensor, upload.kind == "sum")
             weight: Tensor | float
             if isinstance(upload.weight, dict):
                 weight = upload.weight[name].to(total.value)
@@ -85,6 +97,7 @@ class Totals:
     def merge(self, other: "Totals") -> None:
         for path, theirs in other.sums.items():
             if (ours := self.sums.setdefault(path, theirs)) is not theirs:
+                ours.admit(*path, theirs.value, theirs.weight is None)
                 ours.value += theirs.value
                 if ours.weight is not None and theirs.weight is not None:
                     ours.weight = ours.weight + theirs.weight

@@ -59,6 +59,7 @@ class EngineClient(Client):
         self._private = occasion.private
         self._weights: Tensors = occasion.weights | kept.get("weights", {})
         self._in_module = False  # whether the method holds `model`, which then has the true weights
+        self._is_fitting = False
         self._epochs: Counter[str] = Counter()  # taken from each stream
 
     def begin(self, submit: Submit) -> None:
@@ -79,13 +80,16 @@ class EngineClient(Client):
 
     @property
     def weights(self) -> Tensors:
-        return self._engine.network.read() if self._in_module else dict(self._weights)
+        return (
+            self._engine.network.read() if self._in_module and not self._is_fitting else dict(self._weights)
+        )
 
     @property
     def shared(self) -> Tensors:
         return {name: tensor for name, tensor in self.weights.items() if name not in self._private}
 
     def load(self, weights: Tensors) -> None:
+        self._refuse_inside_fit()
         for name, tensor in weights.items():
             if name not in self._weights:
                 raise KeyError(f"the model has no unfrozen tensor {name!r}")
@@ -108,6 +112,7 @@ class EngineClient(Client):
         stream: str = "train",
         **settings: object,
     ) -> None:
+        self._refuse_inside_fit()
         training = self.training.replace(**settings)
         trained = self.layout.parameters(*groups)
         if not trained:
@@ -131,10 +136,15 @@ class EngineClient(Client):
         if body and self._occasion.keeps_gradient and self.first_gradient is None:
             self.first_gradient = self.gradient("body")
 
-        start = self.weights
-        fitted = self._submit(
-            Fit(start, trained, mode, training, batches, seed, loss, correction, mask, factors, snapshots)
-        )
+        start = self._weights = self.weights
+        self._is_fitting = True
+        try:
+            fitted = self._submit(
+                Fit(start, trained, mode, training, batches, seed, loss, correction, mask, factors, snapshots)
+            )
+        finally:
+            self._is_fitting = False
+        seed_torch(seed_of(seed, "global"))  # other clients may have drawn from it meanwhile
         self.epoch_weights += [start | snapshot for snapshot in fitted.snapshots]
         self._set(start | fitted.weights())
         self.steps += len(batches)
@@ -163,6 +173,7 @@ class EngineClient(Client):
 
     @property
     def model(self) -> nn.Module:
+        self._refuse_inside_fit()
         if not self._in_module:
             self._in_module = True
             self._set(self._weights)
@@ -172,8 +183,16 @@ class EngineClient(Client):
         for batch in self._epoch(stream, self.training.batch_size):
             yield self._engine.samples(batch)
 
+    def _refuse_inside_fit(self) -> None:
+        if self._is_fitting:
+            raise RuntimeError(
+                "inside fit the engine holds the model: a loss reaches it through step.forward and "
+                "step.weights. Call the client's other methods before or after the fit."
+            )
+
     @contextmanager
     def _loaded(self) -> Iterator[Network]:
+        self._refuse_inside_fit()
         weights = self.weights
         self._engine.network.load(weights)
         yield self._engine.network
@@ -197,4 +216,6 @@ class EngineClient(Client):
             raise KeyError(f"{key!r} has already been sent in this round")
         # The method may go on to change its tensors. The weights never change in place, so need no copy.
         own = {name: t if t is self._weights.get(name) else t.detach().clone() for name, t in tensors.items()}
+        if isinstance(weight, dict):
+            weight = {name: weight[name].detach().clone() for name in tensors}
         self.uploads[key] = Upload(kind, own, weight)

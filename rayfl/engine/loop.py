@@ -1,11 +1,13 @@
 """The loop engine: one client at a time, on the module itself. It runs any `nn.Module`."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 from rayfl.core.randomness import seed_torch
 from rayfl.engine.contract import Fit, Fitted, Samples, Work
@@ -13,6 +15,11 @@ from rayfl.engine.engine import Engine
 from rayfl.engine.optimizer import Optimizer, gradients_of
 from rayfl.engine.step import Gradient, Request, RequestingStep
 from rayfl.models.network import EVALUATION, Network
+
+_NO_CHECKPOINTS = (
+    "this method runs the model with stand-in weights, but activation checkpointing would recompute the "
+    "forward pass without them, and give wrong gradients. Turn it off in the model."
+)
 
 
 class LoopEngine(Engine):
@@ -59,7 +66,8 @@ def _answer(network: Network, fit: Fit, request: Request) -> Any:
     buffers = {name: given.get(name, live[name]).clone() for name in network.layout.buffers()}
     if not request.train:
         network.set_mode(EVALUATION)
-    output = network.forward(request.x, given | buffers)
+    with disable_saved_tensors_hooks(_NO_CHECKPOINTS) if given and request.tracked else nullcontext():
+        output = network.forward(request.x, given | buffers)
     if not request.train:
         network.set_mode(fit.mode)
     network.load({name: buffer for name, buffer in buffers.items() if name not in given})

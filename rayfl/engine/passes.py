@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +26,11 @@ def _batches(network: Network, samples: Samples, rows: Array) -> Iterator[tuple[
 @torch.no_grad()
 def outputs_of(network: Network, samples: Samples, rows: Array) -> tuple[Output, Tensor]:
     """The logits and features, and the labels."""
-    parts = [(*network.forward(x), y) for x, y in _batches(network, samples, rows)]
+    some = rows if len(rows) else np.arange(1)  # with no rows, any one gives the shapes
+    parts = [(*network.forward(x), y) for x, y in _batches(network, samples, some)]
     logits, features, y = (torch.cat(column) for column in zip(*parts, strict=True))
+    if not len(rows):
+        logits, features, y = logits[:0], features[:0], y[:0]
     return Output(logits, features), y
 
 

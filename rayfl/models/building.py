@@ -1,11 +1,13 @@
 """Builds a run's network, and proves on a few real samples that it fits the data."""
 
 import copy
+import traceback
+from itertools import chain
 from typing import TypeVar
 
 from torch import Tensor, nn
 
-from rayfl.core.errors import InputError, suggest
+from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.core.methods import Method
 from rayfl.core.model import Model
 from rayfl.core.randomness import seeded_torch
@@ -14,6 +16,8 @@ from rayfl.models.network import Network, layout_of
 from rayfl.models.survey import survey
 
 M = TypeVar("M", bound=Method)
+# What a wrong shape or type raises. Any other error is a slip in the model's code, and gets its traceback.
+_MISFITS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 def build_network(architecture: Architecture, examples: Tensor, classes: int, seed: int) -> Network:
@@ -23,10 +27,10 @@ def build_network(architecture: Architecture, examples: Tensor, classes: int, se
         module = architecture.build(shape, classes).cpu()
         try:
             output, found = survey(module, examples)  # this also initializes lazy layers
-        except Exception as error:
+        except _MISFITS as error:
             raise InputError(
                 f"model: {name} does not fit the data. On float32 samples of shape {shape} it raised "
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}{_place(error)}: {error}"
             ) from error
 
     if not isinstance(output, Tensor) or output.shape != (len(examples), classes):
@@ -38,7 +42,7 @@ def build_network(architecture: Architecture, examples: Tensor, classes: int, se
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError(f"model: {name} has no parameter to train")
     head = _head(module, architecture.head_name(), found.order)
-    return Network(module, head, layout_of(module, head, {}), found)
+    return Network(module, head, layout_of(module, head, found, {}), found)
 
 
 def prepare_method(
@@ -48,6 +52,7 @@ def prepare_method(
     if type(method).prepare is Method.prepare:
         return method, network, {name: name for name in network.layout.roles}
     method, network = method.model_copy(), copy.deepcopy(network)
+    network.set_trained(network.layout.parameters())  # an earlier fit may have left some looking frozen
     old = network.tensors()
     model = Model(network.module, network.head, network.survey.shapes, classes)
     with seeded_torch(seed, "prepare", type(method).__name__):
@@ -63,9 +68,22 @@ def prepare_method(
                 part.state_dict(keep_vars=True).values() if isinstance(part, nn.Module) else [part]
             )
         )
-    prepared = Network(model.module, model.head, layout_of(model.module, model.head, groups), found)
-    names = {id(tensor): name for name, tensor in prepared.tensors().items()}
+    named = chain(model.module.named_parameters(), model.module.named_buffers())
+    names = {id(tensor): name for name, tensor in named}
+    for group, tensors in groups.items():
+        if not all(id(tensor) in names for tensor in tensors):
+            raise RunError(f"after {method.title}'s prepare, part of the group {group!r} is not in the model")
+    prepared = Network(model.module, model.head, layout_of(model.module, model.head, found, groups), found)
     return method, prepared, {name: names[id(tensor)] for name, tensor in old.items() if id(tensor) in names}
+
+
+def _place(error: Exception) -> str:
+    """The last line of the user's own code that the error passed through, if any."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [
+        (f, n) for f, n in frames if f.f_globals.get("__name__", "").split(".")[0] not in ("torch", "rayfl")
+    ]
+    return f" at {own[-1][0].f_code.co_filename}, line {own[-1][1]}" if own else ""
 
 
 def _head(module: nn.Module, named: str | None, called: tuple[str, ...]) -> str:

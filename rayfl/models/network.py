@@ -107,7 +107,7 @@ class _Path(nn.Module):
         return next(self.children())(x)
 
 
-def layout_of(module: nn.Module, head: str, added: dict[str, list[Tensor]]) -> Layout:
+def layout_of(module: nn.Module, head: str, survey: Survey, added: dict[str, list[Tensor]]) -> Layout:
     """`added` has the tensors of the groups that methods have made."""
     roles = {
         name: Role.PARAMETER if parameter.requires_grad else Role.FROZEN
@@ -116,7 +116,9 @@ def layout_of(module: nn.Module, head: str, added: dict[str, list[Tensor]]) -> L
     persistent = module.state_dict().keys()
     for name, buffer in module.named_buffers():
         role = Role.STATISTIC if buffer.is_floating_point() else Role.COUNTER
-        roles[name] = role if name in persistent else Role.FROZEN
+        # An infinity marks a constant, such as an attention mask. An unsaved buffer is one unless it changes.
+        is_constant = name not in survey.changing and not (name in persistent and buffer.isfinite().all())
+        roles[name] = Role.FROZEN if is_constant else role
 
     def inside(*kinds: type[nn.Module]) -> frozenset[str]:
         layers = {path for path, layer in module.named_modules() if isinstance(layer, kinds)}

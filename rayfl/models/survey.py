@@ -1,4 +1,4 @@
-"""What one forward pass shows about a module."""
+"""What a forward pass in each mode shows about a module."""
 
 from collections import Counter
 from contextlib import ExitStack
@@ -14,10 +14,11 @@ from rayfl.core.model import Shape
 @dataclass(frozen=True)
 class Survey:
     order: tuple[str, ...]  # the submodules, as they began to run
-    shapes: dict[str, Shape]  # of one sample, as it enters each submodule
+    shapes: dict[str, Shape]  # of one sample, as it enters each submodule that takes a row for each
     # The submodules that run once, on one tensor, and whose output is the model's; innermost first.
     tails: tuple[str, ...]
     activation_bytes: int  # of one sample's outputs from all the layers that have parameters
+    changing: frozenset[str]  # the buffers that a training pass writes to
 
 
 def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
@@ -29,7 +30,7 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
 
     def before(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         order.append(names[layer])
-        if inputs and isinstance(inputs[0], Tensor):
+        if inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:1] == examples.shape[:1]:
             shapes[names[layer]] = tuple(inputs[0].shape[1:])
 
     def after(layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
@@ -50,4 +51,23 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     )
     owners = [name for name in outputs if list(module.get_submodule(name).parameters(recurse=False))]
     activation_bytes = sum(outputs[name][0].nbytes for name in owners) // len(examples)
-    return result, Survey(tuple(order), shapes, tails, activation_bytes)
+    return result, Survey(tuple(order), shapes, tails, activation_bytes, _changing(module, examples))
+
+
+@torch.no_grad()
+def _changing(module: nn.Module, examples: Tensor) -> frozenset[str]:
+    """It leaves the module as it was, in evaluation mode."""
+    before = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    with torch.random.fork_rng(devices=[]):
+        output = module.train()(examples.clone())
+    if not isinstance(output, Tensor) and isinstance(module.eval()(examples.clone()), Tensor):
+        raise ValueError(f"in training mode it returns a {type(output).__name__}, not the logits alone")
+    after = dict(module.eval().named_buffers())
+    changing = frozenset(
+        name
+        for name, old in before.items()
+        if not torch.allclose(old, after[name], rtol=0, atol=0, equal_nan=True)
+    )
+    for name in changing:
+        after[name].copy_(before[name])
+    return changing

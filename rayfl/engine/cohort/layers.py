@@ -74,8 +74,11 @@ def linear(run: Pass, layer: nn.Linear, prefix: str, x: Tensor) -> Tensor:
 
 def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor) -> Tensor:
     weight, bias = run.weights[prefix + "weight"].flatten(0, 1), _flat(run, prefix + "bias")
-    groups = layer.groups * len(x)
-    out = functional.conv2d(as_channels(x), weight, bias, layer.stride, layer.padding, layer.dilation, groups)
+    groups, stride = layer.groups * len(x), layer.stride
+    if layer.kernel_size == (1, 1) and layer.padding in ((0, 0), "valid") and weight.shape[1] < 16:
+        # With a stride, oneDNN's channels-last kernel for so few channels writes out of bounds.
+        x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
+    out = functional.conv2d(as_channels(x), weight, bias, stride, layer.padding, layer.dilation, groups)
     return as_clients(out, len(x))
 
 
@@ -128,7 +131,7 @@ def dropout(run: Pass, x: Tensor, p: float, training: bool, whole_channels: bool
     """Each client draws from its own generator, and for its real samples only."""
     if not training or not p:
         return x
-    keep = x.new_zeros((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape)
+    keep = x.new_ones((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape)
     for rows, size, generator in zip(keep, run.sizes, run.generators, strict=True):
         (rows[:size] if len(rows) == max(run.sizes) else rows).bernoulli_(1 - p, generator=generator)
     return x * (keep if p == 1 else keep.div_(1 - p))

@@ -13,11 +13,14 @@ Result = TypeVar("Result")
 def lockstep(
     functions: Sequence[Callable[[Callable[[Request], Any]], Result]],
     serve: Callable[[dict[int, Request]], dict[int, Any]],
+    random_states: list[torch.Tensor] | None = None,
 ) -> list[Result]:
     """Call each function with an `ask` function, and return their results.
 
     Only one runs at a time, in order, until it asks or returns. Then `serve` gets the open requests by
     position, and answers any of them, at least one. Exceptions come out of this call.
+
+    `random_states` gives each function its own state of torch's global CPU generator, and is kept up to date.
     """
     conductor, grad_mode = getcurrent(), torch.is_grad_enabled()
 
@@ -36,7 +39,11 @@ def lockstep(
         while answers:
             for position, answer in sorted(answers.items()):
                 waiting.pop(position, None)
+                if random_states:
+                    torch.set_rng_state(random_states[position])
                 outcome = players[position].switch(answer)
+                if random_states:
+                    random_states[position] = torch.get_rng_state()
                 torch.set_grad_enabled(grad_mode)
                 if players[position].dead:
                     results[position] = outcome

@@ -24,8 +24,10 @@ class OwnLosses:
         self._stacks = run.weights
         self._sizes = run.sizes
         self._generators = run.generators
+        # For each output handed to a loss: the stack that it is cut from, and where.
+        self._origins: dict[Tensor, tuple[Tensor, tuple[int, slice]]] = {}
 
-    def compute(self, functions: Sequence[Loss], x: Tensor, y: Tensor) -> Tensor:
+    def compute(self, functions: Sequence[Loss], x: Tensor, y: Tensor, random_states: list[Tensor]) -> Tensor:
         """Each client's loss. A function sees its client's real samples only, never the padding."""
 
         def call(client: int, ask: Callable[[Request], Any]) -> Tensor:
@@ -34,7 +36,8 @@ class OwnLosses:
                 RequestingStep(x[client, :size], y[client, :size], self._network, weights, ask)
             )
 
-        return torch.stack(lockstep([partial(call, client) for client in range(len(x))], self._serve))
+        calls = [partial(call, client) for client in range(len(x))]
+        return torch.stack(lockstep(calls, self._serve, random_states))
 
     @cached_property
     def _slices(self) -> dict[str, tuple[Tensor, ...]]:
@@ -67,15 +70,28 @@ class OwnLosses:
             standing_in = {
                 name: torch.stack([request.weights[name] for request in requests]) for name in first.weights
             }
-            weights = {name: stack[clients] for name, stack in self._stacks.items()} | trained | standing_in
+            own = {name: stack[clients] for name, stack in self._stacks.items()}
+            # A pass writes to running statistics, which an earlier pass may have saved for its gradient.
+            buffers = {n: own[n].clone() for n in self._network.layout.buffers() if n not in standing_in}
+            weights = own | trained | standing_in | buffers
             order = torch.arange(max(sizes), device=first.x.device)
             x = torch.stack([r.x if len(r.x) == len(order) else r.x[order % len(r.x)] for r in requests])
             logits, features = self._program(first.train)(Pass(weights, sizes, self._generators[clients]), x)
-            return [Output(a[:size], b[:size]) for a, b, size in zip(logits, features, sizes, strict=True)]
+            if first.train:
+                for name, buffer in buffers.items():
+                    own[name].copy_(buffer)
+            return list(map(Output, self._cut(logits, sizes), self._cut(features, sizes)))
+
+    def _cut(self, stack: Tensor, sizes: list[int]) -> list[Tensor]:
+        parts = [rows[:size] for rows, size in zip(stack, sizes, strict=True)]
+        self._origins |= {part: (stack, (place, slice(len(part)))) for place, part in enumerate(parts)}
+        return parts
 
     def _gradients(self, requests: dict[int, Gradient]) -> dict[int, list[Tensor]]:
         """One backward pass serves all, since no client's loss depends on another's tensors."""
-        wanted = [tensor for request in requests.values() for tensor in request.tensors]
-        losses = [request.loss for request in requests.values()]
-        found = iter(torch.autograd.grad(losses, wanted, retain_graph=True, materialize_grads=True))
+        # The logits come from the stack of features, not from the part of it that a client was given.
+        wanted = [self._origins.get(t, (t, ...)) for request in requests.values() for t in request.tensors]
+        losses, sources = [request.loss for request in requests.values()], [source for source, _ in wanted]
+        gradients = torch.autograd.grad(losses, sources, retain_graph=True, materialize_grads=True)
+        found = (gradient[part] for gradient, (_, part) in zip(gradients, wanted, strict=True))
         return {client: [next(found) for _ in request.tensors] for client, request in requests.items()}

@@ -51,7 +51,6 @@ class Program:
 
         self._aliases = network.aliases()
         self._steps = [(node, self._rule(node, root)) for node in nodes[1:-1]]
-        self.draws_random_numbers = any("dropout" in str(kind_of(node, root)).lower() for node in nodes)
         self.linear_weights = self._used_once_by_linear(nodes, root)
 
     def __call__(self, run: Pass, x: Tensor) -> Output:

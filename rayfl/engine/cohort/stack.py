@@ -35,7 +35,9 @@ class StackedFit:
             [fit.batches[step] for fit in fits if step < len(fit.batches)]
             for step in range(len(first.batches))
         ]
-        self._generators = [torch.Generator(self._device).manual_seed(fit.seed) for fit in fits]
+        self._generators = [torch.Generator(self._device).manual_seed(fit.seed + 1) for fit in fits]
+        # For a loss that draws from torch's global generator: its state, as the loop engine would seed it.
+        self._random_states = [torch.Generator().manual_seed(f.seed).get_state() for f in fits if f.loss]
         self._optimizers = [Optimizer(fit.training, fit.correction, fit.rates) for fit in fits]
         # Corrections, masks and clipping belong to single clients, who then step one by one.
         self._one_by_one = bool(first.training.max_grad_norm) or any(
@@ -104,7 +106,7 @@ class StackedFit:
         network, mode = self._network, self._fits[0].mode
         if functions := [fit.loss for fit in self._fits if fit.loss is not None]:
             own = OwnLosses(network, lambda train: self._program(mode if train else EVALUATION), run)
-            return own.compute(functions, x, y)
+            return own.compute(functions, x, y, self._random_states)
         logits = self._program(mode)(run, x).logits
         losses = network.task.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
         return (losses * run.shares).sum(1) if run.is_padded else losses.mean(1)
@@ -112,7 +114,8 @@ class StackedFit:
     def _update(self, loss: Tensor, weights: Tensors) -> None:
         gradients = gradients_of(loss, weights | {name: own.output for name, own in self._own_steps.items()})
         for name, layer in self._own_steps.items():
-            layer.step(gradients.pop(name) if name in gradients else torch.zeros_like(layer.output))
+            if name in gradients:
+                layer.step(gradients.pop(name))
         if not self._one_by_one:
             self._optimizers[0].step(weights, gradients)
             return

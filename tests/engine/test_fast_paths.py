@@ -1,0 +1,157 @@
+"""Each shortcut against training without it, on random shapes. Every case checks that it was taken."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from rayfl.core.penalties import proximal
+from rayfl.engine.cohort.fused import FusedLinear
+from rayfl.engine.cohort.history import HistoryLinear
+from rayfl.engine.engine import Engine
+from tests.engine.support import Bench, Net, assert_alike, chain
+
+decays = st.sampled_from([0, 0.2])
+momenta = st.sampled_from([0, 0.9])
+
+
+def sizes(largest):
+    return st.lists(st.integers(1, largest), min_size=1, max_size=4).map(tuple)
+
+
+def watching(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def steps_of(clients):
+    return max(client.steps for client in clients)
+
+
+@given(
+    shape=st.lists(st.integers(1, 4), min_size=1, max_size=3).map(tuple),
+    width=st.integers(1, 7),
+    bias=st.booleans(),
+    sizes=sizes(12),
+    batch_size=st.integers(1, 6),
+    decay=decays,
+    rate=st.sampled_from([1, 0.3]),
+)
+def test_fused_steps(shape, width, bias, sizes, batch_size, decay, rate):
+    def method(client):
+        client.load({name: weight + client.index / 10 for name, weight in client.weights.items()})
+        client.fit(rates={"body": rate})
+
+    training = {"batch_size": batch_size, "weight_decay": decay, "epochs": 3}
+    bench = Bench(
+        lambda: chain(nn.Linear(shape[-1], width, bias), nn.Tanh()),
+        shape,
+        sizes,
+        training=training,
+        occasion={"keeps_epochs": True},
+    )
+    with watching(FusedLinear, "step") as step:
+        clients = bench.agreed(method)
+    assert step.call_count >= 2 * steps_of(clients)
+
+
+@given(
+    widths=st.tuples(*[st.integers(60, 90)] * 3),
+    bias=st.booleans(),
+    sizes=sizes(9),
+    batch_size=st.integers(1, 5),
+    epochs=st.integers(1, 2),
+    decay=decays,
+    momentum=momenta,
+    rate=st.sampled_from([1, 0.3]),
+)
+def test_steps_kept_as_a_history(widths, bias, sizes, batch_size, epochs, decay, momentum, rate):
+    a, b, c = widths
+    bench = Bench(
+        lambda: chain(nn.Linear(a, b, bias), nn.Tanh(), nn.Linear(b, c), nn.Tanh()),
+        (a,),
+        sizes,
+        training={"batch_size": batch_size, "epochs": epochs, "weight_decay": decay, "momentum": momentum},
+        occasion={"keeps_epochs": True},
+    )
+    with watching(HistoryLinear, "step") as step:
+        clients = bench.agreed(lambda client: client.fit(rates={"0": rate}))
+    assert step.call_count >= 2 * steps_of(clients)
+
+
+def test_clients_that_start_from_different_weights_share_no_history():
+    def method(client):
+        client.fit(epochs=1)
+        client.fit(epochs=1)
+
+    with watching(HistoryLinear, "step") as history, watching(FusedLinear, "step") as fused:
+        clients = Bench(lambda: chain(nn.Linear(60, 60)), (60,)).agreed(method)
+    assert (history.call_count, fused.call_count) == (steps_of(clients) / 2, steps_of(clients) * 3 / 2)
+
+
+def with_and_without_the_table(bench, engine, method):
+    """How many fits used the table. They must end as they do on the whole model."""
+    with watching(Engine, "_fit_tail") as fit_tail:
+        clients = bench.run(engine, method)
+    with patch.object(type(bench.network), "tail", return_value=None):
+        assert_alike(clients, bench.run("loop", method))
+    assert all(map(bench.changed, clients))
+    return sum(len(call.args[-1]) for call in fit_tail.call_args_list)
+
+
+@given(
+    engine=st.sampled_from(["cohort", "loop"]),
+    side=st.integers(2, 5),
+    channels=st.integers(1, 4),
+    deep_head=st.booleans(),
+    sizes=sizes(12),
+    batch_size=st.integers(2, 6),
+    optimizer=st.sampled_from([{}, {"momentum": 0.9}, {"optimizer": "adam", "lr": 0.01}]),
+    mu=st.sampled_from([0, 1]),
+)
+def test_a_frozen_body_runs_once(engine, side, channels, deep_head, sizes, batch_size, optimizer, mu):
+    def model():
+        body = nn.Sequential(nn.Conv2d(2, channels, 2), nn.BatchNorm2d(channels), nn.Dropout(), nn.Flatten())
+        head = chain(nn.LazyLinear(4), nn.BatchNorm1d(4, eps=0.1)) if deep_head else nn.LazyLinear(3)
+        return nn.Sequential(body, head)
+
+    def method(client):
+        client.load({"0.1.running_mean": torch.full((channels,), client.index / 2)})  # a body of its own
+        client.fit("head", correction=proximal(client.weights, mu))
+
+    training = {"batch_size": batch_size, "weight_decay": 0.1} | optimizer
+    bench = Bench(model, (2, side, side), sizes, "1", training=training, occasion={"keeps_epochs": True})
+    assert with_and_without_the_table(bench, engine, method) == len(sizes)
+
+
+def tied_to_the_body():
+    module = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    module[2].weight = module[0].weight
+    return module
+
+
+def two_layers(function):
+    return lambda: Net(function, a=nn.Linear(3, 3), fc=nn.Linear(3, 3))
+
+
+class MeanOverSteps(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean(0)
+
+
+@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize(
+    ("model", "head"),
+    [
+        (two_layers(lambda net, x: net.fc(net.a(x)) + x), "fc"),
+        (two_layers(lambda net, x: net.fc(net.a(net.fc(x)))), "fc"),
+        (tied_to_the_body, "2"),
+        (lambda: Net(lambda net, x: net.fc(torch.stack([x, x * x])), fc=MeanOverSteps(3, 3)), "fc"),
+    ],
+    ids=["more after the head", "head runs twice", "tied", "samples along another axis"],
+)
+def test_there_is_no_table_where_the_heads_input_does_not_settle_the_output(engine, model, head):
+    bench = Bench(model, (3,), head=head)
+    assert with_and_without_the_table(bench, engine, lambda client: client.fit("head")) == 0
