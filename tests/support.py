@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from rayfl.core.tensors import unflatten
+from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.experiment.preparation import prepare
 from rayfl.experiment.reading import read_experiment
 from rayfl.simulation.executor import LocalExecutor
@@ -76,8 +77,9 @@ class Simulation:
     def private_weights(self, client):
         return unflatten(self.state.clients.get(client, {})).get("weights", {})
 
-    def score(self, personalizer=None):
-        scoring = Scoring(self.job, personalizer, torch.arange(self.job.federation.clients).numpy())
+    def score(self, label=None, diagnostics=()):
+        panel = torch.arange(self.job.federation.clients).numpy()
+        scoring = Scoring(self.job, label, panel, [DIAGNOSTICS.parse(one) for one in diagnostics])
         with repeatable(self.job):
             list(scoring.advance(self.state, self.executor))
         return scoring

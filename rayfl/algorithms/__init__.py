@@ -5,6 +5,11 @@ from rayfl.algorithms.fedavg import FedAvg
 from rayfl.algorithms.fedbn import FedBN
 from rayfl.algorithms.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from rayfl.algorithms.fedper import FedPer
+from rayfl.algorithms.fedpews import FedPeWS
+from rayfl.algorithms.fedpews_fixed import FedPeWSFixed
+from rayfl.algorithms.fedpft import FedPFT
+from rayfl.algorithms.fedpft_adapter import FedPFTAdapter
+from rayfl.algorithms.fedpft_moco import FedPFTMoco
 from rayfl.algorithms.fedprox import FedProx
 from rayfl.algorithms.fedrep import FedRep
 from rayfl.algorithms.local import Local
@@ -26,6 +31,11 @@ ALGORITHMS = Table(
         "fedper": FedPer,
         "fedrep": FedRep,
         "fedbn": FedBN,
+        "fedpft": FedPFT,
+        "fedpft_moco": FedPFTMoco,
+        "fedpft_adapter": FedPFTAdapter,
+        "fedpews": FedPeWS,
+        "fedpews_fixed": FedPeWSFixed,
         "local": Local,
         "centralized": Centralized,
     },

@@ -50,9 +50,9 @@ class Algorithm(Method):
             if not setup.layout.select(group):
                 raise InputError(f"{self.name} keeps {group!r} private, but the model has nothing there")
 
-    def horizon(self, rounds: int) -> object:
-        """Whatever the algorithm derives from the run's length. A run can grow only if this stays equal."""
-        return None
+    def warmup(self, rounds: int) -> int:
+        """How many of a run's first rounds say nothing about its final score."""
+        return 0
 
     def start(self, server: Server) -> None:
         """Fill in the server's first `state` and `broadcast`."""

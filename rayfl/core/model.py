@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from rayfl.core.errors import InputError
+from rayfl.core.tensors import Layout
 
 Shape = tuple[int, ...]
 
@@ -15,7 +16,8 @@ Shape = tuple[int, ...]
 class Model:
     module: nn.Module
     head: str  # the name of a submodule
-    shapes: Mapping[str, Shape]  # of one sample, as it enters each submodule
+    shapes: Mapping[str, Shape]  # of one sample, as it enters each submodule; "" is the whole model
+    layout: Layout  # as it was before this method
     classes: int
     groups: dict[str, list[nn.Module | nn.Parameter]] = field(default_factory=dict)
 

@@ -13,6 +13,9 @@ class Server:
     clients: int  # the size of the population
     weights: Tensors  # the shared part of the model
     round: int = 0
+    rounds: int = 0  # in the whole run
+    participants: list[int] = field(default_factory=list)
+    log: dict[str, float] = field(default_factory=dict)  # further columns for this round in rounds.parquet
     state: State = field(default_factory=dict)  # kept on the server
     broadcast: State = field(default_factory=dict)  # kept too, and sent to participants as `received`
     # This round's means and sums. Where no client sent an entry of `weights`, it has its old value.

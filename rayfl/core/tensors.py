@@ -100,6 +100,21 @@ def copied(tensors: Tensors, device: torch.device | str = "cpu") -> Tensors:
     }
 
 
+def as_vector(tensors: Tensors) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors.values()])
+
+
+def from_vector(vector: Tensor, like: Tensors) -> Tensors:
+    parts = vector.split([tensor.numel() for tensor in like.values()])
+    return {name: part.view(like[name].shape) for name, part in zip(like, parts, strict=True)}
+
+
+def mean_of(models: list[Tensors]) -> Tensors:
+    """Integer tensors are rounded."""
+    means = {name: torch.stack([model[name] for model in models]).double().mean(0) for name in models[0]}
+    return {n: (means[n] if t.is_floating_point() else means[n].round()).to(t) for n, t in models[0].items()}
+
+
 def size_in_bytes(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 

@@ -3,11 +3,28 @@
 Clients count equally, except in `pooled` and `loss`. A client without data in the split is left out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from rayfl.data.dataset import Array
+
+# The metrics that are shares, and so are shown as percentages.
+SHARES = frozenset(
+    {
+        "local",
+        "global",
+        "average",
+        "worst",
+        "c_std",
+        "overall",
+        "pooled",
+        "cross_std",
+        "three_way",
+        "worst_tenth",
+    }
+    | {"probe", "match", "mismatch", "own_activation", "own_neurons"}
+)
 
 
 @dataclass(frozen=True)
@@ -19,27 +36,41 @@ class Scores:
     samples: Array
     panel: Array  # the clients j that `cross` covers; empty if only own scores were taken
     cross: Array  # A[:, panel]; a single row where all clients have the same model
+    counted: Array  # whether client i's model counts in the metrics
+    further: dict[str, Array] = field(default_factory=dict)  # each client's diagnostics
 
     def on_others(self) -> tuple[Array, Array]:
         """Each model's mean and lowest score on the panel's other clients; NaN if there are none."""
+        if not len(self.panel):
+            return np.full(len(self.own), np.nan), np.full(len(self.own), np.nan)
         others = np.ma.masked_invalid(np.broadcast_to(self.cross, (len(self.own), len(self.panel))).copy())
         others[self.panel, np.arange(len(self.panel))] = np.ma.masked
         return others.mean(axis=1).filled(np.nan), others.min(axis=1).filled(np.nan)
 
     def metrics(self) -> dict[str, float]:
         """Every metric that these scores define."""
-        present = self.samples > 0
+        present = (self.samples > 0) & self.counted
+        if not present.any():
+            return {}
         own, samples = self.own[present], self.samples[present]
         metrics = {
             "local": own.mean(),
             "c_std": own.std(),
+            "worst_tenth": np.sort(own)[: -(-len(own) // 10)].mean(),
             "pooled": np.average(own, weights=samples),
             "loss": np.average(self.loss[present], weights=samples),
         }
-        if len(self.panel) and not np.isnan((others := self.on_others())[0]).all():
-            mean, lowest = others
+        mean, lowest = self.on_others()
+        if not np.isnan(mean[self.counted]).all():
             # The panel's mean stands for all the other clients.
-            rows = np.where(present, (self.own + (len(own) - 1) * np.nan_to_num(mean)) / len(own), mean)
-            metrics |= {"global": np.nanmean(mean), "worst": np.nanmean(lowest), "overall": np.nanmean(rows)}
+            holders = np.count_nonzero(self.samples)
+            rows = np.where(present, (self.own + (holders - 1) * np.nan_to_num(mean)) / holders, mean)
+            spreads = np.broadcast_to(np.nanstd(self.cross, axis=1), self.own.shape)
+            columns = {"global": mean, "worst": lowest, "overall": rows, "cross_std": spreads}
+            metrics |= {name: np.nanmean(column[self.counted]) for name, column in columns.items()}
             metrics["average"] = (metrics["local"] + metrics["global"]) / 2
+            metrics["three_way"] = (metrics["local"] + metrics["overall"] + metrics["worst"]) / 3
+        for name, column in self.further.items():
+            if len(values := column[present & np.isfinite(column)]):
+                metrics[name] = values.mean()
         return {name: float(value) for name, value in metrics.items() if np.isfinite(value)}

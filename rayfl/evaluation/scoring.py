@@ -6,6 +6,7 @@ import torch
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
+from rayfl.evaluation.sheet import Sheet
 from rayfl.models.network import EVALUATION, Network
 
 _BATCH_SIZE = 256
@@ -29,6 +30,20 @@ def score_clients(
     owner = np.repeat(np.arange(len(clients)), sizes)
     scores, losses = (np.bincount(owner, v, len(clients)) / np.where(sizes, sizes, np.nan) for v in values)
     return scores, losses
+
+
+def score_on_panel(
+    network: Network, federation: Federation, client: int, panel: Array, device: torch.device
+) -> Sheet:
+    """A client's row of scores, for the loaded weights: `own`, `loss` and `cross` for each split."""
+    row: Sheet = {}
+    others = panel != client
+    for split in federation.held_out:
+        scores, losses = score_clients(network, federation, split, np.append(client, panel[others]), device)
+        cross = np.full(len(panel), scores[0])
+        cross[others] = scores[1:]
+        row |= {f"{split}/own": scores[0], f"{split}/loss": losses[0], f"{split}/cross": cross}
+    return row
 
 
 def choose_panel(clients: int, size: int, seed: int) -> Array:

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from rayfl.core.methods import Personalizer
-from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.scoring import choose_panel
-from rayfl.experiment.events import Event, Notice, Progress
+from rayfl.experiment.events import Evaluated, Event, Notice, Progress
 from rayfl.experiment.folder import RunFolder, write_table
 from rayfl.experiment.preparation import Prepared
+from rayfl.experiment.recording import Recorder, training_measures
 from rayfl.experiment.summary import hardware
-from rayfl.experiment.tables import clients_table, rounds_table
+from rayfl.experiment.tables import rounds_table
 from rayfl.experiment.tensorboard_log import TensorBoardLog
 from rayfl.simulation.checkpoints import DamagedFileError, load_tensors, save_tensors
 from rayfl.simulation.executor import Executor
@@ -34,7 +34,6 @@ class Driver:
         self._folder = folder
         self._executor = executor
         self._summary = folder.read_summary()
-        self._scores: dict[str, dict[str, Scores]] = {}
         self._saved_at = time.monotonic()
 
     def run(self) -> Generator[Event]:
@@ -43,8 +42,10 @@ class Driver:
             yield from self._restore()
             yield from self._train(board)
             self._save_model()
+            self._summary.training = training_measures(self._log, self._experiment.eval.target)
+            recorder = Recorder(self._job, self._state, self._folder)
             for personalizer in (None, *self._experiment.personalize):
-                yield from self._score(personalizer, board)
+                yield from self._score(personalizer, recorder, board)
         self._summary.status = "finished"
         self._folder.write_summary(self._summary)
 
@@ -67,16 +68,21 @@ class Driver:
         yield self._training_progress()
         try:
             while state.round < job.rounds:
-                report = play_round(job, state, self._executor)
+                is_evaluated = state.round + 1 == job.rounds or bool(every and (state.round + 1) % every == 0)
+                report = play_round(
+                    job, state, self._executor, is_evaluated and self._experiment.eval.measures_gradients
+                )
                 row = report.row | {"elapsed": time.perf_counter() - origin}
                 self._log.append(row)
-                if state.round == job.rounds or (every and state.round % every == 0):
+                if is_evaluated:
                     row |= self._evaluate()
                 board.add(state.round, row)
                 if self._is_time_to_save():
                     self._checkpoint()
                 yield from (Notice(f"{why}. It is left out of the round.") for why in report.exclusions)
                 yield self._training_progress()
+                if is_evaluated:
+                    yield Evaluated(row)
         except Exception:
             # A round that fails commits nothing, so the state is sound. An interrupt may land anywhere.
             self._checkpoint()
@@ -85,7 +91,7 @@ class Driver:
 
     def _evaluate(self) -> dict[str, float | None]:
         """Each client's model on its own data."""
-        scoring = Scoring(self._job, None, panel=np.arange(0))
+        scoring = Scoring(self._job, None, np.arange(0), self._experiment.eval.curves)
         list(scoring.advance(self._state, self._executor))
         return {
             f"{split}/{metric}": value
@@ -120,7 +126,9 @@ class Driver:
             self._folder.model, {name: weights[first] for name, first in aliases.items() if first in weights}
         )
 
-    def _score(self, personalizer: Personalizer | None, board: TensorBoardLog) -> Iterator[Event]:
+    def _score(
+        self, personalizer: Personalizer | None, recorder: Recorder, board: TensorBoardLog
+    ) -> Iterator[Event]:
         experiment, federation = self._experiment, self._job.federation
         label = (personalizer or experiment.algorithm).title
         path = self._folder.scores / f"{self._scores_key(personalizer)}.safetensors"
@@ -131,7 +139,9 @@ class Driver:
         except DamagedFileError as error:
             yield Notice(f"{error}. Scoring {label} again.")
         panel = choose_panel(federation.clients, experiment.eval.panel, experiment.data.seed)
-        scoring = Scoring(self._job, personalizer, panel, sheet)
+        scoring = Scoring(
+            self._job, label if personalizer else None, panel, experiment.eval.diagnostics, sheet
+        )
 
         yield Progress(label, scoring.done, federation.clients)
         for _ in scoring.advance(self._state, self._executor):
@@ -146,24 +156,20 @@ class Driver:
                 text = f"{diverged} clients diverged under {label}, and keep their starting model."
                 self._summary.notices.append(text)
                 yield Notice(text)
-        self._record(label, scoring.scores(), board)
+        results = recorder.record(label, scoring)
+        for name, splits in results.items():
+            for split, metrics in splits.items():
+                board.add(self._state.round, {f"final/{name}/{split}/{key}": v for key, v in metrics.items()})
+        self._summary.results |= results
+        self._folder.write_summary(self._summary)
 
     def _scores_key(self, personalizer: Personalizer | None) -> str:
         """A hash of all that determines a method's scores."""
         parts: list[object] = [self._summary.fingerprint, self._prepared.inputs, self._experiment.eval.panel]
+        parts += [diagnostic.to_dict() for diagnostic in self._experiment.eval.diagnostics]
         if personalizer:
             parts += [
                 personalizer.to_dict() | {"label": None},
                 self._prepared.personalizer_code[personalizer.title],
             ]
         return short_hash(json.dumps(parts).encode())
-
-    def _record(self, label: str, scores: dict[str, Scores], board: TensorBoardLog) -> None:
-        self._scores[label] = scores
-        self._summary.results[label] = results = {split: values.metrics() for split, values in scores.items()}
-        for split, metrics in results.items():
-            board.add(self._state.round, {f"final/{label}/{split}/{name}": v for name, v in metrics.items()})
-        write_table(
-            self._folder.clients, clients_table(self._scores, self._job.federation, self._state.visits)
-        )
-        self._folder.write_summary(self._summary)

@@ -16,4 +16,9 @@ class Notice:
     text: str
 
 
-Event = Progress | Notice
+@dataclass(frozen=True)
+class Evaluated:
+    row: dict[str, float | None]  # of rounds.parquet
+
+
+Event = Progress | Notice | Evaluated

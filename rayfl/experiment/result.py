@@ -24,6 +24,15 @@ class Result:
     rounds: pa.Table = field(repr=False)  # rounds.parquet
     clients: pa.Table = field(repr=False)  # clients.parquet
 
+    def table(self, name: str) -> pa.Table:
+        """`matrix`, `labels`, or a diagnostic's own, such as `epochs`. It is empty if the run has none."""
+        folder = RunFolder(self.path)
+        return read_table(
+            {"matrix": folder.matrix, "labels": folder.labels}.get(
+                name, folder.diagnostics / f"{name}.parquet"
+            )
+        )
+
 
 def load(path: str | os.PathLike[str]) -> Result:
     """Open a run folder, finished or not."""

@@ -35,8 +35,8 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (it may only grow)")
         elif experiment.train.schedule and experiment.train.schedule.depends_on_rounds:
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (train.schedule depends on it)")
-        elif experiment.algorithm.horizon(rounds) != experiment.algorithm.horizon(experiment.rounds):
-            changes.append(f"rounds: {rounds} -> {experiment.rounds} (the algorithm depends on it)")
+        elif experiment.algorithm.warmup(rounds) != experiment.algorithm.warmup(experiment.rounds):
+            changes.append(f"rounds: {rounds} -> {experiment.rounds} (the warmup depends on it)")
     if has_progress and not changes:
         changed = [name for name, digest in prepared.inputs.items() if summary.inputs.get(name) != digest]
         changes = [f"{name}: its contents have changed" for name in changed]
@@ -64,7 +64,7 @@ def begin_run(folder: RunFolder, prepared: Prepared) -> None:
         engine=prepared.job.engine.name,
         clients=federation.clients,
         classes=list(federation.classes),
-        notices=federation.notices(),
+        notices=list(prepared.notices),
         inputs=prepared.inputs,
         versions=versions(),
         rounds=before.rounds if before else 0,
@@ -77,5 +77,11 @@ def begin_run(folder: RunFolder, prepared: Prepared) -> None:
     folder.write_summary(summary)
     folder.write_config(prepared.experiment.to_dict())
     # These describe a finished run. They are made again from the checkpoint and the saved scores.
-    for derived in (folder.clients, folder.model, folder.report):
+    for derived in (
+        folder.clients,
+        folder.matrix,
+        folder.model,
+        folder.report,
+        *folder.diagnostics.glob("*.parquet"),
+    ):
         derived.unlink(missing_ok=True)

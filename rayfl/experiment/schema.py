@@ -11,6 +11,9 @@ from rayfl.core.options import Options, one_or_many
 from rayfl.core.training import Training
 from rayfl.data.settings import DataSettings
 from rayfl.engine.choice import EngineSettings
+from rayfl.evaluation.diagnostics import DIAGNOSTICS
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Metrics
+from rayfl.evaluation.diagnostics.gradient_divergence import GradientDivergence
 from rayfl.models import MODELS
 from rayfl.models.architecture import Architecture
 from rayfl.personalize import PERSONALIZERS
@@ -20,6 +23,26 @@ from rayfl.simulation.job import OnDivergence
 class Evaluation(Options):
     every: NonNegativeInt = 10  # rounds; 0 for only at the end
     panel: int = Field(100, ge=2)  # the most clients that a model is scored on, besides its own
+    target: float | None = Field(None, gt=0, le=1)  # a pooled score, to count the rounds that it takes
+    diagnostics: Annotated[tuple[Annotated[Diagnostic, DIAGNOSTICS.validator()], ...], one_or_many] = ()
+
+    @model_validator(mode="after")
+    def _names_each_once(self) -> Self:
+        if len({diagnostic.name for diagnostic in self.diagnostics}) < len(self.diagnostics):
+            raise InputError("diagnostics lists one of them twice")
+        return self
+
+    @property
+    def curves(self) -> list[Diagnostic]:
+        return [d for d in self.diagnostics if isinstance(d, Metrics) and d.curve]
+
+    @property
+    def measures_gradients(self) -> bool:
+        return any(isinstance(diagnostic, GradientDivergence) for diagnostic in self.diagnostics)
+
+    @property
+    def during_rounds(self) -> list[Diagnostic]:
+        return [d for d in self.diagnostics if d in self.curves or isinstance(d, GradientDivergence)]
 
 
 class Runtime(Options):
@@ -43,6 +66,7 @@ class Experiment(Options):
     rounds: NonNegativeInt = 100
     clients_per_round: PositiveInt | None = None
     participation: float | None = Field(None, gt=0, le=1)
+    new_clients: NonNegativeInt = 0
     train: Training = Training()
     on_divergence: OnDivergence = "stop"
     eval: Evaluation = Evaluation()
@@ -64,6 +88,7 @@ class Experiment(Options):
         if self.clients_per_round is not None and self.participation is not None:
             raise InputError("clients_per_round and participation say the same thing; keep one")
         labels = [self.algorithm.title, *(personalizer.title for personalizer in self.personalize)]
+        labels += [f"{label}.new" for label in labels] if self.new_clients else []
         for label in labels:
             if labels.count(label) > 1:
                 raise InputError(

@@ -24,6 +24,7 @@ class Summary(BaseModel):
     fingerprint: str | None = None
     results: Results = {}
     fingerprints: dict[str, str] = {}  # of each personalizer's models
+    training: dict[str, float] = {}  # what the rounds add up to
     clients: int
     classes: list[str]
     notices: list[str] = []

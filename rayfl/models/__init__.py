@@ -6,10 +6,19 @@ from rayfl.models.architecture import Architecture
 from rayfl.models.own import OwnModel
 from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
+from rayfl.models.timm import Timm
 
 MODELS = Table(
     "model",
     Architecture,
-    {"mlp": Mlp, "lenet": LeNet, "cnn": Cnn, "resnet8": ResNet8, "resnet10": ResNet10, "resnet18": ResNet18},
+    {
+        "mlp": Mlp,
+        "lenet": LeNet,
+        "cnn": Cnn,
+        "resnet8": ResNet8,
+        "resnet10": ResNet10,
+        "resnet18": ResNet18,
+        "timm": Timm,
+    },
     other=lambda name: OwnModel if is_reference(name) else None,
 )

@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from rayfl.core.errors import InputError, RunError, suggest
-from rayfl.core.methods import Method
+from rayfl.core.methods import Algorithm, Method
 from rayfl.core.model import Model
 from rayfl.core.randomness import seeded_torch
 from rayfl.models.architecture import Architecture
@@ -54,8 +54,8 @@ def prepare_method(
     method, network = method.model_copy(), copy.deepcopy(network)
     network.set_trained(network.layout.parameters())  # an earlier fit may have left some looking frozen
     old = network.tensors()
-    model = Model(network.module, network.head, network.survey.shapes, classes)
-    with seeded_torch(seed, "prepare", type(method).__name__):
+    model = Model(network.module, network.head, network.survey.shapes, network.layout, classes)
+    with seeded_torch(seed, "prepare", isinstance(method, Algorithm)):
         method.prepare(model)
         _, found = survey(model.module, examples)
 

@@ -2,10 +2,30 @@
 
 from rayfl.core.methods import Personalizer
 from rayfl.core.options import Table
+from rayfl.personalize.adapt import Adapt
+from rayfl.personalize.adapter import AdapterTune
 from rayfl.personalize.ft import FineTune
+from rayfl.personalize.lora import LoraTune
 from rayfl.personalize.lp import LinearProbe
 from rayfl.personalize.lp_ft import ProbeThenTune
+from rayfl.personalize.lss_ft import LssFineTune
+from rayfl.personalize.proximal_ft import ProximalFineTune
+from rayfl.personalize.soup_ft import SoupFineTune
+from rayfl.personalize.sparse_ft import SparseFineTune
 
 PERSONALIZERS = Table(
-    "personalizer", Personalizer, {"ft": FineTune, "lp": LinearProbe, "lp_ft": ProbeThenTune}
+    "personalizer",
+    Personalizer,
+    {
+        "ft": FineTune,
+        "lp": LinearProbe,
+        "lp_ft": ProbeThenTune,
+        "proximal_ft": ProximalFineTune,
+        "sparse_ft": SparseFineTune,
+        "soup_ft": SoupFineTune,
+        "lss_ft": LssFineTune,
+        "lora": LoraTune,
+        "adapter": AdapterTune,
+        "adapt": Adapt,
+    },
 )

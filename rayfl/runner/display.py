@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rayfl.experiment.events import Event, Notice
+from rayfl.experiment.events import Event, Notice, Progress
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.result import Result
@@ -54,6 +54,7 @@ class Display:
             for event in events:
                 if isinstance(event, Notice):
                     self.notice(event.text)
+                if not isinstance(event, Progress):
                     continue
                 if event.stage not in stages:
                     stages[event.stage] = bars.add_task(

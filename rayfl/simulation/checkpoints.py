@@ -59,7 +59,15 @@ class Checkpoints:
         """The log goes in the same file, so the two always end at the same round."""
         encoded = torch.frombuffer(bytearray(json.dumps(log).encode()), dtype=torch.uint8)
         path = self._folder / f"round-{state.round:08d}.safetensors"
-        save_tensors(path, state.tensors() | {"visits": torch.from_numpy(state.visits), "log": encoded})
+        save_tensors(
+            path,
+            state.tensors()
+            | {
+                "visits": torch.from_numpy(state.visits),
+                "last_visit": torch.from_numpy(state.last_visit),
+                "log": encoded,
+            },
+        )
         for old in [other for other in self.paths() if other <= path][_KEPT:]:
             old.unlink()
 
@@ -78,7 +86,12 @@ class Checkpoints:
             broadcast = Broadcast(parts.get("weights", {}), parts.get("broadcast", {}))
             clients = {int(key): saved for key, saved in parts.items() if key.isdigit()}
             return RunState(
-                len(log), broadcast, parts.get("server", {}), parts["visits"].numpy(), clients
+                len(log),
+                broadcast,
+                parts.get("server", {}),
+                parts["visits"].numpy(),
+                parts["last_visit"].numpy(),
+                clients,
             ), log
         if problems:
             raise InputError(f"{'; '.join(problems)}. To train from the start, delete {self._folder}.")

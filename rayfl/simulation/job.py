@@ -1,12 +1,12 @@
 """Everything about a run that never changes. Each client actor receives it once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
-from rayfl.core.methods import Algorithm
+from rayfl.core.methods import Algorithm, Personalizer
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
@@ -15,6 +15,21 @@ from rayfl.engine.choice import EngineSettings
 from rayfl.models.network import Network
 
 OnDivergence = Literal["stop", "exclude"]
+
+
+@dataclass(frozen=True)
+class Personalization:
+    """A personalizer, with the network as it has prepared it."""
+
+    method: Personalizer
+    network: Network
+    initial: Tensors
+    names: dict[str, str]  # of the job's tensors, in this network
+    engine: EngineSettings
+
+    def rename(self, tensors: Tensors, prefix: str = "") -> Tensors:
+        names = {prefix + old: prefix + new for old, new in self.names.items()}
+        return {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -27,8 +42,10 @@ class Job:
     training: Training
     rounds: int
     participants: int
+    is_new: Array  # whether each client is held out of the rounds
     engine: EngineSettings  # resolved
     on_divergence: OnDivergence
+    personalizations: dict[str, Personalization] = field(default_factory=dict)  # by label
 
     @property
     def cohort_size(self) -> int:
@@ -42,5 +59,10 @@ class Job:
 
     @cached_property
     def eligible(self) -> Array:
-        """The clients that have something to train on."""
-        return np.flatnonzero(self.federation.train.sizes())
+        """The clients that rounds are sampled from."""
+        return np.flatnonzero((self.federation.train.sizes() > 0) & ~self.is_new)
+
+    @cached_property
+    def pooled_rows(self) -> Array:
+        train = self.federation.train
+        return train.numbers[np.repeat(~self.is_new, train.sizes())]

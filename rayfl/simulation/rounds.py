@@ -11,6 +11,7 @@ from rayfl.core.server import Server
 from rayfl.core.tensors import Tensors, copied, first_not_finite, flatten, size_in_bytes, unflatten
 from rayfl.core.uploads import Totals
 from rayfl.data.dataset import Array
+from rayfl.evaluation.diagnostics.gradient_divergence import gradient_divergence
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Tree, cut_depth, form_cohorts, sample_participants
@@ -24,13 +25,20 @@ class RoundReport:
     exclusions: list[str]
 
 
-def play_round(job: Job, state: RunState, executor: Executor) -> RoundReport:
+def play_round(
+    job: Job, state: RunState, executor: Executor, measures_gradients: bool = False
+) -> RoundReport:
     """Advance `state` by one round. If anything fails, it is left as it was."""
     started, round = time.perf_counter(), state.round + 1
     participants = sample_participants(job.eligible, job.participants, job.seed, round)
     tree, depth = _plan(job, participants), cut_depth(executor.workers)
     tasks = (
-        TrainTask(round, part, state.saved_by((0,) if job.algorithm.pools_data else part.clients))
+        TrainTask(
+            round,
+            part,
+            state.saved_by((0,) if job.algorithm.pools_data else part.clients),
+            measures_gradients,
+        )
         for part in tree.cut(depth)
     )
     results = executor.map(tasks, state.broadcast)
@@ -39,7 +47,8 @@ def play_round(job: Job, state: RunState, executor: Executor) -> RoundReport:
     if not total.saved:
         raise DivergenceError(f"every participant diverged; {exclusions[0]}. Lower train.lr.")
 
-    server = _update_server(job, state, total.totals, round)
+    included = np.setdiff1d(participants, list(total.excluded))
+    server = _update_server(job, state, total.totals, round, included)
     replies = {client: flatten({"state": flatten(reply)}) for client, reply in server.replies.items()}
     broadcast, server_state = Broadcast(server.weights, flatten(server.broadcast)), flatten(server.state)
     for tensors in (broadcast.weights, broadcast.extras, server_state, *replies.values()):
@@ -52,7 +61,10 @@ def play_round(job: Job, state: RunState, executor: Executor) -> RoundReport:
     )
 
     state.round, state.broadcast, state.server = round, broadcast, server_state
-    state.visits[np.setdiff1d(participants, list(total.excluded))] += 1
+    returning = included[state.visits[included] > 0]
+    staleness = float(np.mean(round - state.last_visit[returning])) if len(returning) else None
+    state.visits[included] += 1
+    state.last_visit[included] = round
     _store(state, total.saved, replies)
 
     travels = not job.algorithm.pools_data
@@ -64,8 +76,12 @@ def play_round(job: Job, state: RunState, executor: Executor) -> RoundReport:
         "train_loss": total.loss_sum / total.samples_seen if total.samples_seen else None,
         "bytes_up": travels * total.bytes_up,
         "bytes_down": travels * (sent + sum(map(size_in_bytes, replies.values()))),
+        "staleness": staleness,
+        **gradient_divergence(total.gradients),
     }
-    return RoundReport(row, exclusions)
+    return RoundReport(
+        row | {name: float(value) for name, value in server.log.items() if name not in row}, exclusions
+    )
 
 
 def _plan(job: Job, participants: Array) -> Tree:
@@ -76,7 +92,7 @@ def _plan(job: Job, participants: Array) -> Tree:
     return Tree.balanced({cohort: int(train.sizes(np.array(cohort)).sum()) for cohort in cohorts})
 
 
-def _update_server(job: Job, state: RunState, totals: Totals, round: int) -> Server:
+def _update_server(job: Job, state: RunState, totals: Totals, round: int, participants: Array) -> Server:
     """The algorithm's update, made on copies."""
     weights = copied(state.broadcast.weights)
     server = Server(
@@ -84,6 +100,8 @@ def _update_server(job: Job, state: RunState, totals: Totals, round: int) -> Ser
         clients=job.federation.clients,
         weights=dict(weights),
         round=round,
+        rounds=job.rounds,
+        participants=participants.tolist(),
         state=unflatten(copied(state.server)),
         broadcast=unflatten(copied(state.broadcast.extras)),
         received=totals.results(weights),

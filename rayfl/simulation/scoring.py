@@ -1,16 +1,20 @@
 """Scores a run's models on every client, after personalizing them if asked. The state never changes."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from rayfl.core.errors import DivergenceError
-from rayfl.core.methods import Personalizer
 from rayfl.core.tensors import Tensors, digest, first_not_finite
 from rayfl.data.dataset import Array
+from rayfl.engine.client import EngineClient
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
+from rayfl.evaluation.diagnostics.epochs import Epochs
 from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.scoring import score_clients
+from rayfl.evaluation.sheet import Sheet, put, sheet_of, under
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort, form_cohorts
@@ -20,20 +24,33 @@ from rayfl.simulation.worker import Worker
 # Clients that have the same model are scored together, in groups of this many.
 _GROUP_SIZE = 64
 
-# Named columns, each with a row per client.
-Sheet = dict[str, Array]
-
 
 @dataclass(frozen=True)
-class SharedScoreTask:
-    """Scores the server's model."""
+class ScoreTask:
+    """Scores each client's model on its own data and on the panel's."""
 
     groups: list[Cohort]
+    saved: dict[int, Tensors]
+    label: str | None  # of a personalizer
+    panel: Array
+    diagnostics: Sequence[Diagnostic]
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> Sheet:
-        network, federation = worker.job.network, worker.job.federation
+        if self.label is not None:
+            return self._personalized(worker, broadcast, self.label)
+        job = worker.job
+        sheet = {} if job.private else self._shared(worker, broadcast)
+        if job.private or self.diagnostics:
+            occasion, rows = worker.occasion(broadcast, 0, job.training), []
+            for cohort in self.groups:
+                for client in worker.clients(occasion, cohort, self.saved):
+                    rows.append(self._row(worker, client, client.weights, client.weights, bool(job.private)))
+            sheet |= sheet_of(rows)
+        return sheet
+
+    def _shared(self, worker: Worker, broadcast: Broadcast) -> Sheet:
+        network, federation, sheet = worker.job.network, worker.job.federation, {}
         network.load(broadcast.weights)
-        sheet = {}
         for split in federation.held_out:
             parts = [
                 score_clients(network, federation, split, np.array(g), worker.device) for g in self.groups
@@ -41,50 +58,47 @@ class SharedScoreTask:
             sheet[f"{split}/own"], sheet[f"{split}/loss"] = np.concatenate(parts, axis=1)
         return sheet
 
-
-@dataclass(frozen=True)
-class PersonalScoreTask:
-    """Scores each client's own model, on its own data and on the panel's."""
-
-    groups: list[Cohort]
-    saved: dict[int, Tensors]
-    personalizer: Personalizer | None
-    panel: Array
-
-    def __call__(self, worker: Worker, broadcast: Broadcast) -> Sheet:
-        job, method = worker.job, self.personalizer
-        occasion = worker.occasion(broadcast, 0, method.training(job.training) if method else job.training)
-        rows = []
+    def _personalized(self, worker: Worker, broadcast: Broadcast, label: str) -> Sheet:
+        job, stage = worker.job, worker.job.personalizations[label]
+        worker, rows = worker.personalizing(label), []
+        occasion = worker.occasion(
+            Broadcast(stage.rename(broadcast.weights), broadcast.extras),
+            0,
+            stage.method.training(job.training),
+        )
+        occasion = replace(occasion, keeps_epochs=any(isinstance(d, Epochs) for d in self.diagnostics))
+        saved = {client: stage.rename(tensors, "weights/") for client, tensors in self.saved.items()}
         for cohort in self.groups:
-            clients = worker.clients(occasion, cohort, self.saved)
+            clients = worker.clients(occasion, cohort, saved)
             starts = [client.weights for client in clients]
-            if method:
-                worker.run(method.personalize, occasion, clients)
-            rows += [
-                self._row(worker, c.index, start, c.weights) for c, start in zip(clients, starts, strict=True)
-            ]
-        return {column: np.array([row[column] for row in rows]) for column in rows[0]}
+            worker.run(stage.method.personalize, occasion, [client for client in clients if client.samples])
+            for client, start in zip(clients, starts, strict=True):
+                fault = first_not_finite(client.weights)
+                if fault and job.on_divergence == "stop":
+                    raise DivergenceError(
+                        f"client {job.federation.names[client.index]} diverged under {label}: tensor "
+                        f"{fault} is not finite. Lower its lr, or set on_divergence: exclude to go on."
+                    )
+                weights = start if fault else client.weights
+                outcome = {
+                    "diverged": np.array(bool(fault)),
+                    "digest": np.frombuffer(digest(weights), np.uint8),
+                }
+                rows.append(outcome | self._row(worker, client, start, weights, is_scored=True))
+        return sheet_of(rows)
 
-    def _row(self, worker: Worker, client: int, start: Tensors, weights: Tensors) -> Sheet:
+    def _row(
+        self, worker: Worker, client: EngineClient, start: Tensors, weights: Tensors, is_scored: bool
+    ) -> Sheet:
         job = worker.job
-        row: Sheet = {}
-        if self.personalizer:
-            fault = first_not_finite(weights)
-            if fault and job.on_divergence == "stop":
-                raise DivergenceError(
-                    f"client {job.federation.names[client]} diverged under {self.personalizer.title}: tensor "
-                    f"{fault} is not finite. Lower its lr, or set on_divergence: exclude to go on."
-                )
-            weights = start if fault else weights
-            row |= {"diverged": np.array(bool(fault)), "digest": np.frombuffer(digest(weights), np.uint8)}
         job.network.load(weights)
-        others = self.panel != client
-        for split in job.federation.held_out:
-            everyone = np.append(client, self.panel[others])
-            scores, losses = score_clients(job.network, job.federation, split, everyone, worker.device)
-            cross = np.full(len(self.panel), scores[0])
-            cross[others] = scores[1:]
-            row |= {f"{split}/own": scores[0], f"{split}/loss": losses[0], f"{split}/cross": cross}
+        subject = Subject(
+            *(job.network, job.federation, worker.device, job.seed, self.panel),
+            *(client.index, client.state, weights, start, client.epoch_weights),
+        )
+        row = subject.scores() if is_scored else {}
+        for diagnostic in self.diagnostics:
+            row |= {f"{diagnostic.name}/{key}": value for key, value in diagnostic.measure(subject).items()}
         return row
 
 
@@ -92,11 +106,17 @@ class Scoring:
     """The scores of one method, filled in a few clients at a time. `sheet` can be saved and resumed."""
 
     def __init__(
-        self, job: Job, personalizer: Personalizer | None, panel: Array, sheet: Sheet | None = None
+        self,
+        job: Job,
+        label: str | None,
+        panel: Array,
+        diagnostics: Sequence[Diagnostic] = (),
+        sheet: Sheet | None = None,
     ) -> None:
         self._job = job
-        self._personalizer = personalizer
+        self._label = label
         self._panel = panel
+        self._diagnostics = diagnostics
         self.sheet = sheet or {"done": np.zeros(job.federation.clients, bool), "panel": panel}
 
     @property
@@ -105,39 +125,48 @@ class Scoring:
 
     def advance(self, state: RunState, executor: Executor) -> Iterator[None]:
         """Score the clients that are still missing, pausing after each task."""
-        job, everyone = self._job, np.arange(self._job.federation.clients)
-        is_shared = not job.private and self._personalizer is None
-        groups = form_cohorts(
-            everyone, job.federation.train.sizes(), _GROUP_SIZE if is_shared else job.cohort_size
-        )
+        job, clients = self._job, self._job.federation.clients
+        is_shared = not job.private and self._label is None
+        size = _GROUP_SIZE if is_shared else job.cohort_size
+        groups = form_cohorts(np.arange(clients), job.federation.train.sizes(), size)
         groups = [group for group in groups if not self.sheet["done"][group[0]]]
         # Quick work goes out in one task per worker, and slow work a cohort at a time.
-        is_quick = is_shared or (self._personalizer is None and not len(self._panel))
+        is_quick = not self._diagnostics and (is_shared or (self._label is None and not len(self._panel)))
         count = min(executor.workers, len(groups)) if is_quick else len(groups)
         shares = [groups[start::count] for start in range(count)]
 
-        def task(share: list[Cohort]) -> SharedScoreTask | PersonalScoreTask:
-            if is_shared:
-                return SharedScoreTask(share)
-            return PersonalScoreTask(share, state.saved_by(_members(share)), self._personalizer, self._panel)
+        def task(share: list[Cohort]) -> ScoreTask:
+            saved = {} if is_shared and is_quick else state.saved_by(_members(share))
+            return ScoreTask(share, saved, self._label, self._panel, self._diagnostics)
 
         for share, rows in zip(shares, executor.map(map(task, shares), state.broadcast), strict=True):
-            members = list(_members(share))
-            for column, values in rows.items():
-                if column not in self.sheet:
-                    self.sheet[column] = np.zeros((len(everyone), *values.shape[1:]), values.dtype)
-                self.sheet[column][members] = values
-            self.sheet["done"][members] = True
+            members = _members(share)
+            put(self.sheet, clients, members, rows | {"done": np.ones(len(members), bool)})
             yield
 
     def scores(self) -> dict[str, Scores]:
-        """By split."""
+        """By split. The metrics count the clients that took part in training."""
         federation, scores = self._job.federation, {}
         for split in federation.held_out:
             own, loss = self.sheet[f"{split}/own"], self.sheet[f"{split}/loss"]
             cross = self.sheet.get(f"{split}/cross", own[None, self._panel])
-            scores[split] = Scores(own, loss, federation.splits[split].sizes(), self._panel, cross)
+            further = {
+                name: column
+                for diagnostic in self._diagnostics
+                for name, column in under(self.sheet, f"{diagnostic.name}/{split}/").items()
+                if column.ndim == 1
+            }
+            sizes = federation.splits[split].sizes()
+            scores[split] = Scores(own, loss, sizes, self._panel, cross, ~self._job.is_new, further)
         return scores
+
+    def tables(self) -> dict[str, pa.Table]:
+        """By diagnostic, for those that give more than metrics."""
+        scores, federation = self.scores(), self._job.federation
+        tables = {
+            d.name: d.table(under(self.sheet, f"{d.name}/"), scores, federation) for d in self._diagnostics
+        }
+        return {name: table for name, table in tables.items() if table is not None}
 
     def fingerprint(self) -> str:
         """A hash of every client's personalized model."""

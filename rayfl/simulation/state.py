@@ -25,15 +25,16 @@ class RunState:
     broadcast: Broadcast
     server: Tensors  # the algorithm's server `state`, flattened
     visits: Array  # the rounds that each client has taken part in
+    last_visit: Array  # the last of them, or 0
     clients: dict[int, Tensors] = field(default_factory=dict)  # only those that have something saved
 
     @classmethod
     def first(cls, job: Job) -> "RunState":
         shared = copied({name: tensor for name, tensor in job.initial.items() if name not in job.private})
-        server = Server(job.network.layout, job.federation.clients, shared)
+        server = Server(job.network.layout, job.federation.clients, shared, rounds=job.rounds)
         job.algorithm.start(server)
         broadcast = Broadcast(server.weights, flatten(server.broadcast))
-        return cls(0, broadcast, flatten(server.state), np.zeros(job.federation.clients, np.int64))
+        return cls(0, broadcast, flatten(server.state), *np.zeros((2, job.federation.clients), np.int64))
 
     def saved_by(self, clients: tuple[int, ...]) -> dict[int, Tensors]:
         return {client: self.clients[client] for client in clients if client in self.clients}

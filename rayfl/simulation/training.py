@@ -7,7 +7,7 @@ from rayfl.core.errors import DivergenceError
 from rayfl.core.tensors import Tensors, copied, first_not_finite
 from rayfl.core.uploads import Totals
 from rayfl.engine.client import EngineClient, Occasion
-from rayfl.evaluation.divergence import gradient_upload
+from rayfl.evaluation.diagnostics.gradient_divergence import gradient_upload
 from rayfl.simulation.plan import Cohort, Tree
 from rayfl.simulation.state import Broadcast
 from rayfl.simulation.worker import Worker

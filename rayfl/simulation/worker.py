@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -41,10 +42,21 @@ class Worker:
         self.device = device
         job.network.module.to(device)
         self._engine = ENGINES[job.engine.name](job.network, job.federation, device)
-        self._initial_private = copied({name: job.initial[name] for name in job.private}, device)
+        self._initial = copied(job.initial, device)
+        self._personalizing: dict[str, Worker] = {}
+
+    def personalizing(self, label: str) -> "Worker":
+        """The worker for a personalizer's network."""
+        stage = self.job.personalizations[label]
+        if stage.network is self.job.network:
+            return self
+        if label not in self._personalizing:
+            job = replace(self.job, network=stage.network, initial=stage.initial, engine=stage.engine)
+            self._personalizing = {label: Worker(job, self.device)}
+        return self._personalizing[label]
 
     def occasion(self, broadcast: Broadcast, round: int, training: Training) -> Occasion:
-        tensors = copied(broadcast.weights, self.device) | self._initial_private
+        tensors = self._initial | copied(broadcast.weights, self.device)
         weights = {name: tensors[name] for name in self.job.initial}
         extras = unflatten(copied(broadcast.extras, self.device))
         return Occasion(self.job.seed, round, self.job.rounds, training, weights, self.job.private, extras)
@@ -63,7 +75,7 @@ class Worker:
         train = self.job.federation.train
         count = sum(len(train.of(index)) for index in cohort)
         rows: Array = generator(occasion.seed, "pooled", occasion.round).choice(
-            train.numbers, count, replace=False
+            self.job.pooled_rows, count, replace=False
         )
         return EngineClient(self._engine, occasion, 0, rows, copied(saved.get(0, {}), self.device))
 

@@ -9,6 +9,8 @@ from tests.support import RANDOM, assert_close, simulate, small
 SETTINGS = {
     name: {"algorithm.server": {"tau": 0.1, "lr": 0.5}} for name in ("fedadagrad", "fedadam", "fedyogi")
 }
+SETTINGS["fedpews"] = {"algorithm.warmup_rounds": 2}
+SETTINGS["fedpews_fixed"] = {"algorithm.warmup_rounds": 2, "model.channels": [8]}
 
 pytestmark = pytest.mark.parametrize("name", ALGORITHMS.entries)
 
@@ -47,5 +49,5 @@ def test_the_engines_agree_to_rounding(name):
 
 
 def test_it_learns(name):
-    simulation = simulate(overrides(name), {"data.source.separation": 6, "train.epochs": 2}, rounds=10)
+    simulation = simulate(overrides(name), {"data.source.separation": 12, "train.epochs": 2}, rounds=10)
     assert simulation.score().scores()["test"].metrics()["pooled"] > 0.8

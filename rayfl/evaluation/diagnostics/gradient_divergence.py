@@ -4,14 +4,17 @@ With gᵢ a client's full-batch gradient and ḡ their mean, D = meanᵢ‖gᵢ 
 running means suffice. A smaller loss alone shrinks D, so D / meanᵢ‖gᵢ‖², in [0, 1], is given too.
 """
 
-import torch
-
-from rayfl.core.tensors import Tensors
+from rayfl.core.tensors import Tensors, as_vector
 from rayfl.core.uploads import Totals, Upload
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
+
+
+class GradientDivergence(Diagnostic):
+    """D and its relative form, in the rounds that are evaluated."""
 
 
 def gradient_upload(gradient: Tensors) -> Upload:
-    vector = torch.cat([tensor.flatten() for tensor in gradient.values()]).double()
+    vector = as_vector(gradient).double()
     return Upload("mean", {"vector": vector, "square": vector.square().sum()})
 
 

@@ -1,0 +1,104 @@
+"""FedPeWS with learned masks. subnetwork_warmup.py has the warmup itself.
+
+A client keeps a score s for each hidden neuron, and draws z ~ Bernoulli(θ), θ = σ(s), afresh for each use.
+On every batch it first steps the scores, with the weights frozen, and then the weights:
+
+    s ← s − mask_lr·∇ₛ[ℓ(x ⊙ z) − diversity·‖θ − θ₋ᵢ‖²]
+
+The gradient passes straight through the draw. rayfl's choices: scores start at 0, and θ₋ᵢ is the mean of
+the latest θ of the other clients that have reported. `mask_threshold` and `sparsity` are not in the paper.
+"""
+
+from typing import Self
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, model_validator
+from torch import Tensor
+
+from rayfl.algorithms.subnetwork_warmup import SubnetworkWarmup
+from rayfl.core.client import Client, Step
+from rayfl.core.errors import InputError
+from rayfl.core.server import Server
+
+
+class FedPeWS(SubnetworkWarmup):
+    """A warmup in which each client learns which subnetwork to train."""
+
+    diversity: NonNegativeFloat = 5.0
+    mask_lr: NonNegativeFloat = 0.1
+    mask_threshold: float | None = Field(None, ge=0, le=1)  # keep θ ≥ this, in place of a draw
+    sparsity: float | None = Field(None, ge=0, lt=1)  # drop exactly this share of each layer
+
+    @model_validator(mode="after")
+    def _has_one_rule(self) -> Self:
+        if self.mask_threshold is not None and self.sparsity is not None:
+            raise InputError("mask_threshold and sparsity are two rules for the same mask; keep one")
+        return self
+
+    def start(self, server: Server) -> None:
+        super().start(server)
+        if self.warmup(server.rounds):
+            server.broadcast["reports"] = {
+                "sum": torch.zeros(sum(self._neurons.sizes)),
+                "count": torch.tensor(0),
+            }
+
+    def warm_up(self, client: Client) -> Tensor:
+        reports, random = client.received["reports"], client.generator("masks")
+        has_reported = "scores" in client.state
+        scores = client.state.get("scores", torch.zeros_like(reports["sum"]))
+        reported = scores.sigmoid() * has_reported
+        count = int(reports["count"]) - has_reported
+        others = (reports["sum"] - reported) / count if count else 0.5
+
+        def choose(step: Step) -> Tensor:
+            nonlocal scores
+            frozen, scores = {name: w.detach() for name, w in step.weights.items()}, scores.requires_grad_()
+            # With the running statistics as stand-ins, this pass leaves them alone.
+            logits = step.forward(
+                weights=frozen | self.masked(frozen, self.draw(scores, random), client)
+            ).logits
+            loss = step.task_loss(logits) - self.diversity * (scores.sigmoid() - others).square().sum()
+            scores = scores.detach() - self.mask_lr * step.gradient(loss, [scores])[0]
+            return self.draw(scores, random)
+
+        self.train_subnetwork(client, choose)
+        z = self.draw(scores, random)
+        client.state |= {"scores": scores, "own_neurons": scores >= 0}
+        client.send_sum(
+            "reports", {"sum": scores.sigmoid() - reported, "count": torch.tensor(1 - has_reported)}
+        )
+        client.send_each("mask", {"bits": torch.from_numpy(np.packbits(z.bool().cpu().numpy()))})
+        return z
+
+    def draw(self, scores: Tensor, random: torch.Generator) -> Tensor:
+        """Exactly 0 or 1 for each neuron, with θ's gradient."""
+        theta, uniform = scores.sigmoid(), torch.rand(len(scores), generator=random).to(scores)
+        if self.mask_threshold is None and self.sparsity is None:
+            kept = uniform < theta
+        else:
+            ranks = scores if self.sparsity is None else scores - (-uniform.log()).log()  # Gumbel noise
+            kept = (
+                torch.zeros_like(theta).bool()
+                if self.mask_threshold is None
+                else theta >= self.mask_threshold
+            )
+            for part, rank in zip(
+                kept.split(self._neurons.sizes), ranks.split(self._neurons.sizes), strict=True
+            ):
+                count = 1 if self.sparsity is None else max(1, round((1 - self.sparsity) * len(part)))
+                part[rank.argsort(descending=True, stable=True)[:count]] = True
+        return kept + (theta - theta.detach())
+
+    def update(self, server: Server) -> None:
+        super().update(server)
+        if server.round < self.warmup(server.rounds):
+            for name, change in server.received["reports"].items():
+                server.broadcast["reports"][name] += change
+        else:
+            server.broadcast.pop("reports", None)
+
+    def round_masks(self, server: Server) -> Tensor:
+        packed = np.stack([upload["bits"].numpy() for upload in server.collected["mask"].values()])
+        return torch.from_numpy(np.unpackbits(packed, axis=1, count=sum(self._neurons.sizes))).bool()

@@ -1,0 +1,159 @@
+"""What the two forms of FedPeWS share: Tastan et al., "Personalized Warmup via Subnetworks", CPAL 2025.
+
+During the warmup each client trains and uploads only a subnetwork: a mask z over the hidden neurons
+keeps a weight if it keeps the neurons at both its ends. The server takes each weight's mean over the
+clients that kept it, and leaves it alone if none did. After that, the `base` algorithm runs as usual.
+The result is one dense model. Clients have `base`'s weights, where the paper counts them equally.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, cast
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PrivateAttr
+from torch import Tensor
+
+from rayfl.algorithms.fedavg import FedAvg
+from rayfl.algorithms.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
+from rayfl.algorithms.fedprox import FedProx
+from rayfl.core.client import Client, Step
+from rayfl.core.errors import InputError
+from rayfl.core.methods import Algorithm, Setup
+from rayfl.core.model import Model
+from rayfl.core.options import Table, one_or_many
+from rayfl.core.server import Server
+from rayfl.core.tensors import Tensors
+from rayfl.models.neurons import Neurons, find_neurons
+
+BASES = Table(
+    "base for a warmup",
+    FedAvg,
+    {
+        "fedavg": FedAvg,
+        "fedprox": FedProx,
+        "fedavgm": FedAvgM,
+        "fedadagrad": FedAdagrad,
+        "fedadam": FedAdam,
+        "fedyogi": FedYogi,
+    },
+)
+
+
+class SubnetworkWarmup(Algorithm):
+    base: Annotated[FedAvg, BASES.validator("fedavg")] = Field("fedavg", validate_default=True)
+    warmup_rounds: NonNegativeInt | None = None
+    warmup_share: float | None = Field(None, ge=0, le=1)  # of the rounds; 0.4 if neither is given
+    dense: Annotated[tuple[str, ...], one_or_many] = ()  # layers to leave unmasked
+    mask_streams: bool = False  # whether a residual stream has a mask, shared by all that touch it
+    # Where z multiplies: `weights` as in the paper, so z² under ReLU; `activations` once, after any norm.
+    gate: Literal["auto", "weights", "activations"] = "auto"
+    _neurons: Neurons = PrivateAttr()
+
+    def prepare(self, model: Model) -> None:
+        self._neurons = find_neurons(model.module, model.shapes[""], self.dense, self.mask_streams)
+
+    def warmup(self, rounds: int) -> int:
+        if self.warmup_rounds is not None:
+            return self.warmup_rounds
+        return round(rounds * (0.4 if self.warmup_share is None else self.warmup_share))
+
+    def check(self, setup: Setup) -> None:
+        warmup = self.warmup(setup.rounds)
+        if self.warmup_share is not None and round(self.warmup_share * setup.rounds) != warmup:
+            raise InputError(
+                f"algorithm: warmup_rounds and warmup_share disagree for {setup.rounds} rounds; keep one"
+            )
+        if warmup > setup.rounds:
+            raise InputError(
+                f"algorithm.warmup_rounds is {warmup}, but the run has only {setup.rounds} rounds"
+            )
+        if self.base.private:
+            raise InputError(
+                f"algorithm.base: {self.base.name} keeps a part private, but {self.name} trains one model"
+            )
+        self.base.check(setup)
+
+    def start(self, server: Server) -> None:
+        self.base.start(server)
+
+    def weight(self, client: Client) -> float:
+        return self.base.weight(client)
+
+    def train(self, client: Client) -> None:
+        if client.round > self.warmup(client.rounds):
+            self.base.train(client)
+            return
+        z, shared = self.warm_up(client), client.shared
+        masks, weight = self._neurons.masks(z), self.weight(client)
+        client.send_mean(
+            "weights", shared, {name: weight * masks.get(name, z.new_ones(())) for name in shared}
+        )
+
+    @abstractmethod
+    def warm_up(self, client: Client) -> Tensor:
+        """Train through `train_subnetwork`, and give the z to upload with."""
+
+    def train_subnetwork(self, client: Client, choose: Callable[[Step], Tensor]) -> None:
+        """`base`'s training, with each step confined to the neurons that `choose` gives for it."""
+        updated: Tensors = {}
+
+        def loss(step: Step) -> Tensor:
+            z = choose(step)
+            updated.update({name: mask != 0 for name, mask in self._neurons.masks(z).items()})
+            return step.task_loss(step.forward(weights=self.masked(step.weights, z, client)).logits)
+
+        self.base.train(cast(Client, _WithFitOptions(client, loss=loss, mask=updated)))
+
+    def masked(self, weights: Tensors, z: Tensor, client: Client) -> Tensors:
+        rows = self._neurons.is_plain if self.gate == "auto" else self.gate == "weights"
+        masks = self._neurons.masks(z, rows)
+        return {name: weights[name] * masks[name] for name in client.layout.parameters() if name in masks}
+
+    def update(self, server: Server) -> None:
+        self.base.update(server)
+        if server.round <= self.warmup(server.rounds):
+            server.log |= self._describe(self.round_masks(server), server.parameters)
+
+    @abstractmethod
+    def round_masks(self, server: Server) -> Tensor:
+        """Each participant's z, as the rows of a boolean matrix."""
+
+    def _describe(self, kept: Tensor, parameters: Tensors) -> dict[str, float]:
+        live, covered = 0.0, {name: torch.tensor(False) for name in parameters}
+        for z in kept:
+            masks = self._neurons.masks(z)
+            for name, parameter in parameters.items():
+                mask = masks.get(name, torch.tensor(True))
+                live += float(mask.double().mean()) * parameter.numel()
+                covered[name] = covered[name] | mask
+        total = sum(parameter.numel() for parameter in parameters.values())
+        described = {
+            "neuron_density": float(kept.double().mean()),
+            "weight_density": live / len(kept) / total,
+            "coverage": sum(float(covered[n].double().mean()) * p.numel() for n, p in parameters.items())
+            / total,
+        }
+        if len(kept) > 1:
+            both = (kept.double() @ kept.double().T).numpy()
+            either = both.diagonal()[:, None] + both.diagonal() - both
+            described["mask_overlap"] = float(
+                (both / either.clip(min=1))[np.triu_indices(len(kept), 1)].mean()
+            )
+        return described
+
+
+class _WithFitOptions:
+    """A client whose every `fit` gets further arguments."""
+
+    def __init__(self, client: Client, **options: Any) -> None:
+        self._client, self._options = client, options
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def fit(self, *groups: str, **options: Any) -> None:
+        if clashing := [key for key in self._options if options.get(key) is not None]:
+            raise InputError(f"algorithm.base trains with its own {clashing[0]}, which a warmup cannot wrap")
+        self._client.fit(*groups, **options | self._options)

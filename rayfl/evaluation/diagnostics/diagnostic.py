@@ -1,0 +1,77 @@
+"""The contract of a diagnostic, and the client that it looks at."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from rayfl.core.client import Output
+from rayfl.core.options import Component
+from rayfl.core.tensors import State, Tensors
+from rayfl.data.dataset import Array
+from rayfl.data.federation import Federation
+from rayfl.engine.batching import Batch
+from rayfl.engine.passes import outputs_of
+from rayfl.evaluation.metrics import Scores
+from rayfl.evaluation.scoring import score_on_panel
+from rayfl.evaluation.sheet import Sheet
+from rayfl.models.network import Network
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One client and its model. The network has `weights` loaded, and must be left so."""
+
+    network: Network
+    federation: Federation
+    device: torch.device
+    seed: int
+    panel: Array
+    index: int
+    state: State
+    weights: Tensors
+    start: Tensors  # before personalization
+    epoch_weights: list[Tensors]  # after each of its epochs, if a diagnostic asks for them
+
+    @property
+    def splits(self) -> list[str]:
+        """The held-out splits that the client has data in."""
+        return [split for split in self.federation.held_out if len(self.rows(split))]
+
+    def rows(self, split: str) -> Array:
+        return self.federation.splits[split].of(self.index)
+
+    def samples(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.federation.samples(batch.rows, device=self.device)
+
+    def outputs(self, split: str, weights: Tensors | None = None) -> tuple[Output, Tensor]:
+        self.network.load(weights or {})
+        (logits, features), y = outputs_of(self.network, self.samples, self.rows(split))
+        self.network.load(self.weights if weights else {})
+        return Output(logits, features.flatten(1)), y
+
+    def scores(self, weights: Tensors | None = None) -> Sheet:
+        self.network.load(weights or {})
+        row = score_on_panel(self.network, self.federation, self.index, self.panel, self.device)
+        self.network.load(self.weights if weights else {})
+        return row
+
+
+class Diagnostic(Component):
+    def check(self, network: Network) -> None:
+        """Raise `InputError` for a model that the diagnostic cannot measure."""
+
+    def measure(self, subject: Subject) -> Sheet:
+        """One client's entries. A number under `SPLIT/NAME` becomes a metric: its mean over the clients."""
+        return {}
+
+    def table(self, columns: Sheet, scores: dict[str, Scores], federation: Federation) -> pa.Table | None:
+        """Rows for diagnostics/NAME.parquet, from what `measure` gave for all the clients."""
+        return None
+
+
+class Metrics(Diagnostic):
+    """A diagnostic that gives only metrics."""
+
+    curve: bool = False  # whether to take them at every evaluation during the rounds, too

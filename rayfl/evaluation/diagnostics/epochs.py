@@ -1,0 +1,31 @@
+"""Local and global scores after every epoch of personalization, which show where it begins to overfit."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from rayfl.data.federation import Federation
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
+from rayfl.evaluation.metrics import Scores
+from rayfl.evaluation.sheet import Sheet, sheet_of
+
+
+class Epochs(Diagnostic):
+    """Every metric, epoch by epoch. A method that fits several times counts the epochs of all its fits."""
+
+    def measure(self, subject: Subject) -> Sheet:
+        if not subject.epoch_weights:
+            return {}
+        return sheet_of([subject.scores(weights) for weights in (subject.start, *subject.epoch_weights)])
+
+    def table(self, columns: Sheet, scores: dict[str, Scores], federation: Federation) -> pa.Table | None:
+        rows = []
+        for split, final in scores.items() if columns else ():
+            for epoch in range(columns[f"{split}/own"].shape[1]):
+                then = {part: columns[f"{split}/{part}"][:, epoch] for part in ("own", "loss", "cross")}
+                # A client with nothing to train on has its final model all along.
+                filled = {part: np.where(np.isnan(v), getattr(final, part), v) for part, v in then.items()}
+                at = replace(final, own=filled["own"], loss=filled["loss"], cross=filled["cross"], further={})
+                rows.append({"split": split, "epoch": epoch, **at.metrics()})
+        return pa.Table.from_pylist(rows) if rows else None

@@ -1,0 +1,79 @@
+"""FedPFT's measures of how well a client's features fit its head. Both are fitted on its training data.
+
+probe:     the accuracy of a new linear classifier, which starts at zero: the features' quality
+match:     the accuracy with a linear map, which starts as the identity, between features and head
+mismatch:  match less the model's own accuracy, which the paper calls origin and rayfl `local`
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional
+
+from rayfl.core.errors import InputError
+from rayfl.core.randomness import generator
+from rayfl.core.training import Training
+from rayfl.engine.batching import epoch
+from rayfl.engine.optimizer import Optimizer, gradients_of
+from rayfl.evaluation.diagnostics.diagnostic import Metrics, Subject
+from rayfl.evaluation.sheet import Sheet
+from rayfl.models.network import Network
+
+
+class Mismatch(Metrics):
+    """Probe and match accuracy, and how much the match gains."""
+
+    epochs: NonNegativeInt = 50
+    lr: PositiveFloat = 0.01
+    batch_size: PositiveInt = 100
+
+    def check(self, network: Network) -> None:
+        if len(shape := network.survey.shapes[network.head]) != 1:
+            raise InputError(
+                f"the diagnostic mismatch needs a head that takes a vector, not the shape {shape}"
+            )
+
+    def measure(self, subject: Subject) -> Sheet:
+        if not len(subject.rows("train")):
+            return {}
+        network = subject.network
+        network.set_trained(())
+        (logits, features), y = subject.outputs("train")
+        width, head = features.shape[1], network.module.get_submodule(network.head)
+        classifiers = {
+            "probe": self._fit(subject, features, y, features.new_zeros(logits.shape[1], width), lambda z: z),
+            "match": self._fit(subject, features, y, torch.eye(width).to(features), head),
+        }
+        row = {}
+        for split in subject.splits:
+            (logits, features), y = subject.outputs(split)
+            for name, classify in classifiers.items():
+                row[f"{split}/{name}"] = network.task.scores(classify(features), y).cpu().numpy().mean()
+            row[f"{split}/mismatch"] = (
+                row[f"{split}/match"] - network.task.scores(logits, y).cpu().numpy().mean()
+            )
+        return row
+
+    @torch.enable_grad()
+    def _fit(
+        self, subject: Subject, features: Tensor, y: Tensor, weight: Tensor, then: Callable[[Tensor], Tensor]
+    ) -> Callable[[Tensor], Tensor]:
+        """A linear map, trained so that `then` of its output gives the labels."""
+        linear = {
+            "weight": weight.requires_grad_(),
+            "bias": weight.new_zeros(len(weight), requires_grad=True),
+        }
+
+        def classify(rows: Tensor) -> Tensor:
+            return then(functional.linear(rows, **linear))
+
+        optimizer = Optimizer(Training(lr=self.lr, momentum=0.9), None, {})
+        random = generator(subject.seed, "mismatch", subject.index)
+        for _ in range(self.epochs):
+            for rows, _ in epoch(np.arange(len(y)), self.batch_size, 0, random):
+                loss = subject.network.task.losses(classify(features[rows]), y[rows]).mean()
+                optimizer.step(linear, gradients_of(loss, linear))
+        return torch.no_grad()(classify)

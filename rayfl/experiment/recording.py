@@ -1,0 +1,57 @@
+"""Writes each method's scores to the run folder, as they come."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from rayfl.evaluation.metrics import Scores
+from rayfl.experiment.folder import RunFolder, write_table
+from rayfl.experiment.summary import Results
+from rayfl.experiment.tables import clients_table, labels_table, matrix_table
+from rayfl.simulation.checkpoints import Log
+from rayfl.simulation.job import Job
+from rayfl.simulation.scoring import Scoring
+from rayfl.simulation.state import RunState
+
+
+class Recorder:
+    def __init__(self, job: Job, state: RunState, folder: RunFolder) -> None:
+        self._job, self._state, self._folder = job, state, folder
+        self._scores: dict[str, dict[str, Scores]] = {}
+        self._tables: dict[str, list[pa.Table]] = {}
+        write_table(folder.labels, labels_table(job.federation))
+
+    def record(self, label: str, scoring: Scoring) -> Results:
+        """The method's results; with new clients, theirs are under `LABEL.new`."""
+        job, folder = self._job, self._folder
+        self._scores[label] = scores = scoring.scores()
+        write_table(folder.clients, clients_table(self._scores, job, self._state))
+        if (matrix := matrix_table(self._scores, job.federation)) is not None:
+            write_table(folder.matrix, matrix)
+        for name, table in scoring.tables().items():
+            self._tables.setdefault(name, []).append(
+                table.add_column(0, "method", pa.repeat(label, len(table)))
+            )
+            write_table(
+                folder.diagnostics / f"{name}.parquet",
+                pa.concat_tables(self._tables[name], promote_options="default"),
+            )
+        results = {label: {split: values.metrics() for split, values in scores.items()}}
+        if job.is_new.any():
+            results[f"{label}.new"] = {
+                split: replace(v, counted=job.is_new).metrics() for split, v in scores.items()
+            }
+        return results
+
+
+def training_measures(log: Log, target: float | None) -> dict[str, float]:
+    """What the rounds add up to."""
+    measures = {name: float(sum(row[name] for row in log)) for name in ("seconds", "bytes_up", "bytes_down")}
+    for name in ("gradient_divergence", "relative_gradient_divergence"):
+        if values := [row[name] for row in log if name in row]:
+            measures |= {name: float(np.mean(values)), f"{name}_min": min(values), f"{name}_max": max(values)}
+    for split in ("val", "test") if target is not None else ():
+        if reached := [row["round"] for row in log if row.get(f"{split}/pooled", -1) >= target]:
+            measures[f"rounds_to_{split}_target"] = float(reached[0])
+    return measures

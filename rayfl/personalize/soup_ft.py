@@ -1,0 +1,27 @@
+"""Soup fine-tuning, after Wortsman et al., "Model soups", ICML 2022: the mean of several fine-tuned models.
+
+All start from the federated model, and differ in the order of their batches, which is rayfl's choice.
+Each trains for `epochs`, so a soup costs `models` times as much as FT.
+"""
+
+from pydantic import PositiveInt
+
+from rayfl.core.client import Client
+from rayfl.core.tensors import mean_of
+from rayfl.personalize.ft import FineTune
+
+
+class SoupFineTune(FineTune):
+    """Averages several fine-tunings."""
+
+    models: PositiveInt = 3
+
+    def personalize(self, client: Client) -> None:
+        start, tuned = client.weights, []
+        for number in range(self.models):
+            client.load(start)
+            client.fit(
+                stream=f"soup {number}" if number else "train", update_statistics=self.update_statistics
+            )
+            tuned.append(client.weights)
+        client.load(mean_of(tuned))
