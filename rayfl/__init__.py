@@ -13,11 +13,17 @@ if TYPE_CHECKING:
     from rayfl.core.methods import Algorithm as Algorithm
     from rayfl.core.methods import Personalizer as Personalizer
     from rayfl.core.methods import Setup as Setup
+    from rayfl.core.model import Model as Model
     from rayfl.core.server import Server as Server
     from rayfl.experiment.result import Result as Result
     from rayfl.experiment.result import load as load
     from rayfl.experiment.schema import Experiment as Experiment
+    from rayfl.experiment.sweep_folder import SweepResult as SweepResult
+    from rayfl.experiment.sweep_folder import load_sweep as load_sweep
     from rayfl.runner.run import run as run
+    from rayfl.tune.commands import study as study
+    from rayfl.tune.commands import sweep as sweep
+    from rayfl.tune.trainables import trainable as trainable
 
 # Names are imported on first use, so that `rayfl --help` does not wait for torch.
 _HOMES = {
@@ -27,14 +33,20 @@ _HOMES = {
     "Experiment": "experiment.schema",
     "FedAvg": "algorithms.fedavg",
     "InputError": "core.errors",
+    "Model": "core.model",
     "Personalizer": "core.methods",
     "Result": "experiment.result",
     "RunError": "core.errors",
     "Server": "core.server",
     "Setup": "core.methods",
     "Step": "core.client",
+    "SweepResult": "experiment.sweep_folder",
     "load": "experiment.result",
+    "load_sweep": "experiment.sweep_folder",
     "run": "runner.run",
+    "study": "tune.commands",
+    "sweep": "tune.commands",
+    "trainable": "tune.trainables",
 }
 __all__ = list(_HOMES)
 

@@ -22,6 +22,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the file, such as train.lr=0.1."),
 ]
+SweepFile = Annotated[Path, typer.Argument(metavar="SWEEP.yaml", help="The sweep file.")]
 Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="The folder to write, or to resume. Default: a new one under runs/."),
@@ -80,6 +81,36 @@ def run(
         from rayfl.runner.run import run as run_experiment
 
         run_experiment(experiment, out, overrides=parse_overrides(overrides or []))
+
+
+@app.command()
+def tune(sweep: SweepFile, overrides: Overrides = None, out: Out = None) -> None:
+    """Search each method's settings on validation data, with Ray Tune.
+
+    \b
+    Example:
+      rayfl tune tuning/learning_rate.yaml trials=20 rounds=200 --out runs/lr
+    """
+    with exit_status():
+        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.tune import commands
+
+        commands.sweep(sweep, out, overrides=parse_overrides(overrides or []))
+
+
+@app.command()
+def study(sweep: SweepFile, overrides: Overrides = None, out: Out = None) -> None:
+    """Search, run each method's winner on fresh seeds, and write the table.
+
+    \b
+    Example:
+      rayfl study tuning/pft_methods.yaml 'seeds=[1,2,3,4,5]' --out runs/pft
+    """
+    with exit_status():
+        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.tune import commands
+
+        commands.study(sweep, out, overrides=parse_overrides(overrides or []))
 
 
 def main() -> None:

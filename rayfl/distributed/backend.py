@@ -24,6 +24,12 @@ _RemoteDriver = ray.remote(DriverActor)
 _STOP_SECONDS = 10
 
 
+def ship_user_code() -> None:
+    """From now on, send the user's own classes to other processes whole, rather than by name."""
+    for module in modules_to_ship():
+        ray.cloudpickle.register_pickle_by_value(module)
+
+
 class RayBackend:
     """A driver actor and its client actors. They can serve any number of runs, one at a time."""
 
@@ -40,8 +46,7 @@ class RayBackend:
         return f"Ray: a driver actor and {self.plan}"
 
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
-        for module in modules_to_ship():
-            ray.cloudpickle.register_pickle_by_value(module)
+        ship_user_code()
         try:
             run = [ray.put(prepared)]
         except TypeError as error:

@@ -9,22 +9,12 @@ import numpy as np
 
 from rayfl.data.dataset import Array
 
+OWN_METRICS = ("local", "c_std", "worst_tenth", "pooled", "loss")
+# These need scores on other clients, which are taken only at the end.
+CROSS_METRICS = ("global", "worst", "overall", "cross_std", "average", "three_way")
+METRICS = OWN_METRICS + CROSS_METRICS
 # The metrics that are shares, and so are shown as percentages.
-SHARES = frozenset(
-    {
-        "local",
-        "global",
-        "average",
-        "worst",
-        "c_std",
-        "overall",
-        "pooled",
-        "cross_std",
-        "three_way",
-        "worst_tenth",
-    }
-    | {"probe", "match", "mismatch", "own_activation", "own_neurons"}
-)
+SHARES = {*METRICS, "probe", "match", "mismatch", "own_activation", "own_neurons"} - {"loss"}
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
-from rayfl.core.errors import InputError, reading
+from rayfl.core.errors import DivergenceError, InputError, reading
 from rayfl.experiment.summary import Summary
 from rayfl.experiment.yaml_files import dump_yaml, read_mapping
 from rayfl.simulation.checkpoints import Checkpoints
@@ -19,31 +20,30 @@ from rayfl.simulation.storage import FORMAT, PARTIAL_SUFFIX, atomically, write_t
 _LOCK = ".lock"
 
 
-class RunFolder:
+S = TypeVar("S", bound=BaseModel)
+
+
+class Folder(Generic[S]):
+    """What the folders of runs and sweeps have in common."""
+
+    kind: str
+    summary_type: type[S]
+    config: Path
+
     def __init__(self, path: Path) -> None:
-        self.path = path = path.absolute()
-        self.config = path / "config.yaml"
-        self.summary = path / "summary.json"
-        self.rounds = path / "rounds.parquet"
-        self.clients = path / "clients.parquet"
-        self.matrix = path / "matrix.parquet"
-        self.labels = path / "labels.parquet"
-        self.diagnostics = path / "diagnostics"
-        self.model = path / "model.safetensors"
-        self.scores = path / "scores"
-        self.tensorboard = path / "tensorboard"
-        self.report = path / "report.html"
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.path = path.absolute()
+        self.summary = self.path / "summary.json"
+        self.report = self.path / "report.html"
 
     def is_unused(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
         return {entry.name for entry in self.path.iterdir()} <= {_LOCK, self.summary.name + PARTIAL_SUFFIX}
 
-    def read_summary(self) -> Summary:
+    def read_summary(self) -> S:
         if not self.summary.is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no {self.summary.name}")
-        with reading(self.summary, "the summary of a rayfl run"):
+            raise InputError(f"{self.path} is not a {self.kind} folder: it has no {self.summary.name}")
+        with reading(self.summary, f"the summary of a rayfl {self.kind}"):
             content = json.loads(self.summary.read_bytes())
             if not isinstance(content, dict) or "rayfl" not in content.get("versions", ()):
                 raise ValueError("something else wrote it")
@@ -52,9 +52,11 @@ class RunFolder:
                     f"{self.path} has format {content['format']}, from rayfl {content['versions']['rayfl']}. "
                     f"This version reads formats up to {FORMAT}: upgrade rayfl."
                 )
-            return Summary.model_validate(content)
+            if (kind := "sweep" if "kind" in content else "run") != self.kind:
+                raise InputError(f"{self.path} holds a {kind}, not a {self.kind}")
+            return self.summary_type.model_validate(content)
 
-    def write_summary(self, summary: Summary) -> None:
+    def write_summary(self, summary: S) -> None:
         write_text(self.summary, summary.model_dump_json(indent=2) + "\n")
 
     def read_config(self) -> dict[str, Any]:
@@ -64,12 +66,12 @@ class RunFolder:
         write_text(self.config, dump_yaml(settings))
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = False) -> Iterator[None]:
         """Keep other processes from writing here. The lock goes when its process does."""
         lock = FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
+            lock.acquire(blocking=wait)
         except Timeout as error:
             raise InputError(
                 f"another process is writing to {self.path}. Wait, or choose another --out."
@@ -80,6 +82,32 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+class RunFolder(Folder[Summary]):
+    kind, summary_type = "run", Summary
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.config = self.path / "config.yaml"
+        self.rounds = self.path / "rounds.parquet"
+        self.clients = self.path / "clients.parquet"
+        self.matrix = self.path / "matrix.parquet"
+        self.labels = self.path / "labels.parquet"
+        self.diagnostics = self.path / "diagnostics"
+        self.model = self.path / "model.safetensors"
+        self.scores = self.path / "scores"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    def record_failure(self, error: BaseException) -> None:
+        with suppress(OSError):  # a full disk must not hide the first error
+            summary = self.read_summary()
+            summary.status = "interrupted"
+            if isinstance(error, Exception):
+                summary.status = "diverged" if isinstance(error, DivergenceError) else "failed"
+                summary.error = str(error)
+            self.write_summary(summary)
 
 
 def write_table(path: Path, table: pa.Table) -> None:

@@ -23,19 +23,21 @@ _SOURCE_KEY = re.compile(r"data\.source(\.members(\.source)?)*(?P<option>\.name|
 
 
 def read_experiment(given: ExperimentLike, overrides: Mapping[str, Any] | None = None) -> Experiment:
-    origin = ""
-    if isinstance(given, Experiment):
-        if not overrides:
-            return given
-        settings = given.to_dict()
-    elif isinstance(given, Mapping):
-        settings = dict(given)
-    else:
-        path = Path(given)
-        origin, settings = f"{path}: ", anchor_paths(read_mapping(path), path.absolute().parent)
-    settings = anchor_paths(apply_overrides(settings, overrides or {}), Path.cwd())
+    if isinstance(given, Experiment) and not overrides:
+        return given
+    origin = "" if isinstance(given, Experiment | Mapping) else f"{given}: "
+    settings = anchor_paths(apply_overrides(read_settings(given, Path.cwd()), overrides or {}), Path.cwd())
     with explained(origin):
         return Experiment.model_validate(settings)
+
+
+def read_settings(given: ExperimentLike, base: Path) -> dict[str, Any]:
+    """The experiment as plain data, unchecked. A dict's paths are relative to `base`, and a file's to it."""
+    if isinstance(given, Experiment):
+        return given.to_dict()
+    if isinstance(given, Mapping):
+        return anchor_paths(given, base)
+    return anchor_paths(read_mapping(Path(given)), Path(given).absolute().parent)
 
 
 def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:

@@ -14,6 +14,14 @@ from rayfl.simulation.job import Job
 from rayfl.simulation.scoring import Scoring
 from rayfl.simulation.state import RunState
 
+_TOTALS = ("seconds", "bytes_up", "bytes_down")
+_DIVERGENCES = ("gradient_divergence", "relative_gradient_divergence")
+TRAINING_MEASURES = (
+    *_TOTALS,
+    *(name + summary for name in _DIVERGENCES for summary in ("", "_min", "_max")),
+    *("rounds_to_val_target", "rounds_to_test_target"),
+)
+
 
 class Recorder:
     def __init__(self, job: Job, state: RunState, folder: RunFolder) -> None:
@@ -47,8 +55,8 @@ class Recorder:
 
 def training_measures(log: Log, target: float | None) -> dict[str, float]:
     """What the rounds add up to."""
-    measures = {name: float(sum(row[name] for row in log)) for name in ("seconds", "bytes_up", "bytes_down")}
-    for name in ("gradient_divergence", "relative_gradient_divergence"):
+    measures = {name: float(sum(row[name] for row in log)) for name in _TOTALS}
+    for name in _DIVERGENCES:
         if values := [row[name] for row in log if name in row]:
             measures |= {name: float(np.mean(values)), f"{name}_min": min(values), f"{name}_max": max(values)}
     for split in ("val", "test") if target is not None else ():

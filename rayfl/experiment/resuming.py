@@ -6,6 +6,7 @@ from typing import Any
 from rayfl.core.errors import InputError
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
+from rayfl.experiment.schema import Experiment
 from rayfl.experiment.summary import Summary, versions
 
 # These leave the federated stage as it is.
@@ -22,7 +23,18 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
     if not has_progress and not folder.config.exists():
         return None  # it died while creating the folder
 
-    experiment, stored = prepared.experiment, folder.read_config()
+    changes = settings_changes(folder.read_config(), prepared.experiment)
+    if has_progress and not changes:
+        changed = [name for name, digest in prepared.inputs.items() if summary.inputs.get(name) != digest]
+        changes = [f"{name}: its contents have changed" for name in changed]
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(f"{folder.path} holds a different experiment:{listed}\nChoose another --out.")
+    return summary
+
+
+def settings_changes(stored: dict[str, Any], experiment: Experiment) -> list[str]:
+    """The differences that a resumed run cannot take."""
     asked = experiment.to_dict()
     changes = [
         line
@@ -37,13 +49,7 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (train.schedule depends on it)")
         elif experiment.algorithm.warmup(rounds) != experiment.algorithm.warmup(experiment.rounds):
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (the warmup depends on it)")
-    if has_progress and not changes:
-        changed = [name for name, digest in prepared.inputs.items() if summary.inputs.get(name) != digest]
-        changes = [f"{name}: its contents have changed" for name in changed]
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise InputError(f"{folder.path} holds a different experiment:{listed}\nChoose another --out.")
-    return summary
+    return changes
 
 
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:

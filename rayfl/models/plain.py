@@ -29,10 +29,15 @@ class Mlp(Architecture):
     hidden: tuple[PositiveInt, ...] = (200, 200)
     norm: Literal["batch", "layer"] | None = None
     dropout: float = Field(0.0, ge=0, lt=1)
+    init: Literal["pytorch", "he"] = "pytorch"
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         widths = [math.prod(shape), *self.hidden]
-        return classifier(_dense(widths, self.dropout, self.norm), widths[-1], classes)
+        module = classifier(_dense(widths, self.dropout, self.norm), widths[-1], classes)
+        for layer in module.modules():
+            if self.init == "he" and isinstance(layer, nn.Linear):
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        return module
 
 
 class LeNet(Architecture):

@@ -11,7 +11,7 @@ from rayfl.experiment.events import Event, Notice, Progress
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.result import Result
-from rayfl.report.table import main_split, result_table
+from rayfl.report.table import ResultTable, main_split, result_table
 
 
 class Display:
@@ -37,9 +37,8 @@ class Display:
         )
         self.line("Engine", f"{engine.name}{cohorts} ({prepared.engine_reason})")
 
-    def follow(self, events: Iterable[Event]) -> None:
-        """Show a bar for each stage until the events end."""
-        bars = progress.Progress(
+    def bars(self) -> progress.Progress:
+        return progress.Progress(
             progress.TextColumn("{task.description:<9}", style="bold", markup=False),
             progress.BarColumn(bar_width=24),
             progress.MofNCompleteColumn(),
@@ -49,8 +48,11 @@ class Display:
             refresh_per_second=4,
             disable=self._console.quiet,
         )
+
+    def follow(self, events: Iterable[Event]) -> None:
+        """Show a bar for each stage until the events end."""
         stages: dict[str, progress.TaskID] = {}
-        with bars:
+        with self.bars() as bars:
             for event in events:
                 if isinstance(event, Notice):
                     self.notice(event.text)
@@ -62,14 +64,16 @@ class Display:
                     )
                 bars.update(stages[event.stage], completed=event.done, detail=event.detail)
 
-    def conclude(self, result: Result) -> None:
-        content = result_table(result.results, main_split(result.results))
+    def table(self, content: ResultTable) -> None:
         table = Table(title=content.title, box=box.SIMPLE_HEAD, title_style="bold")
         for position, heading in enumerate(content.headings):
-            table.add_column(heading, justify="right" if position else "left")
+            table.add_column(Text(heading), justify="right" if position else "left", overflow="fold")
         for row in content.rows:
             table.add_row(*map(Text, row))
         self._console.print()
         self._console.print(table)
+
+    def conclude(self, result: Result) -> None:
+        self.table(result_table(result.results, main_split(result.results)))
         self.line("Report", RunFolder(result.path).report)
         self.line("Bits", f"fingerprint {result.fingerprint}")

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rayfl.core.errors import DivergenceError, InputError, failures_as_run_errors
+from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared, prepare
 from rayfl.experiment.reading import ExperimentLike, read_experiment
@@ -95,18 +95,10 @@ def execute(
 
 
 def _record_failure(folder: RunFolder, error: BaseException) -> None:
+    folder.record_failure(error)
     with suppress(OSError):  # a full disk must not hide the first error
-        summary = folder.read_summary()
-        if not isinstance(error, Exception):
-            summary.status = "interrupted"
-            folder.write_summary(summary)
-            error.add_note(
-                f"{summary.rounds} rounds are saved. To resume, add --out {shlex.quote(str(folder.path))}"
-            )
-            return
-        summary.status, summary.error = (
-            "diverged" if isinstance(error, DivergenceError) else "failed",
-            str(error),
-        )
-        folder.write_summary(summary)
-        write_report(load(folder.path))
+        if isinstance(error, Exception):
+            write_report(load(folder.path))
+        else:
+            saved, out = folder.read_summary().rounds, shlex.quote(str(folder.path))
+            error.add_note(f"{saved} rounds are saved. To resume, add --out {out}")

@@ -22,6 +22,8 @@ _FOUND: WeakKeyDictionary[Network, Neurons] = WeakKeyDictionary()
 class Activations(Metrics):
     """The share of each hidden layer's summed activation that falls on the client's own neurons."""
 
+    metrics = ("own_activation", "own_neurons")
+
     def check(self, network: Network) -> None:
         _neurons(network)
 

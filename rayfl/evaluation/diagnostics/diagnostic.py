@@ -1,6 +1,7 @@
 """The contract of a diagnostic, and the client that it looks at."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pyarrow as pa
 import torch
@@ -59,6 +60,8 @@ class Subject:
 
 
 class Diagnostic(Component):
+    metrics: ClassVar[tuple[str, ...]] = ()  # that it adds to the results
+
     def check(self, network: Network) -> None:
         """Raise `InputError` for a model that the diagnostic cannot measure."""
 

@@ -13,6 +13,8 @@ from rayfl.models.network import Network
 class Distortion(Diagnostic):
     """How far personalization moves the features: mean ‖φ_G(x) − φᵢ(x)‖, also over mean ‖φ_G(x)‖."""
 
+    metrics = ("distortion", "relative_distortion")
+
     def measure(self, subject: Subject) -> Sheet:
         row = {}
         for split in subject.splits:
@@ -25,6 +27,8 @@ class Distortion(Diagnostic):
 
 class Cosine(Metrics):
     """The mean cosine between a sample's features and its class's row of the head's weight."""
+
+    metrics = ("cosine",)
 
     def check(self, network: Network) -> None:
         if not isinstance(head := network.module.get_submodule(network.head), nn.Linear):

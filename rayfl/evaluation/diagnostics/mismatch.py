@@ -26,6 +26,7 @@ from rayfl.models.network import Network
 class Mismatch(Metrics):
     """Probe and match accuracy, and how much the match gains."""
 
+    metrics = ("probe", "match", "mismatch")
     epochs: NonNegativeInt = 50
     lr: PositiveFloat = 0.01
     batch_size: PositiveInt = 100

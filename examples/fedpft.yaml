@@ -1,0 +1,14 @@
+# FedPFT with half the clients in each round, and four more that join only afterwards. Needs no download.
+# `adapt` trains the prompts alone: it refreshes stale ones, and gives the new clients theirs.
+data:
+  source: digits
+  partition: {name: dirichlet_mix, clients: 20, alpha: 0.5}
+  shift: domains
+model: {name: cnn, channels: [16, 32], hidden: [64], norm: batch}
+algorithm: {name: fedpft, prompts: 10, align_epochs: 4}
+rounds: 60
+participation: 0.5
+new_clients: 4
+train: {epochs: 1, batch_size: 16, lr: 0.02, momentum: 0.9}
+eval: {every: 5, diagnostics: [mismatch, cosine, gradient_divergence, tsne]}
+personalize: adapt

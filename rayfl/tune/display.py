@@ -1,0 +1,48 @@
+"""What a sweep shows in the terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rayfl.experiment.sweep_folder import SweepFolder, SweepResult
+from rayfl.report.study_table import shown, study_table, winners_table
+from rayfl.runner.display import Display
+from rayfl.tune.agenda import Agenda
+from rayfl.tune.planning import Trial
+
+
+class SweepDisplay(Display):
+    @contextmanager
+    def following(self, agenda: Agenda, place: str, folder: SweepFolder) -> Iterator[None]:
+        sweep = agenda.sweep
+        self.line("Methods", ", ".join(sweep.methods))
+        if any(agenda.trials.values()):
+            self.line(
+                "Search",
+                f"{sweep.search}, for the {'highest' if sweep.mode == 'max' else 'lowest'} {sweep.metric}",
+            )
+        self.line("Runs on", place)
+        self.line("Folder", folder.path)
+        with self.bars() as self._bars:
+            self._bar = self._bars.add_task("trials", total=None, detail="")
+            yield
+
+    def update(self, agenda: Agenda, trial: Trial | None) -> None:
+        self._bars.update(self._bar, completed=agenda.settled, total=agenda.expected)
+        if trial:
+            values = (
+                [f"seed {trial.seed}"]
+                if trial.seed is not None
+                else [f"{k}={v}" for k, v in trial.point.items()]
+            )
+            score, metric = agenda.score(trial), agenda.sweep.metric
+            outcome = trial.status if score is None else f"{metric} {shown(metric, score)}"
+            self._console.print(f"{trial.label}  {' '.join(values)}  {outcome}", style="dim", soft_wrap=True)
+
+    def conclude_sweep(self, result: SweepResult) -> None:
+        if result.best:
+            self.table(winners_table(result))
+        if result.summary["kind"] == "study":
+            self.table(study_table(result))
+        for notice in result.summary["notices"]:
+            self.notice(notice)
+        self.line("Report", SweepFolder(result.path).report)

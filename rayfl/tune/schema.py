@@ -1,0 +1,111 @@
+"""The sweep: which methods to compare, what to search for each, and how."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from rayfl.core.errors import InputError, suggest
+from rayfl.core.options import Options, one_or_many
+from rayfl.core.tensors import is_within
+from rayfl.experiment.sweep_folder import file_name
+from rayfl.tune.searches import grid_size
+from rayfl.tune.space import Space
+
+# Keys that a method may neither set nor search, and why.
+_FIXED_KEYS = {
+    "runtime": "it changes no result",
+    "eval": "it changes no model",
+    "seed": "all methods are tuned on the experiment's seed, and a study's seeds are `seeds`",
+    "data.seed": "every trial must see one split, or it would be tuned on another's test rows",
+    "data.split": "every trial must see one split, or it would be tuned on another's test rows",
+}
+
+
+def _refuse_fixed_keys(settings: Mapping[str, Any]) -> None:
+    for key in settings:
+        for fixed, reason in _FIXED_KEYS.items():
+            if is_within(key, fixed) or key == "data":
+                reason = "name its keys one by one, as in data.partition" if key == "data" else reason
+                raise InputError(f"{key} cannot differ between trials: {reason}")
+
+
+class Method(Options):
+    set: dict[str, Any] = {}
+    space: Space = {}
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        _refuse_fixed_keys(self.set | self.space)
+        if both := self.set.keys() & self.space.keys():
+            raise InputError(f"{min(both)} is both set and searched; keep one")
+        return self
+
+
+class Sweep(Options):
+    """The contents of a sweep file. docs/tuning.md describes each key."""
+
+    format: Literal[1] = 1
+    experiment: dict[str, Any] = {}  # as written, so that a method's settings can replace any part
+    metric: str = "val/local"
+    mode: Literal["max", "min"] = "max"
+    search: Literal["random", "optuna"] = "random"
+    scheduler: Literal["asha"] | None = None
+    space: Space = {}
+    methods: dict[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)], Method] = Field(
+        min_length=1
+    )
+    trials: PositiveInt | None = None
+    seeds: Annotated[tuple[NonNegativeInt, ...], one_or_many] = Field((1, 2, 3), min_length=1)
+    baseline: str | None = Field(None, coerce_numbers_to_str=True)  # default: the first method
+    columns: Annotated[tuple[str, ...], one_or_many] = ()
+    concurrency: PositiveInt | None = None
+
+    @field_validator("metric")
+    @classmethod
+    def _is_a_validation_metric(cls, metric: str) -> str:
+        if not metric.startswith("val/"):
+            raise InputError(
+                f"trials are chosen on validation data, not {metric}. Use val/{metric.rpartition('/')[2]}"
+            )
+        return metric
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        _refuse_fixed_keys(self.space)
+        if len(set(self.seeds)) < len(self.seeds):
+            raise InputError("seeds lists one of them twice")
+        if self.baseline is not None and self.baseline not in self.methods:
+            raise InputError(
+                f"baseline: there is no method {self.baseline!r}. {suggest(self.baseline, self.methods)}"
+            )
+        names = [file_name(label).casefold() for label in self.methods]
+        for label, name in zip(self.methods, names, strict=True):
+            if names.count(name) > 1:
+                raise InputError(f"methods: {label!r} and another label would share a file name; rename one")
+            if self.trials is None and (
+                drawn := [k for k, values in self.space_of(label).items() if not values.grid]
+            ):
+                raise InputError(f"trials: say how many, since {drawn[0]} is drawn at random")
+        return self
+
+    def space_of(self, label: str) -> Space:
+        """What a method searches. Setting a key takes it out of the common space."""
+        method = self.methods[label]
+        return {key: values for key, values in self.space.items() if key not in method.set} | method.space
+
+    def trials_of(self, label: str) -> int:
+        return self.trials or grid_size(self.space_of(label))
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(space: Space) -> dict[str, Any]:
+            return {key: values.to_dict() for key, values in space.items()}
+
+        content = super().to_dict() | {"space": plain(self.space)}
+        for label, method in self.methods.items():
+            content["methods"][label]["space"] = plain(method.space)
+        return content
+
+
+SweepLike = Mapping[str, Any] | str | os.PathLike[str]

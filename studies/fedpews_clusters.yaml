@@ -1,0 +1,17 @@
+# FedPeWS against FedAvg on the paper's clusters, with one class to each of four clients.
+experiment:
+  data:
+    source: {name: fedpews_clusters, samples: 3200}
+    partition: {name: classes, assign: [[0], [1], [2], [3]]}
+  model: {name: mlp, hidden: [32, 64, 128, 32]}
+  rounds: 500
+  train: {batch_size: 32, lr: 0.01}
+  eval: {every: 5, target: 0.75, diagnostics: activations}
+  engine: {cohort_size: 4}
+methods:
+  FedAvg: {}
+  FedPeWS:
+    set: {algorithm: {name: fedpews, warmup_rounds: 50}}
+    space: {algorithm.diversity: {grid: [0, 1, 5]}}
+  FedPeWS-Fixed: {set: {algorithm: {name: fedpews_fixed, warmup_rounds: 50}}}
+columns: [test/pooled, training/rounds_to_test_target, test/own_activation, test/own_neurons, training/bytes_up]
