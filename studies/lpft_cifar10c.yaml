@@ -6,7 +6,7 @@ experiment:
     partition: {name: iid, clients: 20}
     shift: corruptions
     split: {val: 0.2}  # 200 training, 50 validation and 100 test images each
-  model: {name: cnn, channels: [16, 32], hidden: [128]}
+  model: {name: cnn, channels: [8, 16], hidden: [64]}
   rounds: 80
   train: {batch_size: 25, lr: 0.02, momentum: 0.9}
   eval: {every: 20, diagnostics: distortion}
