@@ -29,3 +29,4 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/rounds.py
+	$(BIN)/python benchmarks/sweep.py

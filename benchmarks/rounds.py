@@ -8,12 +8,12 @@ Exits with 1 if a ratio misses its target. Run nothing else on the machine meanw
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from commands import python
 from rich.console import Console
 from rich.table import Table
 
@@ -31,12 +31,6 @@ class Timing(NamedTuple):
     @classmethod
     def of(cls, elapsed: list[float], accuracy: float) -> "Timing":
         return cls((elapsed[-1] - elapsed[WARMUP_ROUNDS - 1]) / (len(elapsed) - WARMUP_ROUNDS), accuracy)
-
-
-def python(*arguments: object) -> str:
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
 
 
 def time_rayfl(workload: Path) -> Timing:

@@ -17,6 +17,4 @@ methods:
   FedPeWS, He: {set: {<<: *he, algorithm: *pews}}
   FedAvg, 4 steps: {set: &steps {train.batch_size: 180}}
   FedPeWS, 4 steps: {set: {<<: *steps, algorithm: *pews}}
-  FedAvg, 3 epochs: {set: &epochs {train.epochs: 3}}
-  FedPeWS, 3 epochs: {set: {<<: *epochs, algorithm: *pews}}
 columns: [test/pooled]

@@ -1,0 +1,156 @@
+import numpy as np
+import pytest
+import torch
+
+import rayfl
+from rayfl.core.uploads import Totals
+from rayfl.evaluation.diagnostics import DIAGNOSTICS
+from rayfl.evaluation.diagnostics.gradient_divergence import gradient_divergence, gradient_upload
+from tests.support import MLP, RANDOM, Simulation, simulate, small
+
+FT = {"name": "ft", "epochs": 2}
+
+
+def further(simulation, diagnostic, label=None):
+    return simulation.score(label, [diagnostic]).scores()["test"].further
+
+
+def features(simulation, client, weights):
+    network, data = simulation.job.network, simulation.job.federation
+    network.load(weights)
+    x, y = data.samples(data.splits["test"].of(client))
+    return network.module.eval().body(x).detach(), y
+
+
+def test_diagnostics_change_nothing_and_are_the_same_on_actors(run, two_actors):
+    changes = RANDOM | {"algorithm": "fedpft", "personalize": FT, "eval.every": 2}
+    options = {"mismatch": {"epochs": 2, "curve": True}}
+    every = [{"name": name} | options.get(name, {}) for name in DIAGNOSTICS.entries if name != "activations"]
+    plain = run(small(changes))
+    here, there = (run(small(changes, {"eval.diagnostics": every}), on=on) for on in (None, two_actors))
+
+    assert (here.fingerprint, here.summary["fingerprints"]) == (
+        plain.fingerprint,
+        plain.summary["fingerprints"],
+    )
+    assert here.results["ft"]["test"].items() > plain.results["ft"]["test"].items()
+    assert here.results == there.results
+    declared = {name for one in every for name in DIAGNOSTICS.entries[one["name"]].metrics}
+    assert here.results["ft"]["test"].keys() - plain.results["ft"]["test"].keys() == declared
+    for column in ("val/probe", "gradient_divergence"):
+        assert here.rounds[column].is_valid().to_pylist() == [False, True, True]
+        assert here.rounds[column] == there.rounds[column]
+    points = here.table("tsne").to_pydict()
+    assert set(points["method"]) == {"fedpft", "ft"}
+    assert len(points["x"]) == 2 * 49
+
+
+def test_distortion_by_hand():
+    class Doubling(rayfl.Personalizer):
+        def personalize(self, client):
+            client.load({name: 2 * client.weights[name] for name in ("body.1.weight", "body.1.bias")})
+
+    simulation = simulate(MLP, personalize=[Doubling(label="double"), "lp"], rounds=1)
+    doubled = further(simulation, "distortion", "double")
+    assert doubled["distortion"][3] == pytest.approx(
+        features(simulation, 3, simulation.weights)[0].norm(dim=1).mean()
+    )
+    np.testing.assert_allclose(doubled["relative_distortion"], 1, rtol=1e-6)
+    assert not further(simulation, "distortion", "lp")["distortion"].any()
+
+
+def test_cosine_by_hand():
+    simulation = simulate(MLP, rounds=1)
+    f, y = features(simulation, 2, simulation.weights)
+    rows = simulation.weights["head.weight"][y]
+    expected = ((f * rows).sum(1) / f.norm(dim=1) / rows.norm(dim=1)).mean()
+    assert further(simulation, "cosine")["cosine"][2] == pytest.approx(float(expected), abs=1e-6)
+
+
+def test_with_no_fitting_match_is_origin():
+    scores = simulate(algorithm="fedper").score(None, [{"name": "mismatch", "epochs": 0}]).scores()["test"]
+    np.testing.assert_array_equal(scores.further["match"], scores.own)
+    assert not scores.further["mismatch"].any()
+
+
+def test_a_shuffled_head_shows_as_mismatch_and_leaves_the_probe_alone():
+    simulation = simulate(MLP, {"data.source.separation": 8}, rounds=10)
+    diagnostic = {"name": "mismatch", "lr": 0.05}
+    sound = further(simulation, diagnostic)
+    simulation.weights["head.weight"] = simulation.weights["head.weight"].roll(1, 0)
+    shuffled = further(simulation, diagnostic)
+    np.testing.assert_array_equal(shuffled["probe"], sound["probe"])
+    assert shuffled["mismatch"].mean() > 0.6
+    assert abs(sound["mismatch"].mean()) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("second", "spread", "relative"), [([3, 4], 0, 0), ([-3, -4], 25, 1), ([3, 0], 4, 4 / 17)]
+)
+def test_gradient_divergence_by_hand(second, spread, relative):
+    totals = Totals()
+    for client, gradient in enumerate(([3, 4], second)):
+        totals.add(client, "gradient", gradient_upload({"w": torch.tensor(gradient)}))
+    assert list(gradient_divergence(totals).values()) == pytest.approx([spread, relative])
+
+
+def test_gradient_divergence_is_taken_as_the_body_begins_to_train(run):
+    gradients = []
+
+    class Noting(rayfl.FedAvg):
+        def train(self, client):
+            client.fit("head", epochs=2)
+            gradients.append(torch.cat([part.flatten() for part in client.gradient("body").values()]))
+            client.fit()
+
+    result = run(small({"eval.diagnostics": "gradient_divergence"}, algorithm=Noting(), rounds=1))
+    expected = float(torch.stack(gradients).var(0, correction=0).sum())
+    assert result.summary["training"]["gradient_divergence_max"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["cohort", "loop"])
+def test_each_epoch_scores_as_a_personalizer_that_stops_there(engine, run):
+    methods = [
+        {"name": "lp_ft", "lp_epochs": 2, "epochs": epochs, "label": str(epochs)} for epochs in (2, 3, 4)
+    ]
+    result = run(small({"eval.diagnostics": "epochs", "engine.name": engine}, personalize=methods))
+    curve = [
+        row for row in result.table("epochs").to_pylist() if (row["method"], row["split"]) == ("4", "test")
+    ]
+    assert [row["epoch"] for row in curve] == [0, 1, 2, 3, 4]
+    for epoch, label in ((0, "fedavg"), (2, "2"), (3, "3"), (4, "4")):
+        for metric in ("local", "global", "loss"):
+            assert curve[epoch][metric] == pytest.approx(result.results[label]["test"][metric], rel=1e-4)
+
+
+def test_own_activation_by_hand():
+    simulation = simulate({"model": {"name": "mlp", "hidden": [14]}}, rounds=1)
+    sums = features(simulation, 3, simulation.weights)[0].sum(0)
+    found = further(simulation, "activations")
+    assert found["own_activation"][3] == pytest.approx(sums[6:8].sum() / sums.sum())
+    assert found["own_neurons"][3] == pytest.approx(1 / 7)
+
+
+def test_own_activation_follows_learned_masks():
+    simulation = simulate(
+        MLP, algorithm={"name": "fedpews", "warmup_rounds": 1}, rounds=1, clients_per_round=7
+    )
+    sums, own = (
+        features(simulation, 3, simulation.weights)[0].sum(0),
+        simulation.client_state(3)["scores"] >= 0,
+    )
+    assert further(simulation, "activations")["own_activation"][3] == pytest.approx(
+        sums[own].sum() / sums.sum()
+    )
+
+
+def test_rounds_to_a_target(run):
+    result = run(small(MLP, {"eval": {"every": 1, "target": 0.5}}, rounds=12))
+    reached = [score >= 0.5 for score in result.rounds["test/pooled"].to_pylist()]
+    assert result.summary["training"]["rounds_to_test_target"] == reached.index(True) + 1 > 1
+    assert "rounds_to_test_target" not in run(small(MLP, {"eval.target": 1})).summary["training"]
+
+
+def test_a_diagnostic_that_does_not_fit_the_model_is_refused():
+    with pytest.raises(rayfl.InputError, match="no hidden neurons"):
+        Simulation.of(small({"eval.diagnostics": "activations"}, model={"name": "mlp", "hidden": []}))

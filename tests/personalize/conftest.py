@@ -1,0 +1,25 @@
+import pytest
+
+from rayfl.simulation.state import Broadcast
+from rayfl.simulation.worker import Worker, repeatable
+from tests.support import simulate
+
+
+@pytest.fixture
+def personalized():
+    """Client 0 after a personalizer, and the weights that it began with."""
+
+    def personalized(method, *overrides):
+        simulation = simulate(*overrides, personalize={"epochs": 3} | method, rounds=1)
+        job = simulation.job
+        [(label, stage)] = job.personalizations.items()
+        worker = Worker(job, "cpu").personalizing(label)
+        broadcast = Broadcast(stage.rename(simulation.weights), {})
+        with repeatable(job):
+            occasion = worker.occasion(broadcast, 0, stage.method.training(job.training))
+            [client] = worker.clients(occasion, (0,), {})
+            start = client.weights
+            worker.run(stage.method.personalize, occasion, [client])
+        return client, start
+
+    return personalized

@@ -1,0 +1,70 @@
+"""What holds for every personalizer in the table."""
+
+import numpy as np
+import pytest
+
+from rayfl.algorithms import ALGORITHMS
+from rayfl.personalize import PERSONALIZERS
+from tests.support import RANDOM, assert_close, simulate, small
+
+NAMES = list(PERSONALIZERS.entries)
+
+
+def method(name, epochs=2):
+    return {"name": name, "epochs": epochs} | ({"lp_epochs": epochs // 2} if name == "lp_ft" else {})
+
+
+def test_one_fingerprint_in_process_on_actors_and_alone(run, two_actors):
+    experiment = small(RANDOM, algorithm="fedper", rounds=1, personalize=[method(name) for name in NAMES])
+    here, there = run(experiment), run(experiment, on=two_actors)
+    assert (here.summary["fingerprints"], here.results) == (there.summary["fingerprints"], there.results)
+    assert len(set(here.summary["fingerprints"].values())) == len(NAMES) - 1  # after FedPer, adapt is lp
+
+    backwards = run(small(RANDOM, algorithm="fedper", rounds=1, personalize=[method(n) for n in NAMES[::-1]]))
+    assert backwards.summary["fingerprints"] == here.summary["fingerprints"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_engines_agree_to_rounding(name, personalized):
+    cohort, loop = (personalized(method(name, 4), {"engine.name": e})[0] for e in ("cohort", "loop"))
+    assert_close(cohort.weights, loop.weights, 1e-4)
+
+
+@pytest.fixture(scope="module")
+def untrained():
+    return simulate(personalize=[method(name, 0) for name in NAMES], rounds=1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_with_no_epochs_it_is_the_federated_model_and_runs_in_cohorts(name, untrained):
+    scores, federated = (untrained.score(label).scores()["test"] for label in (name, None))
+    np.testing.assert_allclose(scores.loss, federated.loss, rtol=1e-5)
+    metrics = scores.metrics()
+    assert metrics["local"] == pytest.approx(metrics["global"])
+    assert metrics["local"] == pytest.approx(metrics["overall"])
+    assert untrained.job.personalizations[name].engine.name == "cohort"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_fits_the_clients_training_data(name, personalized):
+    client, start = personalized(method(name, 10))
+
+    def loss():
+        output, y = client.outputs()
+        return float(-output.logits.log_softmax(1)[range(len(y)), y].mean())
+
+    after = loss()
+    client.load(start)
+    assert after < 0.95 * loss()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS.entries)
+def test_those_that_change_the_model_follow_any_algorithm(algorithm):
+    changes = {
+        "model.channels": [8],
+        "personalize": [method(name, 0) for name in ("lora", "adapter", "adapt")],
+    }
+    simulation = simulate(changes, algorithm=algorithm, rounds=1)
+    federated = simulation.score().scores()["test"].loss
+    for name in ("lora", "adapter", "adapt"):
+        np.testing.assert_allclose(simulation.score(name).scores()["test"].loss, federated, rtol=1e-5)
