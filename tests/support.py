@@ -106,3 +106,8 @@ def command(*arguments, **options):
         **{"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         | options,
     )
+
+
+def contents(folder):
+    """Every file under `folder`, to compare before and after."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

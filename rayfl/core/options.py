@@ -25,6 +25,12 @@ def _as_list(given: Any) -> Any:
 one_or_many = BeforeValidator(_as_list)
 
 
+class UnknownKeyError(InputError):
+    def __init__(self, message: str, key: object = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class Options(BaseModel):
     """Typed settings that cannot be changed, and that refuse any key they do not read."""
 
@@ -36,8 +42,10 @@ class Options(BaseModel):
         if isinstance(given, Mapping) and cls.model_config["extra"] == "forbid":
             known = {field.alias or name for name, field in cls.model_fields.items()}
             for key in given:
+                if isinstance(key, str) and ":" in key:
+                    raise InputError(f"put a space after the colon in {key!r}")
                 if key not in known:
-                    raise InputError(cls._unknown_key(key, given, known))
+                    raise UnknownKeyError(cls._unknown_key(key, given, known), key)
         return given
 
     @classmethod
@@ -48,8 +56,9 @@ class Options(BaseModel):
     @classmethod
     def _refuse_booleans_as_numbers(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         value = validate(given)
-        if isinstance(given, bool) and not isinstance(value, bool):
-            raise InputError(f"expected a number, not {str(given).lower()}")
+        for written, read in zip(_as_list(given), _as_list(value), strict=False):
+            if isinstance(written, bool) and not isinstance(read, bool):
+                raise InputError(f"expected a number, not {str(written).lower()}")
         return value
 
     def to_dict(self) -> dict[str, Any]:
@@ -97,6 +106,9 @@ class Table(Generic[C]):
         if isinstance(given, self.base):
             return given if given.name else given.model_copy(update={"name": self._name_of(type(given))})
         options = dict(given) if isinstance(given, Mapping) else {"name": given}
+        for key, value in options.items():
+            if key in self.entries and isinstance(value, Mapping) and "name" not in options:
+                raise InputError(f"the name goes beside its options, as in {{name: {key}, ...}}")
         name = options.setdefault("name", default)
         if not isinstance(name, str):
             raise InputError(
@@ -118,6 +130,8 @@ class Table(Generic[C]):
             if not (isinstance(own, type) and issubclass(own, self.base)):
                 raise InputError(f"{name} must be a subclass of rayfl.{self.base.__name__}")
             return own
+        if name.endswith(".py"):
+            raise InputError(f"say which object in the file is the {self.kind}, as in {name}:NAME")
         raise InputError(f"unknown {self.kind} {name!r}. {suggest(name, self.entries)}")
 
     def _refuse_options_of_others(self, name: str, chosen: type[C], options: Mapping[str, Any]) -> None:

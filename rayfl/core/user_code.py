@@ -1,5 +1,6 @@
 """Loads the user's own objects, named as `./file.py:object` or `package.module:object`."""
 
+import ast
 import hashlib
 import importlib
 import re
@@ -29,10 +30,33 @@ def load_object(reference: str) -> Any:
 
 
 def source_digest(reference: str) -> str:
-    """A hash of the file that defines `reference`; empty where there is no file, as in a notebook."""
+    """A hash of the file that defines `reference`, and of the files beside it that it imports.
+
+    It is empty where there is no file, as in a notebook.
+    """
     home = reference.rpartition(":")[0]
     file = home if home.endswith(".py") else getattr(sys.modules.get(home), "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file and Path(file).is_file() else ""
+    if not file or not Path(file).is_file():
+        return ""
+    files, result = [Path(file).resolve()], hashlib.sha256()
+    for path in files:  # which grows meanwhile
+        result.update(path.read_bytes())
+        files += [other for other in _imported_by(path, files[0].parent) if other not in files]
+    return result.hexdigest()
+
+
+def _imported_by(path: Path, root: Path) -> list[Path]:
+    """The files under `root` that the import statements of `path` name."""
+    found: list[Path] = []
+    for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                place = path.parents[level - 1] if level else root
+                for part in filter(None, f"{package}.{alias.name}".split(".")):
+                    place /= part
+                    found += [place / "__init__.py", place.with_suffix(".py")]
+    return [file for file in dict.fromkeys(found) if file.is_file()]
 
 
 def modules_to_ship() -> list[ModuleType]:

@@ -9,6 +9,7 @@ from rayfl.experiment.schema import Runtime
 
 # Ray counts resources in ten-thousandths.
 _PRECISION = 10_000
+_ACTOR_BYTES = 200e6  # the least that a process holds once it has imported torch
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ def plan_resources(
     if threads > max(cpus):
         raise InputError(f"engine.threads is {threads}, but the largest node has {max(cpus)} CPUs")
     share = runtime.gpus_per_actor
+    if share and not any(gpus):
+        raise InputError(
+            f"runtime.gpus_per_actor is {share:g}, but Ray finds no GPU. Remove it, or set it to 0."
+        )
     if share or (share is None and any(gpus)):  # every actor then sits beside a GPU
         cpus = [count for count, has_gpu in zip(cpus, gpus, strict=True) if has_gpu]
     # Leftovers on two GPUs never combine.
@@ -41,6 +46,12 @@ def plan_resources(
         raise InputError(
             f"runtime: {actors} actors with {share:g} GPU each do not fit on the cluster's {sum(gpus)} GPUs, "
             f"which hold {places}. Lower runtime.actors or runtime.gpus_per_actor."
+        )
+    memory = sum(node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in nodes)
+    if runtime.actors and actors * _ACTOR_BYTES > memory:
+        raise InputError(
+            f"runtime.actors: {actors} actors need at least {actors * _ACTOR_BYTES / 1e9:.1f} GB of memory, "
+            f"but Ray has {memory / 1e9:.1f} GB. Lower it: any number of actors can host all the clients."
         )
     if share is None:
         share = _fraction(math.ceil(actors / sum(gpus))) if any(gpus) else 0

@@ -1,6 +1,7 @@
 """The files of a run folder."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,7 +39,9 @@ class Folder(Generic[S]):
     def is_unused(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
-        return {entry.name for entry in self.path.iterdir()} <= {_LOCK, self.summary.name + PARTIAL_SUFFIX}
+        with reading(self.path, "a folder"):
+            names = {entry.name for entry in self.path.iterdir()}
+        return names <= {_LOCK, self.summary.name + PARTIAL_SUFFIX}
 
     def read_summary(self) -> S:
         if not self.summary.is_file():
@@ -69,6 +72,7 @@ class Folder(Generic[S]):
     def locked(self, wait: bool = False) -> Iterator[None]:
         """Keep other processes from writing here. The lock goes when its process does."""
         lock = FileLock(self.path / _LOCK)
+        created = [path for path in (self.path, *self.path.parents) if not os.path.lexists(path)]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=wait)
@@ -82,6 +86,11 @@ class Folder(Generic[S]):
             yield
         finally:
             lock.release()
+            with suppress(OSError):
+                if not wait and self.is_unused():  # nothing was written, so leave no trace
+                    (self.path / _LOCK).unlink(missing_ok=True)
+                    for path in created:
+                        path.rmdir()
 
 
 class RunFolder(Folder[Summary]):
@@ -99,6 +108,12 @@ class RunFolder(Folder[Summary]):
         self.scores = self.path / "scores"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        # What the checkpoints were trained with, whatever the user has since done to config.yaml.
+        self.trained_config = self.path / "checkpoints" / self.config.name
+
+    def write_config(self, settings: dict[str, Any]) -> None:
+        super().write_config(settings)
+        write_text(self.trained_config, dump_yaml(settings))
 
     def record_failure(self, error: BaseException) -> None:
         with suppress(OSError):  # a full disk must not hide the first error

@@ -16,6 +16,8 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         key, equals, value = word.partition("=")
         if not equals or not all(key.split(".")):
             raise InputError(f"{word!r} is not an override. Write dotted.key=value, as in train.lr=0.1")
+        if not value.strip():  # as from a shell variable that is not set
+            raise InputError(f"the override {word!r} has no value. To unset the key, write {key}=null")
         overrides[key] = parse_yaml(value, f"the override {word!r}")
     return overrides
 
@@ -54,11 +56,11 @@ def _set_in_list(items: list[Any], path: list[str], value: Any, key: str) -> lis
     names = [
         str(item.get("label") or item.get("name") if isinstance(item, Mapping) else item) for item in items
     ]
-    if path[0].isdigit() and int(path[0]) < len(items):
+    if path[0].isdecimal() and int(path[0]) < len(items):
         position = int(path[0])
     elif path[0] in names:
         position = names.index(path[0])
-    elif len(path) == 1 and not path[0].isdigit():
+    elif len(path) == 1 and not path[0].isdecimal():
         return [_set(item, path, value, key) for item in items]
     else:
         raise InputError(f"cannot set {key}: the list has no item {path[0]!r}. {suggest(path[0], names)}")

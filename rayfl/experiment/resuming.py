@@ -8,6 +8,7 @@ from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.summary import Summary, versions
+from rayfl.experiment.yaml_files import read_mapping
 
 # These leave the federated stage as it is.
 _FREE_KEYS = ("runtime", "eval", "personalize", "rounds", "format")
@@ -23,7 +24,8 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
     if not has_progress and not folder.config.exists():
         return None  # it died while creating the folder
 
-    changes = settings_changes(folder.read_config(), prepared.experiment)
+    stored = read_mapping(folder.trained_config if folder.trained_config.exists() else folder.config)
+    changes = settings_changes(stored, prepared.experiment)
     if has_progress and not changes:
         changed = [name for name, digest in prepared.inputs.items() if summary.inputs.get(name) != digest]
         changes = [f"{name}: its contents have changed" for name in changed]
@@ -43,7 +45,7 @@ def settings_changes(stored: dict[str, Any], experiment: Experiment) -> list[str
         for line in differences(stored.get(key), asked[key], key)
     ]
     if experiment.rounds != (rounds := stored.get("rounds", 0)):
-        if experiment.rounds < rounds:
+        if not isinstance(rounds, int) or experiment.rounds < rounds:
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (it may only grow)")
         elif experiment.train.schedule and experiment.train.schedule.depends_on_rounds:
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (train.schedule depends on it)")
@@ -60,7 +62,7 @@ def differences(old: Any, new: Any, key: str) -> Iterator[str]:
         for name in old | new:
             yield from differences(old.get(name), new.get(name), f"{key}.{name}")
     elif old != new:
-        yield f"{key}: {old} -> {new}"
+        yield f"{key}: {'null' if old is None else old} -> {'null' if new is None else new}"
 
 
 def begin_run(folder: RunFolder, prepared: Prepared) -> None:

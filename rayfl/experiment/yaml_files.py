@@ -8,12 +8,20 @@ import yaml
 
 from rayfl.core.errors import InputError
 
-_FLOAT = "tag:yaml.org,2002:float"
+_TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number and `010` as ten, and refuses a key that appears twice."""
+    """Reads `1e-3` as a number, `010` as ten, and `1:30` and dates as text. No key may appear twice."""
+
+    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        is_text = kind is yaml.ScalarNode and (":" in value or tag == _TAG + "timestamp")
+        return _TAG + "str" if is_text else tag
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        return super().construct_object(node, deep=True)  # which refuses a value that contains itself
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -33,9 +41,16 @@ class _Dumper(yaml.SafeDumper):
     pass
 
 
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_implicit_resolver(_FLOAT, _EXPONENT, list("-+.0123456789"))
-_Dumper.add_implicit_resolver(_FLOAT, _EXPONENT, list("-+.0123456789"))  # so such text gets quotes
+_Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
+_Loader.add_implicit_resolver(_TAG + "float", _EXPONENT, list("-+.0123456789"))
+_Dumper.add_implicit_resolver(_TAG + "float", _EXPONENT, list("-+.0123456789"))  # so such text gets quotes
+
+# Plainer words for what the parser says about the commonest slips.
+_SLIPS = {
+    "found character '\\t' that cannot start any token": "it has a tab. Use spaces",
+    "mapping values are not allowed here": "a colon is out of place. Check the indentation, here and above",
+    "but found another document": "a second document begins",
+}
 
 
 def parse_yaml(content: str | bytes, origin: str) -> Any:
@@ -45,11 +60,17 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise InputError(f"{origin}{place}: not valid YAML: {error.problem}{context}") from error
-    except (yaml.YAMLError, ValueError) as error:
+        problem = _SLIPS.get(str(error.problem), error.problem)
+        if mark and (position := (mark.buffer or "").find("\N{NO-BREAK SPACE}")) >= 0:
+            line = (mark.buffer or "").count("\n", 0, position) + 1
+            context += f". Line {line} has a no-break space, which YAML does not take for a space"
+        raise InputError(f"{origin}{place}: not valid YAML: {problem}{context}") from error
+    except yaml.YAMLError as error:
         raise InputError(
             f"{origin} is not YAML text in UTF-8 or UTF-16: {str(error).splitlines()[0]}"
         ) from error
+    except (ValueError, LookupError, AttributeError) as error:
+        raise InputError(f"{origin}: not valid YAML: a value does not fit its tag ({error})") from error
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
+from rayfl.core.errors import InputError
 from rayfl.experiment.driver import Driver
 from rayfl.experiment.events import Event
 from rayfl.experiment.folder import RunFolder
@@ -29,7 +30,10 @@ def open_backend(prepared: Prepared) -> AbstractContextManager[Backend]:
     experiment, job = prepared.experiment, prepared.job
     if experiment.runtime.backend == "local":
         return nullcontext(LocalBackend())
-    from rayfl.distributed.backend import ray_backend  # the local backend must work without Ray
+    try:
+        from rayfl.distributed.backend import ray_backend  # the local backend must work without Ray
+    except ImportError as error:
+        raise InputError(f"Ray cannot be imported ({error}). Set runtime.backend=local.") from error
 
     busiest = job.federation.clients if experiment.personalize else job.participants
     return ray_backend(experiment.runtime, job.engine.threads, math.ceil(busiest / job.cohort_size))

@@ -42,8 +42,13 @@ def run(
     with failures_as_run_errors():
         prepared = prepare(read_experiment(experiment, overrides))
     stem = Path(experiment).stem if isinstance(experiment, str | os.PathLike) else "run"
-    folder = RunFolder(new_folder(stem) if out is None else Path(out).expanduser())
-    return execute(prepared, folder, open_backend, Display(quiet))
+    path = new_folder(stem) if out is None else Path(out).expanduser()
+    try:
+        return execute(prepared, RunFolder(path), open_backend, Display(quiet))
+    finally:
+        if out is None:
+            with suppress(OSError):
+                os.removedirs(path)  # only if the run never began, and so left it empty
 
 
 def new_folder(stem: str) -> Path:

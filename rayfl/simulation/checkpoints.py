@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from rayfl.core.errors import InputError
 from rayfl.core.tensors import Tensors, copied, digest, unflatten
 from rayfl.simulation.state import Broadcast, RunState
-from rayfl.simulation.storage import FORMAT, atomically
+from rayfl.simulation.storage import FORMAT, PARTIAL_SUFFIX, atomically
 
 _KEPT = 2
 Log = list[dict[str, Any]]  # a row for each round
@@ -70,6 +70,8 @@ class Checkpoints:
         )
         for old in [other for other in self.paths() if other <= path][_KEPT:]:
             old.unlink()
+        for leftover in self._folder.glob(f"*{PARTIAL_SUFFIX}"):  # from a process that was killed
+            leftover.unlink()
 
     def restore(self, warn: Callable[[str], None]) -> tuple[RunState, Log] | None:
         """The newest checkpoint that is whole, if there are any."""
