@@ -113,5 +113,29 @@ def study(sweep: SweepFile, overrides: Overrides = None, out: Out = None) -> Non
         commands.study(sweep, out, overrides=parse_overrides(overrides or []))
 
 
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs, sweeps or studies.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where to write. Default: the folder itself or, for several, a new one under runs/.",
+        ),
+    ] = None,
+) -> None:
+    """Rebuild a folder's report from its stored files, or compare several folders.
+
+    \b
+    Example:
+      rayfl report runs/avg runs/prox --out runs/avg-vs-prox
+    """
+    with exit_status():
+        from rayfl.report import command
+        from rayfl.runner.run import new_folder
+
+        print(f"{'Report':<10}{command.report(folders, out, new_folder)}")
+
+
 def main() -> None:
     app(prog_name="rayfl")

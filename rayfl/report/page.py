@@ -1,27 +1,37 @@
-"""report.html: one page that needs no other file and no network."""
+"""report.html, one page that needs no other file and no network; and its figures as figures/NAME.pdf."""
+
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.result import Result
-from rayfl.experiment.yaml_files import dump_yaml
-from rayfl.report.plots import run_plots
-from rayfl.report.table import COLUMNS, result_table
+from rayfl.report.canvas import remove_stale, save, styled
+from rayfl.report.contents import Contents, contents_of
+from rayfl.report.gathering import Stored, kind_of
 from rayfl.simulation.storage import write_text
 
+MARK = '<meta name="generator" content="rayfl">'
 
-def write_report(result: Result) -> None:
+
+def write_report(result: Stored) -> None:
+    write_page(contents_of([result]), result.path, truetype=kind_of(result) != "run")
+
+
+def write_page(contents: Contents, out: Path, truetype: bool = True) -> Path:
+    figures = out / "figures"
+    with styled(truetype):
+        drawn = [[(plot, save(plot, figures)) for plot in section.plots] for section in contents.sections]
+    sections = [(s, plots) for s, plots in zip(contents.sections, drawn, strict=True) if s.tables or plots]
     templates = Environment(
-        loader=PackageLoader("rayfl.report", "."), autoescape=True, undefined=StrictUndefined
+        loader=PackageLoader("rayfl.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    splits = [split for split in ("test", "val") if any(split in r for r in result.results.values())]
-    page = templates.get_template("run.html").render(
-        name=result.path.name,
-        summary=result.summary,
-        config=result.config,
-        config_text=dump_yaml(result.config),
-        tables=[result_table(result.results, split) for split in splits],
-        columns=COLUMNS.values(),
-        plots=run_plots(result),
-    )
-    write_text(RunFolder(result.path).report, page)
+    colours = {one.label: one.look.colour for one in contents.findings.stages}
+    colours |= {one.label: one.look.colour for one in contents.findings.methods}
+    page = templates.get_template("page.html").render(page=contents, sections=sections, colours=colours)
+    write_text(path := RunFolder(out).report, page)
+    remove_stale(figures, {plot.name for plots in drawn for plot, _ in plots})
+    return path

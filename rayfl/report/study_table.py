@@ -82,15 +82,20 @@ def paired_interval(ours: dict[int, float], theirs: dict[int, float]) -> tuple[f
     return mean, mean - margin, mean + margin
 
 
+def scale_of(column: str) -> int:
+    """Shares are shown in percent."""
+    return 100 if column.rpartition("/")[2] in SHARES else 1
+
+
 def shown(column: str, value: float, sign: str = "") -> str:
-    return f"{100 * value:{sign}.1f}" if column.rpartition("/")[2] in SHARES else f"{value:{sign}.3g}"
+    return f"{100 * value:{sign}.1f}" if scale_of(column) == 100 else f"{value:{sign}.3g}"
 
 
 def study_table(result: SweepResult) -> ResultTable:
     columns, methods, rows = study_columns(result), method_rows(result), []
     for method in methods:
         finished = method.statuses["finished"]
-        cells = [_cell(column, list(values.values()), finished) for column, values in method.values.items()]
+        cells = [cell_of(column, list(values.values()), finished) for column, values in method.values.items()]
         others = [f"{count} {status}" for status, count in method.statuses.items() if status != "finished"]
         interval = (
             "{} [{}, {}]".format(*(shown(columns[0], v, "+") for v in method.difference))
@@ -100,9 +105,9 @@ def study_table(result: SweepResult) -> ResultTable:
         rows.append([method.label, *cells, ", ".join([str(finished), *others]), interval])
     headings = [
         "Method",
-        *map(_heading, columns),
+        *map(heading_of, columns),
         "Seeds",
-        f"{_heading(columns[0])} vs {baseline_of(result)}",
+        f"{heading_of(columns[0])} vs {baseline_of(result)}",
     ]
     return ResultTable(
         "Mean ± standard deviation over seeds, scores in %; paired 95% interval", headings, rows
@@ -129,7 +134,7 @@ def write_study_tables(result: SweepResult) -> None:
         write_text(result.path / f"table.{suffix}", text)
 
 
-def _heading(column: str) -> str:
+def heading_of(column: str) -> str:
     *where, name = column.split("/")
     words = [word for word in where if word not in ("test", "training")]
     return " ".join(
@@ -140,7 +145,7 @@ def _heading(column: str) -> str:
     )
 
 
-def _cell(column: str, values: list[float], finished: int) -> str:
+def cell_of(column: str, values: list[float], finished: int) -> str:
     if not values:
         return "-"
     spread = f" ± {shown(column, statistics.stdev(values))}" if len(values) > 1 else ""

@@ -14,6 +14,7 @@ from rayfl.experiment.resuming import differences, settings_changes
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.summary import versions
 from rayfl.experiment.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
+from rayfl.report.page import write_report
 from rayfl.report.study_table import write_study_tables
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.run import new_folder
@@ -97,6 +98,7 @@ def _carry_out(
             result = load_sweep(folder.path)
             if is_study:
                 write_study_tables(result)
+            write_report(result)
     display.conclude_sweep(result)
     _raise_for_failures(agenda)
     return result

@@ -1,0 +1,35 @@
+"""`rayfl report`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rayfl.core.errors import InputError
+from rayfl.experiment.folder import RunFolder
+from rayfl.report.contents import contents_of
+from rayfl.report.gathering import Stored, open_folder
+from rayfl.report.page import MARK, write_page
+
+
+def report(paths: Sequence[Path], out: Path | None, new_folder: Callable[[str], Path]) -> Path:
+    """Rebuild one folder's page, or compare several, and give the page's path."""
+    unique = {path.expanduser().resolve(): path.expanduser() for path in paths}
+    folders = [open_folder(path) for path in unique.values()]
+    contents = contents_of(folders)  # first, so that bad input leaves no new folder
+    if out is None:
+        out = folders[0].path if len(folders) == 1 else new_folder("comparison")
+    try:
+        _check_destination(folders, out := out.expanduser())
+        return write_page(contents, out)
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from error
+
+
+def _check_destination(folders: Sequence[Stored], out: Path) -> None:
+    """Only the folder's own page may be replaced, or one that this command wrote to an --out."""
+    there = RunFolder(out)
+    if len(folders) == 1 and out.resolve() == folders[0].path.resolve():
+        return
+    if there.summary.exists():
+        raise InputError(f"{out} holds a run or a sweep, whose report would be lost. Choose another --out.")
+    if there.report.exists() and MARK.encode() not in there.report.read_bytes():
+        raise InputError(f"{there.report} is not a page of rayfl's, and would be lost. Choose another --out.")

@@ -1,0 +1,30 @@
+"""The figures. Each function yields those whose data exists. docs/reports.md lists them."""
+
+from collections.abc import Callable, Iterator
+
+from rayfl.report.canvas import Plot
+from rayfl.report.methods import Findings
+from rayfl.report.plots import clients, curves, diagnostics, label_map, matrix, scores, tsne
+
+Drawing = Callable[[Findings], Iterator[Plot]]
+
+SCORES: tuple[Drawing, ...] = (scores.local_vs_global, scores.worst_tenth, scores.new_clients)
+TRAINING: tuple[Drawing, ...] = (curves.accuracy, curves.loss, curves.against_bytes, curves.masks)
+CLIENTS: tuple[Drawing, ...] = (
+    label_map.label_maps,
+    clients.ranked,
+    clients.staleness,
+    clients.gains,
+    matrix.cross_client,
+)
+DIAGNOSTICS: tuple[Drawing, ...] = (
+    diagnostics.distortion,
+    diagnostics.mismatch,
+    diagnostics.cosine,
+    diagnostics.own_activation,
+    curves.own_activation,
+    diagnostics.epochs,
+    curves.features,
+    curves.gradient_divergence,
+    tsne.tsne,
+)

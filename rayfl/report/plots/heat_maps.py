@@ -1,0 +1,88 @@
+"""A sweep's score over each pair of keys that a method searches together."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
+from matplotlib.image import AxesImage
+from matplotlib.patches import Rectangle
+
+from rayfl.experiment.sweep_folder import SweepResult
+from rayfl.report.canvas import Plot, bare, panels, short, value_ticks
+from rayfl.report.looks import GREY, INK, SHADE
+from rayfl.report.plots.search_space import Dimension, Row, ended_trials, file_part, objective, space_of
+from rayfl.report.study_table import shown
+
+_MOST_WRITTEN = 8  # cells on a side, for their scores to fit in them
+
+Cells = dict[tuple[int, int], Row]  # the best trial in each
+
+
+def heat_maps(sweep: SweepResult) -> Iterator[Plot]:
+    pairs: dict[tuple[str, str], list[str]] = {}
+    for label in sweep.config["methods"]:
+        if any(row["score"] is not None for row in ended_trials(sweep, label)):
+            for pair in combinations(sorted(space_of(sweep, label)), 2):
+                pairs.setdefault(pair, []).append(label)
+    name, scale = objective(sweep)
+    for pair, labels in pairs.items():
+        figure, grid = panels(len(labels), across=3, height=3)
+        cells = {label: _cells(sweep, label, pair) for label in labels}
+        scores = [
+            scale * r["score"]
+            for _, _, held in cells.values()
+            for r in held.values()
+            if r["score"] is not None
+        ]
+        margin = 0.5 * (min(scores) == max(scores))
+        colours = Normalize(min(scores) - margin, max(scores) + margin)
+        for axes, label in zip(grid, labels, strict=True):
+            image = _draw(sweep, axes, *cells[label], colours)
+            axes.set_title(short(label))
+        figure.colorbar(image, ax=grid, label=name, pad=0.02, aspect=25)
+        caption = "The best trial in each cell. The winner's cell is outlined."
+        yield Plot(
+            "heat_map_" + "-".join(map(file_part, pair)), f"Score by {pair[0]} and {pair[1]}", caption, figure
+        )
+
+
+def _cells(sweep: SweepResult, label: str, pair: tuple[str, str]) -> tuple[Dimension, Dimension, Cells]:
+    across, up = (Dimension.of(key, [space_of(sweep, label)[key]]) for key in pair)
+    sign = 1 if sweep.config["mode"] == "max" else -1
+    worst_first = sorted(
+        ended_trials(sweep, label),
+        key=lambda row: (row["score"] is not None, sign * (row["score"] or 0), row["best"]),
+    )
+    return across, up, {(across.bin_of(row), up.bin_of(row)): row for row in worst_first}
+
+
+def _draw(
+    sweep: SweepResult, axes: Axes, across: Dimension, up: Dimension, cells: Cells, colours: Normalize
+) -> AxesImage:
+    is_max, scale = sweep.config["mode"] == "max", objective(sweep)[1]
+    columns, rows = across.bins(), up.bins()
+    values = np.full((len(rows), len(columns)), np.nan)
+    for (x, y), trial in cells.items():
+        text, colour, size = trial["status"], GREY, 7.5
+        if trial["score"] is not None:
+            values[y, x], text, size = (
+                scale * trial["score"],
+                shown(sweep.config["metric"], trial["score"]),
+                9,
+            )
+            colour = INK if (colours(values[y, x]) > 0.55) == is_max else "white"
+        if max(values.shape) > _MOST_WRITTEN:
+            text = "×" * (trial["score"] is None)
+        axes.text(x, y, text, color=colour, ha="center", va="center", fontsize=size)
+        if trial["best"]:
+            axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, ec=INK, lw=2.2, clip_on=False))
+    palette = "viridis" if is_max else "viridis_r"  # brighter is better
+    image = axes.imshow(values, palette, colours, aspect="auto", interpolation="none", origin="lower")
+    value_ticks(axes, [short(text, 18) for text in columns], room=32)
+    axes.set_yticks(range(len(rows)), [short(text, 18) for text in rows])
+    axes.set(xlabel=short(across.key), ylabel=short(up.key), facecolor=SHADE)
+    axes.tick_params(length=0)
+    bare(axes)
+    return image

@@ -1,0 +1,70 @@
+"""The federation: which client holds how much of which class."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from matplotlib.figure import Figure
+
+from rayfl.report.canvas import FULL, Plot, bare, name_ticks, short
+from rayfl.report.looks import GREY
+from rayfl.report.methods import Findings, Run
+
+_NAMED, _MOST = 50, 250  # clients
+
+
+def label_maps(findings: Findings) -> Iterator[Plot]:
+    """One for each federation, since methods may set data keys."""
+    maps: dict[str, tuple[Figure, str]] = {}
+    for run in findings.runs:
+        if run.data not in maps and len(table := run.result.table("labels")):
+            maps[run.data] = _label_map(table, run)
+    for number, (data, (figure, caption)) in enumerate(maps.items(), 1):
+        title = "The federation's labels"
+        if len(maps) > 1:
+            title += ": " + short(
+                ", ".join(m.label for m in findings.methods if m.runs and m.runs[0].data == data), 90
+            )
+        yield Plot("label_map" + f"_{number}" * (number > 1), title, caption, figure)
+
+
+def _label_map(table: pa.Table, run: Run) -> tuple[Figure, str]:
+    classes, names = run.result.summary["classes"], table["client"].unique()
+    caption = f"{pc.sum(table['samples']).as_py():,} training samples of {len(classes):,} classes"
+    caption += f", on {len(names):,} clients. A column is one client's mix of classes."
+    if len(names) > _MOST:
+        # Means over many clients would look far more even than any one of them is.
+        names = names.take(np.sort(np.random.default_rng(0).choice(len(names), _MOST, replace=False)))
+        table = table.filter(pc.is_in(table["client"], names))
+        caption += f" {_MOST} clients, drawn at random, are shown."
+    counts = np.zeros((len(classes), len(names)))
+    cells = pc.index_in(table["label"], pa.array(classes)), pc.index_in(table["client"], names)
+    np.add.at(counts, tuple(cell.to_numpy() for cell in cells), table["samples"].to_numpy())
+    sizes = counts.sum(axis=0)
+    shares, is_named = 100 * counts / sizes, len(names) <= _NAMED
+    order = np.arange(len(names)) if is_named else np.lexsort((-shares.max(axis=0), shares.argmax(axis=0)))
+
+    height = float(np.clip(0.19 * len(classes), 1.1, 4.2))
+    figure = Figure(figsize=(FULL, height + 1.3), layout="constrained")
+    top, axes = figure.subplots(2, height_ratios=(0.6, height), sharex=True)
+    edges = np.arange(len(names) + 1) - 0.5
+    top.stairs(sizes[order], edges, fill=True, color=GREY, alpha=0.6, linewidth=0)
+    top.set_ylabel("Samples")
+    top.tick_params(axis="x", length=0)
+    top.grid(False, axis="x")
+    top.set_yticks([0, sizes.max()], ["0", f"{sizes.max():,.0f}"])
+    # With many classes most shares are tiny, and one client's 100% must not make the rest invisible.
+    full = np.quantile(shares[shares > 0], 0.99 if len(classes) > 20 else 1)
+    image = axes.imshow(shares[:, order], "Blues", aspect="auto", interpolation="none", vmin=0, vmax=full)
+    extend = "max" if full < shares.max() else "neither"
+    figure.colorbar(
+        image, ax=[top, axes], label="Share of its samples (%)", pad=0.015, aspect=25, extend=extend
+    )
+    bare(axes)
+    name_ticks(axes.yaxis, classes, 22, limit=20)
+    axes.set(ylabel="Class", xlabel="Client" if is_named else "Clients, by their commonest class", xticks=[])
+    if is_named:
+        name_ticks(axes.xaxis, names.to_pylist(), _NAMED)
+        top.vlines(edges[1:], 0, sizes, "white", linewidth=1)
+    return figure, caption
