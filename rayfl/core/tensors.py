@@ -128,11 +128,17 @@ def first_not_finite(tensors: Tensors) -> str | None:
     return None
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A view of a contiguous tensor's memory."""
+    # A single element counts as contiguous with any stride, but `view` insists on 1.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def digest(tensors: Tensors) -> bytes:
     """A SHA-256 hash of names, types, shapes and contents."""
     result = hashlib.sha256()
     for name in sorted(tensors):
         tensor = tensors[name].detach().cpu().contiguous()
         result.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
-        result.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        result.update(bytes_of(tensor).numpy().data)
     return result.digest()

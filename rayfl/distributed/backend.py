@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
+from pickle import PicklingError
 
 import ray
 from ray.exceptions import ActorDiedError, RayActorError
@@ -49,7 +50,7 @@ class RayBackend:
         ship_user_code()
         try:
             run = [ray.put(prepared)]
-        except TypeError as error:
+        except (TypeError, PicklingError) as error:
             raise InputError(f"the model or a method cannot be sent to Ray's actors: {error}") from error
         try:
             with own_errors():

@@ -8,7 +8,7 @@ import site
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -73,14 +73,27 @@ def private_ray(**options: Any) -> Iterator[None]:
         stack.callback(tokens.reset_cache)
         stack.callback(ray.shutdown)
         real_home = {"env_vars": {"HOME": str(Path.home())}}
-        with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()), _interrupts_held():
             _init(address="local", include_dashboard=False, runtime_env=real_home, **options)
         yield
 
 
 def _init(**options: Any) -> None:
     """`ray.init`, quietly, and leaving the caller's handling of SIGTERM in place."""
-    handler = signal.getsignal(signal.SIGTERM)
-    ray.init(logging_level=logging.ERROR, **options)
-    if callable(handler) and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, handler)
+    is_handled = callable(signal.getsignal(signal.SIGTERM))
+    with patch("ray._private.utils.set_sigterm_handler") if is_handled else nullcontext():
+        ray.init(logging_level=logging.ERROR, **options)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Deliver Ctrl-C and SIGTERM after the block: a Ray that is stopped half started leaves processes."""
+    caught: list[int] = []
+    with ExitStack() as stack:
+        stack.callback(lambda: caught and signal.raise_signal(caught[0]))
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if callable(handler := signal.getsignal(number)):
+                    signal.signal(number, lambda number, _: caught.append(number))
+                    stack.callback(signal.signal, number, handler)
+        yield

@@ -26,10 +26,17 @@ class DriverActor:
 
     def run(self, run: list[Any], folder: Path) -> Iterator[Event]:
         """`run` holds a reference to the `Prepared`, which the client actors fetch too."""
-        pool = self._pool
-        pool.run = run
+        pool, target = self._pool, RunFolder(folder)
+        was_locked = target.is_locked()
+
+        def stop_if_orphaned() -> None:
+            """If the caller is killed its lock goes at once, but Ray takes seconds to end this actor."""
+            if was_locked and not target.is_locked():
+                ray.actor.exit_actor()
+
+        pool.run, pool.after_waiting = run, stop_if_orphaned
         with failures_as_run_errors():
-            for event in Driver(ray.get(run[0]), RunFolder(folder), pool).run():
+            for event in Driver(ray.get(run[0]), target, pool).run():
                 while pool.deaths:
                     yield Notice(pool.deaths.pop(0))
                 yield event

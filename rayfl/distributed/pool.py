@@ -1,7 +1,7 @@
 """An executor over client actors, which replaces any that dies and has its work done again."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -42,6 +42,7 @@ class ActorPool:
         self._plan = plan
         self.run: list[Any] = []  # as `ClientActor.execute` takes it
         self.deaths: list[str] = []  # for the driver to report
+        self.after_waiting: Callable[[], None] = lambda: None  # may raise, to abandon the run
 
     @property
     def workers(self) -> int:
@@ -76,7 +77,10 @@ class ActorPool:
             elif not running:
                 return
             else:
-                [ready], _ = ray.wait(list(running))
+                try:
+                    [ready], _ = ray.wait(list(running))
+                finally:
+                    self.after_waiting()
                 slot, numbered = running.pop(ready)
                 try:
                     with own_errors():

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from ray import cloudpickle
 
+from rayfl.core.tensors import bytes_of
 from rayfl.data.dataset import Array
 
 
@@ -26,7 +27,7 @@ class _Packer(cloudpickle.CloudPickler):
     def persistent_id(self, value: object) -> Any:
         if type(value) is not torch.Tensor:
             return None
-        self.buffers.append(_bytes_of(value.detach().contiguous()))
+        self.buffers.append(bytes_of(value.detach().contiguous()).numpy())
         return len(self.buffers) - 1, value.dtype, tuple(value.shape)
 
 
@@ -36,12 +37,8 @@ class _Unpacker(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> torch.Tensor:
         position, dtype, shape = reference
         tensor = torch.empty(shape, dtype=dtype)
-        np.copyto(_bytes_of(tensor), self.buffers[position])
+        np.copyto(bytes_of(tensor).numpy(), self.buffers[position])
         return tensor
-
-
-def _bytes_of(tensor: torch.Tensor) -> Array:
-    return tensor.view(-1).view(torch.uint8).numpy()
 
 
 def pack(content: object) -> Packet:

@@ -68,6 +68,13 @@ class Folder(Generic[S]):
     def write_config(self, settings: dict[str, Any]) -> None:
         write_text(self.config, dump_yaml(settings))
 
+    def is_locked(self) -> bool:
+        try:
+            with FileLock(self.path / _LOCK, blocking=False):
+                return False
+        except Timeout:
+            return True
+
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
         """Keep other processes from writing here. The lock goes when its process does."""

@@ -66,8 +66,9 @@ class Tree:
         """The subtrees that `fold` visits."""
         return self.fold(lambda tree: [tree], list.__add__, depth)
 
-
-def cut_depth(workers: int) -> int:
-    """One subtree for each worker if their number allows it, and otherwise enough to even out the load."""
-    depth = math.ceil(math.log2(workers))
-    return depth if workers == 2**depth else depth + 1
+    def cut_depth(self, workers: int) -> int:
+        """One subtree for each worker if their number allows it, and otherwise enough to even the load."""
+        if len(self.cut(workers)) <= workers:  # every cohort can have its own, however lopsided the tree
+            return workers
+        depth = math.ceil(math.log2(workers))
+        return depth if workers == 2**depth else depth + 1

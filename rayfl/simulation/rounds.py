@@ -14,7 +14,7 @@ from rayfl.data.dataset import Array
 from rayfl.evaluation.diagnostics.gradient_divergence import gradient_divergence
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
-from rayfl.simulation.plan import Tree, cut_depth, form_cohorts, sample_participants
+from rayfl.simulation.plan import Tree, form_cohorts, sample_participants
 from rayfl.simulation.state import Broadcast, RunState
 from rayfl.simulation.training import PartialSum, TrainTask
 
@@ -31,7 +31,8 @@ def play_round(
     """Advance `state` by one round. If anything fails, it is left as it was."""
     started, round = time.perf_counter(), state.round + 1
     participants = sample_participants(job.eligible, job.participants, job.seed, round)
-    tree, depth = _plan(job, participants), cut_depth(executor.workers)
+    tree = _plan(job, participants)
+    depth = tree.cut_depth(executor.workers)
     tasks = (
         TrainTask(
             round,

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfl.simulation.plan import Tree, cut_depth, form_cohorts, sample_participants
+from rayfl.simulation.plan import Tree, form_cohorts, sample_participants
 
 sizes = st.lists(st.integers(1, 50), min_size=1, max_size=40).map(np.array)
 
@@ -32,7 +32,9 @@ def test_the_order_of_a_sum_does_not_depend_on_the_number_of_workers(sizes, work
     def written(tree):
         return tree.fold(lambda leaf: leaf.clients, lambda left, right: [left, right])
 
-    tree, depth = Tree.balanced({(client,): size for client, size in enumerate(sizes)}), cut_depth(workers)
+    tree = Tree.balanced({(client,): size for client, size in enumerate(sizes)})
+    depth = tree.cut_depth(workers)
+    assert len(sizes) > workers or len(tree.cut(depth)) == len(sizes)
     parts = map(written, tree.cut(depth))
     assert tree.fold(lambda _: next(parts), lambda left, right: [left, right], depth) == written(tree)
     assert sorted(tree.clients) == list(range(len(sizes)))

@@ -21,6 +21,11 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_tensors_of_any_kind_come_back_exactly(tmp_path):
     base = torch.arange(6.0).view(2, 3)
     tensors = {"base": base, "same": base, "row": base[1], "turned": base.T, "empty": torch.ones(0, 2)}
-    tensors |= {"flag": torch.tensor(True), "half": base.bfloat16(), "wide": torch.ones(1).expand(3)}
+    tensors |= {
+        "flag": torch.tensor(True),
+        "half": base.bfloat16(),
+        "wide": torch.ones(1).expand(3),
+        "one": base[:1, 1],
+    }
     save_tensors(tmp_path / "file", tensors)
     assert_same_bits(load_tensors(tmp_path / "file"), tensors)
