@@ -4,7 +4,11 @@ A key is the run's seed followed by a purpose, and by the round and client where
 generator state is ever saved or passed on, so neither a restart nor a schedule can change a draw.
 """
 
+# ruff: noqa: NPY002 (NumPy's global generator is seeded for the user's code)
+
 import hashlib
+import pickle
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,9 +33,26 @@ def seed_torch(seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def seed_python(seed: int) -> None:
+    """Seed the global generators of Python and NumPy. Only the user's code draws from them."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def global_states() -> tuple[object, ...]:
+    """Differs after any draw from a global CPU generator."""
+    return torch.get_rng_state().tolist(), random.getstate(), pickle.dumps(np.random.get_state())
+
+
 @contextmanager
 def seeded_torch(*key: int | str) -> Iterator[None]:
     """Seed the global generators for a block, and give the caller's state back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
         seed_torch(seed_of(*key))
-        yield
+        seed_python(seed_of(*key))
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

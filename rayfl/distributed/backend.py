@@ -51,7 +51,10 @@ class RayBackend:
         try:
             run = [ray.put(prepared)]
         except (TypeError, PicklingError) as error:
-            raise InputError(f"the model or a method cannot be sent to Ray's actors: {error}") from error
+            raise InputError(
+                f"the model or a method cannot be sent to Ray's actors: {error.__cause__ or error}. "
+                "Remove that object from it, or set runtime.backend=local."
+            ) from error
         try:
             with own_errors():
                 for event in self._driver.run.remote(run, folder.path):

@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import site
+import socket
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -14,10 +15,12 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from rayfl.core.errors import InputError
+
+_KNOCK_SECONDS = 10
 
 
 @contextmanager
@@ -39,6 +42,8 @@ def connected(address: str | None) -> Iterator[None]:
 @contextmanager
 def _joined(address: str | None) -> Iterator[None]:
     try:
+        if address and address != "auto" and "://" not in address:
+            _knock(address)
         _init(address=address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"runtime.address: cannot join Ray at {address}: {error}") from error
@@ -46,6 +51,15 @@ def _joined(address: str | None) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Where nothing listens, Ray itself would go on trying for many minutes."""
+    host, _, port = str(services.canonicalize_bootstrap_address(address)).rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+    except OSError as error:
+        raise ConnectionError(f"nothing answers ({error}). Is the cluster's head running there?") from error
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rayfl.core.errors import DivergenceError, RunError
-from rayfl.core.randomness import seed_of, seed_torch
+from rayfl.core.randomness import seed_of, seed_python, seed_torch
 from rayfl.core.server import Server
 from rayfl.core.tensors import Tensors, copied, first_not_finite, flatten, size_in_bytes, unflatten
 from rayfl.core.uploads import Totals
@@ -109,6 +109,7 @@ def _update_server(job: Job, state: RunState, totals: Totals, round: int, partic
         collected={key: dict(sorted(values.items())) for key, values in totals.each.items()},
     )
     seed_torch(seed_of(job.seed, round, "server"))
+    seed_python(seed_of(job.seed, round, "server"))
     job.algorithm.update(server)
     if {n: t.shape for n, t in server.weights.items()} != {n: t.shape for n, t in weights.items()}:
         raise RunError(f"{job.algorithm.name} changed the names or shapes of the server's weights")

@@ -9,7 +9,7 @@ import torch
 
 from rayfl.core.client import Client
 from rayfl.core.errors import RunError
-from rayfl.core.randomness import generator, seeded_torch
+from rayfl.core.randomness import generator, seed_of, seed_python, seeded_torch
 from rayfl.core.tensors import Tensors, copied, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
@@ -96,6 +96,7 @@ class Worker:
 
         common = occasion.weights | flatten(occasion.broadcast)
         versions = [tensor._version for tensor in common.values()]
+        seed_python(seed_of(occasion.seed, occasion.round, clients[0].index, "cohort"))
         self._engine.run([partial(work, client) for client in clients])
         for (name, tensor), version in zip(common.items(), versions, strict=True):
             if tensor._version != version:

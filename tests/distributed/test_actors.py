@@ -18,7 +18,7 @@ from rayfl.runner.backends import LocalBackend
 from tests.support import MLP, RANDOM, small
 
 OWN = """
-import os, signal
+import os, signal, threading
 from pathlib import Path
 
 import rayfl
@@ -32,6 +32,11 @@ HERE = Path(__file__).parent
 
 def build(classes, width):
     return nn.Sequential(nn.Flatten(), Scaled(36, width), nn.ReLU(), nn.Linear(width, classes))
+
+def unpicklable():
+    module = build(4, 3)
+    module.lock = threading.Lock()
+    return module
 
 class Counting(rayfl.FedAvg):
     step: int = 1
@@ -174,6 +179,11 @@ def test_a_failure_on_an_actor_reads_as_it_does_in_process(
         assert (type(failure.value), result.status, result.summary["rounds"]) == (error, status, 1)
         endings.add(str(failure.value).splitlines()[-1])
     assert len(endings) == 1
+
+
+def test_a_model_that_cannot_travel_is_refused_briefly(run, two_actors, own):
+    with pytest.raises(rayfl.InputError, match=r"actors: cannot pickle '_thread.lock' object. Remove"):
+        run(small(model=f"{own}:unpicklable"), on=two_actors)
 
 
 def living_actors():

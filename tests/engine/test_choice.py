@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -94,6 +96,7 @@ FALLBACKS = {
     "batch size": (two_layers(lambda net, x: net.b(net.a(x)) / x.size(0)), "the rest of the batch"),
     "noise": (two_layers(lambda net, x: net.b(net.a(x) + torch.randn_like(x))), "random"),
     "noise of a shape": (two_layers(lambda net, x: net.b(net.a(x) + torch.randn(x.shape))), "random"),
+    "coin": (two_layers(lambda net, x: net.b(net.a(x) if random.random() < 0.999 else x)), "random"),
     "other dropout": (lambda: chain(nn.Linear(5, 5), nn.AlphaDropout()), "random"),
     "side effect": (two_layers(rectified_in_passing, relu=nn.ReLU(inplace=True)), "tracing does not see"),
     "counter": (Counting, "traced|tracing"),

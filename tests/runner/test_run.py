@@ -1,11 +1,14 @@
 """Whole runs in this process: what they measure, and what they leave behind."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rayfl
+from rayfl.core.randomness import global_states
 from rayfl.experiment.preparation import prepare
 from tests.support import MLP, RANDOM, small
 
@@ -18,9 +21,9 @@ def scores(result, method):
 
 @pytest.mark.parametrize("split", ["file", "column"])
 def test_scrambled_test_labels_change_no_weight(split, run, tmp_path):
-    random = np.random.default_rng(0)
+    draws = np.random.default_rng(0)
     y = np.arange(400) % 4
-    x = random.standard_normal((400, 4), "f") + 3 * np.eye(4, dtype="f")[y]
+    x = draws.standard_normal((400, 4), "f") + 3 * np.eye(4, dtype="f")[y]
 
     def run_with(test_labels, folder):
         folder.mkdir()
@@ -36,7 +39,7 @@ def test_scrambled_test_labels_change_no_weight(split, run, tmp_path):
 
     true, scrambled = (
         run_with(y[300:], tmp_path / "true"),
-        run_with(random.integers(4, size=100), tmp_path / "s"),
+        run_with(draws.integers(4, size=100), tmp_path / "s"),
     )
     assert (true.fingerprint, true.summary["fingerprints"]) == (
         scrambled.fingerprint,
@@ -79,6 +82,29 @@ def test_a_run_neither_reads_nor_changes_the_callers_generator_or_grad_mode(run)
     assert (second.fingerprint, second.results) == (first.fingerprint, first.results)
     assert torch.equal(state, torch.get_rng_state())
     assert torch.get_num_threads() == threads
+
+
+class Careless(rayfl.FedAvg):
+    """Draws from every global generator."""
+
+    def noise(self):
+        return random.random() + np.random.rand() + torch.rand(())  # noqa: NPY002
+
+    def train(self, client):
+        client.fit()
+        client.state["noise"] = self.noise()
+
+    def update(self, server):
+        super().update(server)
+        server.state["noise"] = self.noise()
+
+
+def test_code_that_uses_the_global_generators_is_repeatable_too(run):
+    state = global_states()
+    whole = run(small(algorithm=Careless()))
+    assert global_states() == state
+    begun = run(small(algorithm=Careless(), rounds=2))
+    assert run(small(algorithm=Careless()), out=begun.path).fingerprint == whole.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from rayfl.core.randomness import seeded_torch
+from rayfl.core.randomness import global_states, seeded_torch
 from rayfl.core.tensors import Tensors
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.program import Program, stacked
@@ -38,10 +38,10 @@ def _compare(network: Network, mode: Mode, examples: Tensor) -> None:
     for layer in network.module.modules():
         if type(layer) in (nn.Dropout, nn.Dropout2d):
             layer.p = 0.0  # type: ignore[assignment]
-    size, random_state = len(examples) * 2 // 3, torch.get_rng_state()
+    size, random_state = len(examples) * 2 // 3, global_states()
     program, pair = Program(network, mode), torch.stack([examples, examples.flip(0)])
     padded, gradients = _first_client(program, network, pair, [size, len(examples)])
-    if not torch.equal(random_state, torch.get_rng_state()):
+    if global_states() != random_state:
         raise UnsupportedModelError("it draws random numbers outside dropout")
     if not _agree(padded, _first_client(program, network, examples[None, :size], [size])[0]):
         raise UnsupportedModelError("its output for a sample depends on the rest of the batch")
@@ -52,7 +52,7 @@ def _compare(network: Network, mode: Mode, examples: Tensor) -> None:
     real = gradients_of(_loss(logits), {name: live[name] for name in network.layout.parameters()})
     if gradients.keys() != real.keys():
         raise UnsupportedModelError("it stops gradients in a way that tracing does not see")
-    if not torch.equal(random_state, torch.get_rng_state()):
+    if global_states() != random_state:
         return  # functional dropout, which the engines draw differently
     if not _agree(padded, {"": logits, **network.read(network.layout.buffers())}):
         raise UnsupportedModelError("its forward pass has effects that tracing does not see")
