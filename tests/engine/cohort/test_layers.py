@@ -14,6 +14,7 @@ OPTIONS = {
     "resnet8": [{"width": 4}, {"width": 4, "norm": "group", "stem": "cifar"}],
     "resnet10": [{"width": 4, "stem": "cifar"}],
     "resnet18": [{"width": 2, "stem": "cifar"}],
+    "timm": [],  # another library's models
 }
 BUILT_IN = [{"name": name, **options} for name in MODELS.entries for options in OPTIONS.get(name, [{}])]
 
