@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rayfl.core.methods import Setup as Setup
     from rayfl.core.model import Model as Model
     from rayfl.core.server import Server as Server
+    from rayfl.distributed.connection import private_ray as private_ray
     from rayfl.experiment.result import Result as Result
     from rayfl.experiment.result import load as load
     from rayfl.experiment.schema import Experiment as Experiment
@@ -43,6 +44,7 @@ _HOMES = {
     "SweepResult": "experiment.sweep_folder",
     "load": "experiment.result",
     "load_sweep": "experiment.sweep_folder",
+    "private_ray": "distributed.connection",
     "run": "runner.run",
     "study": "tune.commands",
     "sweep": "tune.commands",

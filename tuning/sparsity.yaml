@@ -8,5 +8,5 @@ methods:
     set: {personalize: sparse_ft}
     space: {personalize.sparsity: {grid: [0, 0.5, 0.8, 0.9, 0.99]}}
   fedpews:
-    set: {algorithm: {name: fedpews, warmup_rounds: 20}}
+    set: {algorithm: {name: fedpews, warmup_share: 0.2}}
     space: {algorithm.sparsity: {grid: [0.1, 0.3, 0.5, 0.7, 0.9]}}

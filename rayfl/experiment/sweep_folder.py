@@ -25,7 +25,8 @@ class SweepSummary(BaseModel):
 
 def file_name(label: str) -> str:
     """The label, with what a file system would refuse or misread written as %XX."""
-    return re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.', lambda found: f"%{ord(found[0]):02X}", label)[:80]
+    name = re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.', lambda found: f"%{ord(found[0]):02X}", label)[:80]
+    return name.encode()[:160].decode(errors="ignore")  # a file system counts bytes
 
 
 class SweepFolder(Folder[SweepSummary]):

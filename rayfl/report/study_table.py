@@ -16,16 +16,9 @@ from rayfl.simulation.storage import write_text
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},  # which the line break before them would take
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
-    **{
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "[": "{[}",
-        "]": "{]}",
-        "*": "{*}",
-        "±": r"$\pm$",
-        "\n": " ",
-    },
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", "±": r"$\pm$"},
 }
 
 
@@ -170,13 +163,16 @@ def _markdown(table: ResultTable) -> str:
 
 
 def _latex(table: ResultTable) -> str:
-    def line(cells: list[str]) -> str:
-        return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + " \\\\\n"
+    def line(cells: list[str], texts: int = 1) -> str:
+        """The cells after the first `texts` hold numbers."""
+        escaped = [re.sub("-(?=-)", "-{}", cell.translate(str.maketrans(_LATEX))) for cell in cells]
+        numbers = [re.sub(r"(?<!e)-(?=\d)", "$-$", cell) for cell in escaped[texts:]]
+        return " & ".join([*escaped[:texts], *numbers]) + " \\\\\n"
 
     return (
         f"% {table.title}. Needs \\usepackage{{booktabs}}.\n"
         f"\\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}\n"
-        f"\\toprule\n{line(table.headings)}\\midrule\n"
+        f"\\toprule\n{line(table.headings, len(table.headings))}\\midrule\n"
         f"{''.join(map(line, table.rows))}\\bottomrule\n\\end{{tabular}}\n"
     )
 

@@ -2,25 +2,36 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 from rayfl.experiment.sweep_folder import SweepFolder
 from rayfl.tune.planning import Planner, Trial
 from rayfl.tune.schema import Sweep
 from rayfl.tune.searches import SEARCHES
-from rayfl.tune.space import Point
 from rayfl.tune.trial import Work
+
+
+@dataclass(frozen=True)
+class Past:
+    """What the folder held before this command."""
+
+    is_study: bool = False
+    rounds: int = 0
 
 
 class Agenda:
     """Trials that an earlier command finished are read back, and never handed out."""
 
-    def __init__(self, sweep: Sweep, planner: Planner, folder: SweepFolder, is_study: bool) -> None:
-        self.sweep, self.planner, self.folder = sweep, planner, folder
+    def __init__(
+        self, sweep: Sweep, planner: Planner, folder: SweepFolder, is_study: bool, past: Past
+    ) -> None:
+        self.sweep, self.planner, self.folder, self.is_study = sweep, planner, folder, is_study
+        self.has_runs = is_study or past.is_study  # `tune` starts none, but keeps a study's
         self.trials: dict[str, list[Trial]] = {label: [] for label in sweep.methods}
         self.winners: dict[str, Trial] = {}
         self.runs: dict[str, list[Trial]] = {}
         self.on_end: Callable[[Trial], None] = lambda trial: None
-        self._is_study = is_study
+        self._past = past
         self._plans = {label: self._plan(label) for label in sweep.methods}
         self._waves: dict[str, list[Trial]] = {label: [] for label in sweep.methods}
         self._running: list[Trial] = []
@@ -31,22 +42,18 @@ class Agenda:
         return not self._waves
 
     @property
-    def settled(self) -> int:
-        return sum(
-            t.status != "pending" for part in (self.trials, self.runs) for ts in part.values() for t in ts
-        )
-
-    @property
-    def expected(self) -> int:
-        """How many trials and runs there will be in all, as far as can be told."""
-        total = 0
+    def progress(self) -> tuple[int, int]:
+        """How many trials and runs have ended, and how many there will be, as far as can be told."""
+        ended = expected = 0
         for label, trials in self.trials.items():
+            known = trials + (self.runs.get(label, []) if self.is_study else [])
+            ended += sum(trial.status != "pending" for trial in known)
             if self.is_searching(label):
                 planned = self.sweep.trials_of(label) if self.sweep.search == "optuna" else len(trials)
-                total += planned + self._is_study * len(self.sweep.seeds)
+                expected += planned + self.is_study * len(self.sweep.seeds)
             else:
-                total += len(trials) + len(self.runs.get(label, ()))
-        return total
+                expected += len(known)
+        return ended, expected
 
     def is_searching(self, label: str) -> bool:
         return label in self._waves and label not in self.runs
@@ -54,7 +61,9 @@ class Agenda:
     def work(self, trial: Trial) -> Work:
         assert trial.experiment
         assert trial.folder
-        return Work(self.planner.prepare(trial.experiment), trial.folder, self.folder.stages)
+        return Work(
+            self.planner.prepare(trial.experiment), trial.folder, self.folder.stages, self._past.rounds
+        )
 
     def score(self, trial: Trial) -> float | None:
         return trial.results.get(self.sweep.metric)
@@ -73,9 +82,9 @@ class Agenda:
         self._running.append(trial := min(ready, key=lambda trial: trial.stage in busy))
         return trial
 
-    def end(self, trial: Trial, stopped: bool = False, error: str | None = None) -> None:
+    def end(self, trial: Trial, stopped_at: int | None = None, error: str | None = None) -> None:
         self._running.remove(trial)
-        trial.end(stopped, error)
+        trial.end(stopped_at, error)
         self._advance()
         self.on_end(trial)
 
@@ -84,35 +93,43 @@ class Agenda:
             while label in self._waves and all(trial.status != "pending" for trial in self._waves[label]):
                 if (wave := next(self._plans[label], None)) is None:
                     del self._waves[label]
-                    continue
-                for trial in wave:
-                    if trial.experiment:
-                        trial.folder = self.folder.path / trial.name
-                        trial.read_back()
-                self._waves[label] = wave
+                else:
+                    self._waves[label] = wave
 
     def _plan(self, label: str) -> Iterator[list[Trial]]:
-        sweep, space = self.sweep, self.sweep.space_of(label)
-        point: Point = {}
-        if space or not self._is_study:
-            search = SEARCHES[sweep.search](space, sweep.trials_of(label), self.planner.seed)
-            with suppress(StopIteration):
-                points = next(search)
-                while True:
-                    wave = [self.planner.trial(label, point) for point in points]
-                    self.trials[label] += wave
-                    yield wave
-                    points = search.send([self._merit(trial) for trial in wave])
-            merits = {
-                trial: merit for trial in self.trials[label] if (merit := self._merit(trial)) is not None
-            }
-            if not merits:
-                return
+        sweep, space, trials = self.sweep, self.sweep.space_of(label), self.trials[label]
+        if space or not self.is_study:
+            yield from self._search(label)
+        else:  # a study has nothing to search for, but keeps the trial that `tune` made
+            kept = self._read_back(self.planner.trial(label, {}), retry=False)
+            trials += [kept] if kept.summary and kept.status != "pending" else []
+        if merits := {trial: merit for trial in trials if (merit := self._merit(trial)) is not None}:
             self.winners[label] = max(merits, key=merits.__getitem__)  # the first of equals
-            point = self.winners[label].point
-        if self._is_study:
-            self.runs[label] = [self.planner.trial(label, point, seed) for seed in sweep.seeds]
-            yield self.runs[label]
+        if self.has_runs and (merits or not space):
+            point = self.winners[label].point if merits else {}
+            self.runs[label] = [
+                self._read_back(self.planner.trial(label, point, seed), retry=self.is_study)
+                for seed in sweep.seeds
+            ]
+            if self.is_study:
+                yield self.runs[label]
+
+    def _search(self, label: str) -> Iterator[list[Trial]]:
+        sweep = self.sweep
+        search = SEARCHES[sweep.search](sweep.space_of(label), sweep.trials_of(label), self.planner.base.seed)
+        with suppress(StopIteration):
+            points = next(search)
+            while True:
+                wave = [self._read_back(self.planner.trial(label, point)) for point in points]
+                self.trials[label] += wave
+                yield wave
+                points = search.send([self._merit(trial) for trial in wave])
+
+    def _read_back(self, trial: Trial, retry: bool = True) -> Trial:
+        if trial.experiment:
+            trial.folder = self.folder.path / trial.name
+            trial.read_back(retry)
+        return trial
 
     def _merit(self, trial: Trial) -> float | None:
         score = self.score(trial)

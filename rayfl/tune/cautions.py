@@ -1,52 +1,47 @@
 """What would make a sweep's findings misleading."""
 
-from rayfl.core.errors import InputError, suggest
-from rayfl.evaluation.metrics import CROSS_METRICS, METRICS
-from rayfl.experiment.recording import TRAINING_MEASURES
+from collections.abc import Iterator
+
+from rayfl.evaluation.metrics import OWN_METRICS
 from rayfl.tune.agenda import Agenda
 from rayfl.tune.planning import Trial
-from rayfl.tune.reading import experiment_of
-from rayfl.tune.schema import Sweep
-
-
-def check_columns(sweep: Sweep, trials: list[Trial]) -> None:
-    known = {f"training/{name}" for name in TRAINING_MEASURES}
-    for trial in trials:
-        experiment = experiment_of(sweep, trial.label, trial.point)
-        names = [
-            *METRICS,
-            *(name for diagnostic in experiment.eval.diagnostics for name in diagnostic.metrics),
-        ]
-        splits = ("val", "test", "new/val", "new/test") if experiment.new_clients else ("val", "test")
-        known |= {f"{split}/{name}" for split in splits for name in names}
-    for column in sweep.columns:
-        if column not in known:
-            raise InputError(f"columns: the experiment measures no {column!r}. {suggest(column, known)}")
 
 
 def cautions(agenda: Agenda) -> list[str]:
-    sweep, found = agenda.sweep, []
-    for label, winner in agenda.winners.items():
-        for key, values in sweep.space_of(label).items():
-            if edge := values.edge(winner.point[key]):
-                found.append(
-                    f"{label}: the best {key}, {winner.point[key]}, is at the {edge} edge of its range."
-                )
-        statuses = [trial.status for trial in agenda.trials[label]]
-        found += [
-            f"{label}: {statuses.count(status)} of {len(statuses)} trials {status}."
-            for status in ("diverged", "failed")
-            if status in statuses
-        ]
+    sweep, base = agenda.sweep, agenda.planner.base
+    found = [f"{label}: {text}" for label in sweep.methods for text in _of_search(agenda, label)]
     runs = [run for runs in agenda.runs.values() for run in runs]
-    if runs and agenda.winners and agenda.planner.seed in sweep.seeds:
-        found.append(
-            f"Seed {agenda.planner.seed} is also the one that the search used, so it is not a fresh seed."
-        )
-    if len({run.data for run in runs if run.data}) > 1:
-        found.append("The methods set data keys, so they were not all scored on the same data.")
-    if sweep.scheduler and any(t.experiment and t.experiment.personalize for t in agenda.winners.values()):
+    trials = [trial for trials in agenda.trials.values() for trial in trials]
+    if runs and any(trial.point for trial in trials) and base.seed in sweep.seeds:
+        found.append(f"Seed {base.seed} is also the one that the search used, so it is not a fresh seed.")
+    if len({trial.data for trial in (*trials, *runs) if trial.data}) > 1:
+        found.append("Data keys are set or searched, so not all scores were taken on the same data.")
+    if sweep.scheduler and any(trial.experiment and trial.experiment.personalize for trial in trials):
         found.append("ASHA stops no trial that has a personalizer, since its score is known only at the end.")
-    if sweep.scheduler and sweep.metric.removeprefix("val/") in CROSS_METRICS:
+    curves = [*OWN_METRICS, *(name for diagnostic in base.eval.curves for name in diagnostic.metrics)]
+    if sweep.scheduler and sweep.metric.removeprefix("val/") not in curves:
         found.append(f"ASHA stopped no trial, since {sweep.metric} is measured only at the end.")
-    return found
+    found += [
+        text for one in (*agenda.winners.values(), *runs) if one.summary for text in one.summary.notices
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _of_search(agenda: Agenda, label: str) -> Iterator[str]:
+    trials, winner = agenda.trials[label], agenda.winners.get(label)
+    for key, values in agenda.sweep.space_of(label).items():
+        if _had_no_effect(key, [trial for trial in trials if trial.status == "finished"]):
+            yield f"{key} had no effect. Trials that differ only in it gave the same models, to the bit."
+        elif winner and (edge := values.edge(winner.point[key])):
+            yield f"the best {key}, {winner.point[key]}, is at the {edge} edge of its range."
+    for status in ("diverged", "failed"):
+        if unlucky := [trial for trial in trials if trial.status == status]:
+            cause = (unlucky[0].error or "").rpartition("\n")[2]  # of a traceback, the error itself
+            yield f"{len(unlucky)} of {len(trials)} trials {status}. The first: {cause}"
+
+
+def _had_no_effect(key: str, trials: list[Trial]) -> bool:
+    groups: dict[str, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(repr(trial.point | {key: None}), []).append(trial)
+    return len(groups) < len(trials) and all(t.bits == g[0].bits for g in groups.values() for t in g)

@@ -10,25 +10,23 @@ from typing import Any
 
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
 from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.resuming import differences, settings_changes
-from rayfl.experiment.schema import Experiment
+from rayfl.experiment.schema import Runtime
 from rayfl.experiment.summary import versions
 from rayfl.experiment.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
 from rayfl.report.page import write_report
 from rayfl.report.study_table import write_study_tables
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.run import new_folder
-from rayfl.tune.agenda import Agenda
-from rayfl.tune.cautions import cautions, check_columns
+from rayfl.tune.agenda import Agenda, Past
+from rayfl.tune.cautions import cautions
 from rayfl.tune.display import SweepDisplay
 from rayfl.tune.planning import Planner, Trial
 from rayfl.tune.reading import read_sweep
 from rayfl.tune.records import write_results, write_trials
+from rayfl.tune.refusals import check_folder, check_trials
 from rayfl.tune.schema import Sweep, SweepLike
 
 Out = str | os.PathLike[str] | None
-# These decide which trials a method gets, so a folder holds one value of each.
-_FIXED_KEYS = ("metric", "mode", "search", "scheduler", "space", "trials")
 
 
 def sweep(
@@ -57,23 +55,26 @@ def _carry_out(
 ) -> SweepResult:
     with failures_as_run_errors():
         sweep = read_sweep(given, overrides)
-        experiment, planner = read_experiment(sweep.experiment), Planner(sweep)
-        if out is not None:
-            _check_folder(SweepFolder(Path(out).expanduser()), sweep, experiment)
-        check_columns(sweep, planner.check(is_study))
+        planner = Planner(sweep)
+        if out is not None:  # before the lock, which would be a new file in a stranger's folder
+            check_folder(SweepFolder(Path(out).expanduser()), sweep, planner.base)
+        threads = max(experiment.engine.threads for experiment in check_trials(sweep, planner, is_study))
     stem = "sweep" if isinstance(given, Mapping) else Path(given).stem
-    summary = SweepSummary(kind="study" if is_study else "sweep", versions=versions())
 
-    with _runner(sweep, experiment) as (place, run):
+    with _runner(sweep, planner.base.runtime, threads) as (place, run):
         folder = SweepFolder(new_folder(stem) if out is None else Path(out).expanduser())
         with folder.locked():
+            check_folder(folder, sweep, planner.base)  # another command may have taken it since
+            sweep, past = _taken_up(folder, sweep, is_study)
+            with failures_as_run_errors():
+                agenda, config = Agenda(sweep, planner, folder, is_study, past), sweep.to_dict()
+            summary = SweepSummary(kind="study" if agenda.has_runs else "sweep", versions=versions())
             folder.write_summary(summary)
-            folder.write_config(sweep.to_dict())
-            agenda = Agenda(sweep, planner, folder, is_study)
+            folder.write_config(config)
 
             def save(trial: Trial | None = None) -> None:
                 write_trials(folder, agenda)
-                if is_study:
+                if agenda.has_runs:
                     write_results(folder, agenda)
                 summary.best = {label: winner.point for label, winner in agenda.winners.items()}
                 folder.write_summary(summary)
@@ -96,7 +97,7 @@ def _carry_out(
             summary.status, summary.notices = "finished", cautions(agenda)
             folder.write_summary(summary)
             result = load_sweep(folder.path)
-            if is_study:
+            if agenda.has_runs:
                 write_study_tables(result)
             write_report(result)
     display.conclude_sweep(result)
@@ -104,16 +105,31 @@ def _carry_out(
     return result
 
 
+def _taken_up(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep, Past]:
+    """`tune` leaves a study's own keys as they are, so that its runs and its table stay."""
+    if not folder.config.exists():
+        return sweep, Past()
+    stored = folder.read_config()
+    past = Past(folder.read_summary().kind == "study", read_experiment(stored["experiment"]).rounds)
+    if past.is_study and not is_study:
+        baseline = stored["baseline"] if stored["baseline"] in sweep.methods else None
+        kept = {"seeds": tuple(stored["seeds"]), "columns": tuple(stored["columns"]), "baseline": baseline}
+        sweep = sweep.model_copy(update=kept)
+    return sweep, past
+
+
 @contextmanager
-def _runner(sweep: Sweep, experiment: Experiment) -> Iterator[tuple[str, Callable[[Agenda], None]]]:
-    if experiment.runtime.backend == "local":
-        if sweep.scheduler:
-            raise InputError("scheduler: asha runs on Ray Tune, so runtime.backend must be ray")
+def _runner(sweep: Sweep, runtime: Runtime, threads: int) -> Iterator[tuple[str, Callable[[Agenda], None]]]:
+    if runtime.backend == "local":
         yield "this process, a trial at a time", _run_here
         return
-    from rayfl.tune.tuner import cluster_for, run_on_tune  # the local backend must work without Ray
+    # The local backend must work without Ray.
+    from rayfl.distributed.connection import connected
+    from rayfl.tune.trainables import trial_plan
+    from rayfl.tune.tuner import run_on_tune
 
-    with cluster_for(experiment) as (plan, room):
+    with connected(runtime.address):
+        plan, room = trial_plan(runtime, threads)
         at_once = min(sweep.concurrency or room, room)
         each = str(plan) if plan.actors > 1 else str(plan).partition("with ")[2]
         yield (
@@ -124,30 +140,24 @@ def _runner(sweep: Sweep, experiment: Experiment) -> Iterator[tuple[str, Callabl
 
 def _run_here(agenda: Agenda) -> None:
     while trial := agenda.take():
-        with suppress(InputError, RunError):  # it is in the trial's folder
-            for _ in agenda.work(trial).run(LocalBackend()):
+        work, problem = agenda.work(trial), None
+        try:
+            for _ in work.run(LocalBackend()):
                 pass
-        agenda.end(trial)
-
-
-def _check_folder(folder: SweepFolder, sweep: Sweep, experiment: Experiment) -> None:
-    if folder.is_unused():
-        return
-    folder.read_summary()
-    if not folder.config.exists():
-        return  # it died while creating the folder
-    stored, asked = folder.read_config(), sweep.to_dict()
-    changes = [line for key in _FIXED_KEYS for line in differences(stored.get(key), asked[key], key)]
-    changes += settings_changes(read_experiment(stored["experiment"]).to_dict(), experiment)
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise InputError(f"{folder.path} holds a different sweep:{listed}\nChoose another --out.")
+        except (InputError, RunError) as error:
+            problem = str(error)
+        agenda.end(trial, error=problem)
 
 
 def _raise_for_failures(agenda: Agenda) -> None:
     for label, trials in agenda.trials.items():
-        if trials and label not in agenda.winners:
-            raise RunError(f"no trial of {label} finished. The first {trials[0].status}: {trials[0].error}")
-        for run in agenda.runs.get(label, ()):
-            if run.status != "finished":
-                raise RunError(f"{label} {run.status} on seed {run.seed}, as the table shows: {run.error}")
+        if agenda.is_study and label in agenda.runs:
+            for run in agenda.runs[label]:
+                if run.status != "finished":
+                    raise RunError(
+                        f"{label} {run.status} on seed {run.seed}, as the table shows: {run.error}"
+                    )
+        elif label not in agenda.winners:
+            first = next((trial for trial in trials if trial.error), None)
+            cause = f"{first} {first.status}: {first.error}" if first else "Choose another metric."
+            raise RunError(f"no trial of {label} gave a {agenda.sweep.metric}. {cause}")

@@ -27,19 +27,15 @@ class SweepDisplay(Display):
             yield
 
     def update(self, agenda: Agenda, trial: Trial | None) -> None:
-        self._bars.update(self._bar, completed=agenda.settled, total=agenda.expected)
+        ended, expected = agenda.progress
+        self._bars.update(self._bar, completed=ended, total=expected)
         if trial:
-            values = (
-                [f"seed {trial.seed}"]
-                if trial.seed is not None
-                else [f"{k}={v}" for k, v in trial.point.items()]
-            )
             score, metric = agenda.score(trial), agenda.sweep.metric
             outcome = trial.status if score is None else f"{metric} {shown(metric, score)}"
-            self._console.print(f"{trial.label}  {' '.join(values)}  {outcome}", style="dim", soft_wrap=True)
+            self._console.print(f"{trial}: {outcome}", style="dim", soft_wrap=True)
 
     def conclude_sweep(self, result: SweepResult) -> None:
-        if result.best:
+        if len(result.trials):
             self.table(winners_table(result))
         if result.summary["kind"] == "study":
             self.table(study_table(result))

@@ -1,4 +1,4 @@
-"""Turns a method's values into a trial, and refuses what would fail or mislead."""
+"""Turns a method's values into a trial, and reads what became of it."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,24 +6,25 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
-from rayfl.core.errors import InputError, suggest
+from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.data.building import build_federation
 from rayfl.data.federation import Federation
 from rayfl.data.settings import DataSettings
 from rayfl.evaluation.metrics import METRICS
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared, prepare
+from rayfl.experiment.reading import read_experiment
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.summary import Summary
 from rayfl.experiment.sweep_folder import file_name
+from rayfl.simulation.storage import write_text
 from rayfl.tune.reading import experiment_of
 from rayfl.tune.schema import Sweep
-from rayfl.tune.searches import random_points
-from rayfl.tune.space import Point
-from rayfl.tune.trial import trial_key
+from rayfl.tune.space import Point, describe
+from rayfl.tune.trial import final_results, metric_names, trial_key, without_final_diagnostics
 
 Status = Literal["pending", "finished", "diverged", "failed", "stopped"]
-_STOPPED = "stopped"  # a file in the folder of a trial that the scheduler ended
+_STOPPED = "stopped"  # a file in the folder of a trial that the scheduler ended. It holds the round.
 
 
 @dataclass(eq=False)
@@ -38,40 +39,50 @@ class Trial:
     folder: Path | None = None
     stage: str = ""
     data: str = ""  # the federation's digest
+    splits: tuple[str, ...] = ()  # that it is scored on
     status: Status = "pending"
     error: str | None = None
+    rounds: int = 0
     summary: Summary | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        if self.seed is not None:
+            return f"{self.label} on seed {self.seed}"
+        return f"{self.label} with {describe(self.point)}" if self.point else self.label
 
     @property
     def results(self) -> dict[str, float]:
-        """Of its last stage, by `SPLIT/METRIC`."""
         if self.status != "finished" or not (self.summary and self.experiment):
             return {}
-        last = (self.experiment.algorithm, *self.experiment.personalize)[-1].title
-        results = {f"training/{name}": value for name, value in self.summary.training.items()}
-        for prefix, label in (("", last), ("new/", f"{last}.new")):
-            for split, metrics in self.summary.results.get(label, {}).items():
-                results |= {f"{prefix}{split}/{name}": value for name, value in metrics.items()}
-        return results
+        return final_results(self.experiment, self.summary)
 
-    def read_back(self) -> None:
-        """Take the outcome from the folder. One that failed, or did not end, stays pending."""
+    @property
+    def bits(self) -> tuple[str | None, str | None]:
+        """The fingerprints of its federated stage and of its personalizer."""
+        if not self.summary:
+            return None, None
+        return self.summary.fingerprint, next(iter(self.summary.fingerprints.values()), None)
+
+    def read_back(self, retry: bool = True) -> None:
+        """Take the outcome from the folder. One that did not end stays pending, as may one that failed."""
         assert self.folder
         if (folder := RunFolder(self.folder)).summary.exists():
-            self.summary = folder.read_summary()
-            self.error = self.summary.error
-            if self.summary.status == "finished" or self.summary.status == "diverged":
-                self.status = self.summary.status
-            elif (self.folder / _STOPPED).exists():
-                self.status = "stopped"
+            self.summary = summary = folder.read_summary()
+            self.error, self.rounds = summary.error, summary.rounds
+            if summary.status == "finished" or summary.status == "diverged":
+                self.status = summary.status
+            elif (mark := self.folder / _STOPPED).exists():
+                self.status, self.rounds = "stopped", int(mark.read_text() or 0)
+            elif summary.status == "failed" and not retry:
+                self.status = "failed"
 
-    def end(self, stopped: bool, error: str | None = None) -> None:
+    def end(self, stopped_at: int | None, error: str | None) -> None:
         assert self.folder
-        if stopped:
-            (self.folder / _STOPPED).touch()
+        if stopped_at is not None:
+            write_text(self.folder / _STOPPED, str(stopped_at))
         self.read_back()
         if self.status == "pending":
-            self.status, self.error = "failed", self.error or error or "its process died"
+            self.status, self.error = "failed", error or "its process died"
 
 
 class Planner:
@@ -79,25 +90,8 @@ class Planner:
         self._sweep = sweep
         self._federation = lru_cache(maxsize=2)(_build)
         self._trials: dict[str, Trial] = {}
-
-    def check(self, is_study: bool) -> list[Trial]:
-        """Raise `InputError` unless every method's trials can run and be scored. It writes nothing."""
-        sweep, trials = self._sweep, []
-        for label in sweep.methods:
-            points = random_points(sweep.space_of(label), sweep.trials_of(label), self.seed)
-            seed = sweep.seeds[0] if is_study and not sweep.space_of(label) else None
-            trials += [self.trial(label, point, seed) for point in points]
-        for trial in trials:
-            if trial.experiment is None:
-                values = ", ".join(f"{key}={value}" for key, value in trial.point.items())
-                raise InputError(f"method {trial.label}{f' with {values}' if values else ''}: {trial.error}")
-            if sweep.scheduler and not trial.experiment.eval.every:
-                raise InputError("scheduler: asha judges trials as they train, so eval.every cannot be 0")
-        return trials
-
-    @property
-    def seed(self) -> int:
-        return int(self._sweep.experiment.get("seed") or 0)
+        self._code: dict[str, str] = {}  # the digests of the user's files, as first seen
+        self.base = read_experiment(sweep.experiment)
 
     def trial(self, label: str, point: Point, seed: int | None = None) -> Trial:
         key = json.dumps([label, point, seed], default=repr)
@@ -112,34 +106,38 @@ class Planner:
                 return trial
             name = file_name(label) + ("" if seed is None else f"-seed{seed}")
             trial.name = f"{'trials' if seed is None else 'runs'}/{name}-{trial_key(prepared)}"
-            trial.experiment, trial.stage, trial.data = (
-                prepared.experiment,
-                prepared.stage_key(),
-                prepared.inputs["data"],
-            )
+            trial.experiment, trial.stage = prepared.experiment, prepared.stage_key()
+            trial.data, trial.splits = prepared.inputs["data"], tuple(prepared.job.federation.held_out)
         return self._trials[key]
 
     def experiment(self, label: str, point: Point, seed: int | None = None) -> Experiment:
         experiment = experiment_of(self._sweep, label, point)
         if seed is not None:
             return experiment.model_copy(update={"seed": seed})
-        if self._sweep.metric.removeprefix("val/") not in METRICS:
-            return experiment
-        # The search has no use for the diagnostics that follow the rounds.
-        evaluation = experiment.eval.model_copy(update={"diagnostics": tuple(experiment.eval.during_rounds)})
-        return experiment.model_copy(update={"eval": evaluation})
+        needs_diagnostics = self._sweep.metric.removeprefix("val/") not in METRICS
+        return experiment if needs_diagnostics else without_final_diagnostics(experiment)
 
     def prepare(self, experiment: Experiment) -> Prepared:
-        return prepare(experiment, self._federation(_Data(experiment.data)))
+        prepared = prepare(experiment, self._federation(_Data(experiment.data)))
+        for digests in (prepared.inputs, *prepared.personalizer_code.values()):
+            for name, digest in digests.items():
+                if name != "data" and self._code.setdefault(name, digest) != digest:
+                    raise RunError(
+                        f"{name} was edited during the sweep, so its trials cannot be compared. Run the "
+                        "same command: with the edit undone it goes on, and otherwise it starts afresh."
+                    )
+        return prepared
 
     def _check_metric(self, prepared: Prepared) -> None:
-        if "val" not in prepared.job.federation.held_out:
-            raise InputError(
-                "there is no validation data to choose a trial on. Set data.split.val, such as 0.1"
-            )
-        known = [*METRICS, *(name for d in prepared.experiment.eval.diagnostics for name in d.metrics)]
+        require_validation_data(prepared)
+        known = metric_names(prepared.experiment.eval.diagnostics)
         if (name := self._sweep.metric.removeprefix("val/")) not in known:
             raise InputError(f"metric: the experiment measures no {name!r}. {suggest(name, known)}")
+
+
+def require_validation_data(prepared: Prepared) -> None:
+    if "val" not in prepared.job.federation.held_out:
+        raise InputError("there is no validation data to choose a trial on. Set data.split.val, such as 0.1")
 
 
 @dataclass(frozen=True)

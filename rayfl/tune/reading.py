@@ -1,18 +1,22 @@
 """From a sweep file, with overrides, to a checked `Sweep`; and from that to each trial's experiment."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.core.errors import InputError, suggest
+from rayfl.core.tensors import is_within
 from rayfl.experiment.overrides import apply_overrides
 from rayfl.experiment.reading import anchor_paths, explained, read_experiment, read_settings
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.yaml_files import read_mapping
 from rayfl.personalize import PERSONALIZERS
-from rayfl.tune.schema import Sweep, SweepLike
+from rayfl.tune.schema import Method, Sweep, SweepLike, dotted
 from rayfl.tune.space import Point
+
+Plain = dict[str, Any]
 
 
 def read_sweep(given: SweepLike, overrides: Mapping[str, Any] | None = None) -> Sweep:
@@ -21,95 +25,179 @@ def read_sweep(given: SweepLike, overrides: Mapping[str, Any] | None = None) -> 
         origin, base, content = "", Path.cwd(), dict(given)
     else:
         origin, base, content = f"{given}: ", Path(given).absolute().parent, read_mapping(Path(given))
-    if content.keys() & Experiment.model_fields.keys() - {"format"} and "experiment" not in content:
+    if stray := content.keys() & Experiment.model_fields.keys() - {"format"}:
+        if content.keys() & Sweep.model_fields.keys() - {"format"}:
+            raise InputError(f"{origin}{min(stray)} is a key of the experiment. Put it under `experiment`.")
         raise InputError(f"{origin}this is an experiment, not a sweep. A sweep names it: `experiment: FILE`")
+    own, of_methods, of_experiment, of_personalizers = _sorted_out(overrides or {})
+    written, asked = content.pop("experiment", None), own.pop("experiment", None)
+    settings = _settings(written, base, origin) if asked is None else _settings(asked, Path.cwd(), "")
+    settings = anchor_paths(apply_overrides(settings, of_experiment), Path.cwd())
+
+    content = _anchored(content, base)
+    for key, value in own.items():
+        _change(content, key.split(".", 1), value)
     content = {key: value for key, value in content.items() if value is not None}
-    experiment = content.get("experiment", {})
-    if not isinstance(experiment, Mapping | Experiment | str | Path):
-        raise InputError(
-            f"{origin}experiment: expected a file's path, or keys and values, not {experiment!r}"
-        )
-    settings = read_settings(base / experiment if isinstance(experiment, str | Path) else experiment, base)
-    content = _anchored(content | {"experiment": {}}, base)
+    methods, chosen = content.get("methods"), of_methods.pop("methods", None)
+    is_written_out = isinstance(methods, Mapping) or isinstance(chosen, Mapping)
+    with explained(f"{origin}experiment: ", Experiment, of_experiment):
+        Experiment.model_validate(settings)
+    methods = _methods(methods, chosen, settings, content.get("space"))
+    for key, value in of_methods.items():
+        _change(methods, _method_path(key, methods), value)
 
-    later = {}  # a personalizer's options, which wait for the methods to name it
-    for key, value in (overrides or {}).items():
-        key = key.removeprefix("experiment.")
-        first, _, rest = key.partition(".")
-        if first == "experiment":
-            settings = read_settings(value, Path.cwd())
-        elif first == "space" and rest:
-            content["space"] = {
-                k: v for k, v in {**content.get("space", {}), rest: value}.items() if v is not None
-            }
-        elif key == "methods" and isinstance(value, list) and isinstance(content.get(key), dict):
-            content[key] = {
-                label: content[key][label] if label in content[key] else _by_name(label) for label in value
-            }
-        elif first in Sweep.model_fields:
-            content = apply_overrides(content, {key: value})
-        elif first == "personalize" and rest:
-            later[key] = value
-        else:
-            settings = anchor_paths(apply_overrides(settings, {key: value}), Path.cwd())
-
-    with explained(origin):
-        methods = _methods(content.get("methods"), settings)
-        sweep = Sweep.model_validate(content | {"experiment": settings, "methods": methods})
-    return _with_personalizer_options(sweep, later)
+    content = _anchored(content | {"methods": methods}, Path.cwd())
+    for label, method in content["methods"].items():
+        with explained(f"{origin}method {label}: "):
+            content["methods"][label] = Method.model_validate(method)
+    with explained(origin, overridden=own):
+        sweep = Sweep.model_validate(content | {"experiment": settings})
+    for key in of_experiment:
+        if is_written_out or key != "personalize":  # else the methods were made from it
+            _refuse_if_replaced(sweep, key)
+    return _with_personalizer_options(sweep, of_personalizers)
 
 
 def experiment_of(sweep: Sweep, label: str, point: Point) -> Experiment:
-    """A method keeps the experiment's personalizer if there is just one, and otherwise sets its own."""
-    settings = sweep.experiment
-    if isinstance(listed := settings.get("personalize"), list) and len(listed) > 1:
+    return trial_experiment(sweep.experiment, sweep.methods[label].set | point, Path.cwd())
+
+
+def trial_experiment(settings: Plain, changes: Mapping[str, Any], base: Path) -> Experiment:
+    """A trial keeps the experiment's personalizer if there is just one, and otherwise sets its own."""
+    changes = dict(sorted(dotted(changes).items(), key=lambda item: item[0].count(".")))
+    if len(_listed(settings.get("personalize"))) > 1:
         settings = settings | {"personalize": None}
-    changes = sorted((sweep.methods[label].set | point).items(), key=lambda item: item[0].count("."))
-    experiment = read_experiment(settings, dict(changes))
+        if "personalize" not in changes and (keys := [k for k in changes if is_within(k, "personalize")]):
+            raise InputError(
+                f"{keys[0]}: the experiment has several personalizers. Set `personalize` to one."
+            )
+    experiment = read_experiment(anchor_paths(apply_overrides(settings, changes), base))
     if len(experiment.personalize) > 1:
         raise InputError("a trial has at most one personalizer. Make each a method of its own.")
     return experiment
 
 
-def _methods(given: Any, settings: dict[str, Any]) -> Any:
+def _sorted_out(overrides: Mapping[str, Any]) -> tuple[Plain, Plain, Plain, Plain]:
+    """Those of the sweep itself, of its methods, of its experiment, and of every personalizer."""
+    own, of_methods, of_experiment, of_personalizers = Plain(), Plain(), Plain(), Plain()
+    known = [*Sweep.model_fields, *Experiment.model_fields]
+    for given, value in overrides.items():
+        key = given.removeprefix("experiment.")
+        first, _, rest = key.partition(".")
+        if first not in known:
+            raise InputError(f"cannot set {given}: unknown key {first!r}. {suggest(first, known)}")
+        if first in Sweep.model_fields:
+            (of_methods if first == "methods" else own)[key] = value
+        else:
+            (of_personalizers if first == "personalize" and rest else of_experiment)[key] = value
+    return own, of_methods, of_experiment, of_personalizers
+
+
+def _settings(experiment: Any, base: Path, origin: str) -> Plain:
+    if isinstance(experiment, str | Path):
+        return read_settings(base / os.path.expanduser(experiment), base)  # noqa: PTH111
+    if not isinstance(experiment, Mapping | Experiment | None):
+        raise InputError(
+            f"{origin}experiment: expected a file's path, or keys and values, not {experiment!r}"
+        )
+    return read_settings(experiment or {}, base)
+
+
+def _change(node: Plain, path: list[str], value: Any) -> None:
+    """`null` removes a key, except in a method's `set`, where it is a value."""
+    for part in path[:-1]:
+        if not isinstance(inner := node.get(part) or {}, Mapping):
+            raise InputError(f"cannot set {path[-1]} in {part}, which is {inner!r}")
+        node[part] = dict(inner)
+        node = node[part]
+    if value is not None or path[1:-1] == ["set"]:
+        node[path[-1]] = value
+    elif node.pop(path[-1], None) is None and len(path) > 1:
+        raise InputError(f"cannot remove {path[-1]!r} from {path[-2]}. {suggest(path[-1], map(str, node))}")
+
+
+def _method_path(key: str, methods: Plain) -> list[str]:
+    """`methods.LABEL`, then `set` or `space`, then a key. A label and that key may both hold dots."""
+    rest = key.removeprefix("methods.")
+    if labels := [label for label in methods if is_within(rest, label)]:
+        label = max(labels, key=len)
+        return [label, *rest[len(label) :].split(".", 2)[1:]]
+    if {"set", "space"} & set(rest.split(".")[1:]):
+        label = rest.partition(".")[0]
+        raise InputError(f"cannot set {key}: there is no method {label!r}. {suggest(label, methods)}")
+    return [rest]
+
+
+def _methods(written: Any, chosen: Any, settings: Plain, space: Any) -> Plain:
+    """The file's methods, or those that an override chooses, each as keys and values."""
+    given, searched = written if chosen is None else chosen, space if isinstance(space, Mapping) else {}
     if isinstance(given, Mapping):
-        return {label: method or {} for label, method in given.items()}
-    if given is not None:
-        return {name: _by_name(name) for name in (given if isinstance(given, list) else [given])}
+        if unclear := [label for label in given if label is None or isinstance(label, bool)]:
+            raise InputError(f"methods: YAML reads one label as {unclear[0]}, not as text. Put it in quotes.")
+        return {str(label): method or {} for label, method in given.items()}
     experiment = read_experiment(settings)
-    each = {method.title: {"set": {"personalize": method.to_dict()}} for method in experiment.personalize}
-    return each or {experiment.algorithm.title: {}}
+    titles = [method.title for method in experiment.personalize]
+    if given is None and (len(titles) < 2 or "personalize" in searched):
+        return {titles[0] if len(titles) == 1 else experiment.algorithm.title: {}}
+
+    # What the experiment itself names keeps its options, apart from those that are searched.
+    known: Plain = {name: {"set": {"algorithm": name, "personalize": None}} for name in ALGORITHMS.entries}
+    known |= {name: {"set": {"personalize": name}} for name in PERSONALIZERS.entries}
+    known[experiment.algorithm.title] = {"set": {"personalize": None}}
+    for title, method in zip(titles, _listed(settings.get("personalize")), strict=True):
+        if isinstance(method, Mapping):
+            method = {key: value for key, value in method.items() if f"personalize.{key}" not in searched}
+        known[title] = {"set": {"personalize": method}}
+    if isinstance(written, Mapping):
+        known |= _methods(written, None, settings, space)
+    names = titles if given is None else [str(name) for name in _listed(given)]
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"methods: {name!r} is no method, algorithm or personalizer. {suggest(name, known)}"
+            )
+    return {name: known[name] for name in names}
 
 
-def _by_name(name: Any) -> dict[str, Any]:
-    if isinstance(name, str) and name in PERSONALIZERS.entries:
-        return {"set": {"personalize": name}}
-    if isinstance(name, str) and name in ALGORITHMS.entries:
-        return {"set": {"algorithm": name, "personalize": None}}
-    hint = suggest(name, [*ALGORITHMS.entries, *PERSONALIZERS.entries])
-    raise InputError(f"methods: {name!r} is no algorithm or personalizer. {hint}")
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
-def _with_personalizer_options(sweep: Sweep, options: dict[str, Any]) -> Sweep:
-    if not options:
-        return sweep
-    content = sweep.to_dict()
-    labels = [label for label in sweep.methods if experiment_of(sweep, label, {}).personalize]
-    if not labels:
-        raise InputError(f"cannot set {min(options)}: no method has a personalizer")
-    for label in labels:
-        method = content["methods"][label]
-        method["set"] |= options
-        method["space"] = {key: values for key, values in method["space"].items() if key not in options}
-    return Sweep.model_validate(content)
+def _refuse_if_replaced(sweep: Sweep, key: str) -> None:
+    if all(
+        any(is_within(key, other) for other in (*dotted(method.set), *sweep.space_of(label)))
+        for label, method in sweep.methods.items()
+    ):
+        raise InputError(
+            f"cannot set {key}: every method searches it, or sets it or the whole of its section. "
+            f"Change it with methods.LABEL.set.{key}=VALUE, or end its search with space.{key}=null"
+        )
+
+
+def _with_personalizer_options(sweep: Sweep, options: Plain) -> Sweep:
+    """Each goes to every method that has a personalizer, and does not search that option."""
+    methods, inherits = dict(sweep.methods), len(_listed(sweep.experiment.get("personalize"))) == 1
+    for key, value in anchor_paths(options, Path.cwd()).items():
+        labels = [
+            label
+            for label, method in methods.items()
+            if key not in (space := sweep.space_of(label))
+            and ("personalize" in space or method.set.get("personalize", inherits))
+        ]
+        if not labels:
+            raise InputError(f"cannot set {key}: every method searches it, or has no personalizer")
+        for label in labels:
+            methods[label] = methods[label].model_copy(update={"set": methods[label].set | {key: value}})
+    return sweep.model_copy(update={"methods": methods})
 
 
 def _anchored(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
     """Paths inside `set` and `space` made absolute, as the experiment's own are."""
     if not isinstance(node, Mapping):
         return node
-    if keys[-1:] == ("set",):
+    section = keys[2:] if keys[:1] == ("methods",) else keys
+    if section == ("set",):
         return {key: anchor_paths(value, base, tuple(str(key).split("."))) for key, value in node.items()}
-    if keys[-2:-1] == ("space",):
+    if section[:-1] == ("space",):
         return {kind: anchor_paths(values, base, tuple(keys[-1].split("."))) for kind, values in node.items()}
     return {key: _anchored(value, base, (*keys, str(key))) for key, value in node.items()}

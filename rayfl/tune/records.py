@@ -12,6 +12,11 @@ from rayfl.simulation.storage import write_text
 from rayfl.tune.agenda import Agenda
 from rayfl.tune.planning import Trial
 
+# Of the columns that may be wholly empty.
+_TYPES = {"score": pa.float64()} | dict.fromkeys(
+    ("error", "fingerprint", "personalized_fingerprint", "folder"), pa.string()
+)
+
 
 def write_trials(folder: SweepFolder, agenda: Agenda) -> None:
     """trials.parquet, which holds no test metric, and best/."""
@@ -32,10 +37,11 @@ def write_trials(folder: SweepFolder, agenda: Agenda) -> None:
         table = table.append_column(f"config/{key}", _values(trials, key))
     write_table(folder.trials, table)
 
-    best = {folder.best / f"{file_name(label)}.yaml": trial for label, trial in agenda.winners.items()}
-    for stale in set(folder.best.glob("*.yaml")) - best.keys():
-        stale.unlink()
-    for path, trial in best.items():
+    for label in agenda.trials:
+        path = folder.best / f"{file_name(label)}.yaml"
+        if (trial := agenda.winners.get(label)) is None:
+            path.unlink(missing_ok=True)  # an earlier search's
+            continue
         assert trial.experiment
         complete = agenda.planner.experiment(trial.label, trial.point, trial.experiment.seed)
         write_text(path, dump_yaml(complete.model_copy(update={"engine": trial.experiment.engine}).to_dict()))
@@ -63,13 +69,13 @@ def write_results(folder: SweepFolder, agenda: Agenda) -> None:
 
 
 def _outcome(folder: SweepFolder, trial: Trial) -> dict[str, Any]:
-    summary = trial.summary
+    federated, personalized = trial.bits
     return {
         "status": trial.status,
         "error": trial.error,
-        "rounds": summary.rounds if summary else 0,
-        "fingerprint": summary.fingerprint if summary else None,
-        "personalized_fingerprint": next(iter(summary.fingerprints.values()), None) if summary else None,
+        "rounds": trial.rounds,
+        "fingerprint": federated,
+        "personalized_fingerprint": personalized,
         "folder": trial.folder.relative_to(folder.path).as_posix() if trial.folder else None,
     }
 
@@ -77,7 +83,7 @@ def _outcome(folder: SweepFolder, trial: Trial) -> dict[str, Any]:
 def _table(rows: list[dict[str, Any]]) -> pa.Table:
     return pa.table(
         {
-            name: [row.get(name) for row in rows]
+            name: pa.array([row.get(name) for row in rows], _TYPES.get(name))
             for name in dict.fromkeys(name for row in rows for name in row)
         }
     )

@@ -1,7 +1,8 @@
 """The sweep: which methods to compare, what to search for each, and how."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -21,6 +22,26 @@ _FIXED_KEYS = {
     "data.seed": "every trial must see one split, or it would be tuned on another's test rows",
     "data.split": "every trial must see one split, or it would be tuned on another's test rows",
 }
+_LOWER_IS_BETTER = ("val/loss", "val/c_std", "val/cross_std")
+
+
+def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`train: {lr: 0.1}` as `train.lr`: a mapping with no `name` changes only the keys that it lists."""
+    flat: dict[str, Any] = {}
+    for key, value in changes.items():
+        is_partial = isinstance(value, Mapping) and value and "name" not in value
+        if is_partial and all(isinstance(inner, str) and not inner.isdigit() for inner in value):
+            flat |= dotted({f"{key}.{inner}": item for inner, item in value.items()})
+        else:
+            flat[key] = value
+    return flat
+
+
+def _paths(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in node.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _paths(value, f"{prefix}{key}.")
 
 
 def _refuse_fixed_keys(settings: Mapping[str, Any]) -> None:
@@ -35,12 +56,21 @@ class Method(Options):
     set: dict[str, Any] = {}
     space: Space = {}
 
+    @field_validator("set", "space", mode="before")
+    @classmethod
+    def _may_be_empty(cls, given: Any) -> Any:
+        return {} if given is None else given
+
     @model_validator(mode="after")
     def _is_unambiguous(self) -> Self:
-        _refuse_fixed_keys(self.set | self.space)
-        if both := self.set.keys() & self.space.keys():
-            raise InputError(f"{min(both)} is both set and searched; keep one")
+        _refuse_fixed_keys(dotted(self.set) | self.space)
+        if both := [key for key in self.space if self.sets(key)]:
+            raise InputError(f"{both[0]} is both set and searched; keep one")
         return self
+
+    def sets(self, key: str) -> bool:
+        """Whether `set` gives the key a value, by itself or as an option of a component."""
+        return key in _paths(dotted(self.set))
 
 
 class Sweep(Options):
@@ -57,10 +87,15 @@ class Sweep(Options):
         min_length=1
     )
     trials: PositiveInt | None = None
-    seeds: Annotated[tuple[NonNegativeInt, ...], one_or_many] = Field((1, 2, 3), min_length=1)
+    seeds: tuple[NonNegativeInt, ...] = Field((1, 2, 3), min_length=1)  # a bare 5 could mean five of them
     baseline: str | None = Field(None, coerce_numbers_to_str=True)  # default: the first method
     columns: Annotated[tuple[str, ...], one_or_many] = ()
     concurrency: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mode_follows_the_metric(cls, given: Any) -> Any:
+        return {"mode": "min", **given} if given.get("metric") in _LOWER_IS_BETTER else given
 
     @field_validator("metric")
     @classmethod
@@ -82,6 +117,8 @@ class Sweep(Options):
             )
         names = [file_name(label).casefold() for label in self.methods]
         for label, name in zip(self.methods, names, strict=True):
+            if re.search(r"[\x00-\x1f\x7f-\x9f]", label):
+                raise InputError(f"methods: the label {label!r} holds a control character; rename it")
             if names.count(name) > 1:
                 raise InputError(f"methods: {label!r} and another label would share a file name; rename one")
             if self.trials is None and (
@@ -93,7 +130,7 @@ class Sweep(Options):
     def space_of(self, label: str) -> Space:
         """What a method searches. Setting a key takes it out of the common space."""
         method = self.methods[label]
-        return {key: values for key, values in self.space.items() if key not in method.set} | method.space
+        return {key: values for key, values in self.space.items() if not method.sets(key)} | method.space
 
     def trials_of(self, label: str) -> int:
         return self.trials or grid_size(self.space_of(label))

@@ -6,8 +6,10 @@ a search picks the same trials on any cluster, and a resumed one retraces its st
 
 import math
 from collections.abc import Generator
-from itertools import count, islice, product
+from itertools import count, islice
 from typing import Any
+
+import numpy as np
 
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator, seed_of
@@ -30,9 +32,12 @@ def random_points(space: Space, trials: int, seed: int) -> list[Point]:
     A draw depends on its key and the trial's number, so methods that search a key try the same values.
     """
     grids = {key: values.grid for key, values in space.items() if values.grid}
-    grid = [dict(zip(grids, values, strict=True)) for values in product(*grids.values())]
-    if trials < len(grid):
-        grid = [grid[i] for i in sorted(generator(seed, "grid").choice(len(grid), trials, replace=False))]
+    size, shape = grid_size(space), [len(values) for values in grids.values()]
+    cells = sorted(generator(seed, "grid").choice(size, min(trials, size), replace=False))
+    grid = [
+        {key: grids[key][i] for key, i in zip(grids, np.unravel_index(cell, shape), strict=True)}
+        for cell in cells
+    ]
     points: list[Point] = []
     for number in range(int(min(trials, math.prod(values.size for values in space.values())))):
         candidates = (

@@ -1,6 +1,7 @@
 """The values that a sweep tries for one key."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,13 @@ from rayfl.core.options import Options
 
 # A winner this near an end of a continuous range, as a share of it, counts as being at the edge.
 _EDGE = 0.1
+
+
+def _plain(values: Any) -> Any:
+    """NumPy's numbers as Python's, which files can hold."""
+    if isinstance(values, np.ndarray | np.generic):
+        return values.tolist()
+    return [_plain(value) for value in values] if isinstance(values, list | tuple) else values
 
 
 class Range(Options):
@@ -29,7 +37,13 @@ class Range(Options):
             raise InputError(
                 f"expected one of {', '.join(cls.model_fields)}, as in {{grid: [0.01, 0.1]}}, not {given!r}"
             )
-        return given
+        return {kind: _plain(values) for kind, values in given.items()}
+
+    @classmethod
+    def _unknown_key(cls, key: str, given: Mapping[str, Any], known: set[str]) -> str:
+        if isinstance(given[key], Mapping):
+            return f"write a searched key in one piece, with a dot before {key}, as in train.lr"
+        return super()._unknown_key(key, given, known)
 
     @model_validator(mode="after")
     def _is_not_empty(self) -> Self:
@@ -50,13 +64,9 @@ class Range(Options):
 
     @property
     def size(self) -> float:
-        return (
-            len(self.values)
-            if self.values
-            else self.randint[1] - self.randint[0]
-            if self.randint
-            else math.inf
-        )
+        if self.randint:
+            return self.randint[1] - self.randint[0]
+        return len(self.values) if self.values else math.inf
 
     def draw(self, random: np.random.Generator) -> Any:
         if self.values:
@@ -93,3 +103,7 @@ class Range(Options):
 
 Space = dict[str, Range]
 Point = dict[str, Any]  # a value for each key of a space
+
+
+def describe(point: Point) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items())

@@ -1,15 +1,18 @@
 """A trial as Ray Tune runs it: its own driver, in one process or over client actors that it reserves."""
 
+import math
 import os
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+import sys
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
 
-from rayfl.core.errors import InputError
+from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.client_actor import start_client_actor
 from rayfl.distributed.pool import ActorPool
@@ -17,21 +20,37 @@ from rayfl.distributed.resources import ResourcePlan
 from rayfl.experiment.driver import Driver
 from rayfl.experiment.events import Evaluated, Event
 from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.overrides import apply_overrides
 from rayfl.experiment.preparation import Prepared, prepare
-from rayfl.experiment.reading import ExperimentLike, anchor_paths, read_experiment, read_settings
-from rayfl.experiment.schema import Experiment
-from rayfl.runner.backends import Backend, LocalBackend
+from rayfl.experiment.reading import ExperimentLike, read_experiment, read_settings
+from rayfl.experiment.schema import Experiment, Runtime
+from rayfl.runner.backends import LocalBackend
 from rayfl.simulation.allocator import keep_freed_memory
-from rayfl.tune.trial import Work, trial_key
+from rayfl.tune.planning import require_validation_data
+from rayfl.tune.reading import trial_experiment
+from rayfl.tune.trial import Work, final_results, metric_names, trial_key
 
 # The percentage of a trial's rounds after its warmup that it has played. ASHA judges only results with it.
 PROGRESS = "progress"
+_GPU_SHARE = 0.25  # where the cluster has GPUs, and the experiment does not say
 
 
-def trial_plan(experiment: Experiment) -> ResourcePlan:
-    runtime = experiment.runtime
-    return ResourcePlan(runtime.actors or 1, experiment.engine.threads, runtime.gpus_per_actor or 0)
+def trial_plan(runtime: Runtime, threads: int) -> tuple[ResourcePlan, int]:
+    """What one trial reserves on the connected cluster, and how many fit at once. None is refused."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
+    share = runtime.gpus_per_actor
+    plan = ResourcePlan(runtime.actors or 1, threads, bool(gpus) * _GPU_SHARE if share is None else share)
+
+    def places(node: dict[str, float]) -> int:
+        by_cpu = int(node.get("CPU", 0) // plan.cpus)
+        return min(by_cpu, int(node.get("GPU", 0)) * int(1 / plan.gpus + 1e-9)) if plan.gpus else by_cpu
+
+    if (room := sum(map(places, nodes))) < plan.actors:
+        raise InputError(
+            f"runtime: a trial needs {plan}, but the cluster's {cpus:g} CPUs and {gpus:g} GPUs have "
+            f"room for {room}. Lower runtime.actors, runtime.gpus_per_actor or engine.threads."
+        )
+    return plan, room // plan.actors
 
 
 def reservation(plan: ResourcePlan) -> tune.PlacementGroupFactory:
@@ -41,23 +60,32 @@ def reservation(plan: ResourcePlan) -> tune.PlacementGroupFactory:
 
 
 def run_and_report(work: Work, plan: ResourcePlan) -> None:
-    """Tune sees validation metrics alone."""
+    """Tune sees validation metrics alone. It wants its objective in every result, so NaN is "not known"."""
     keep_freed_memory()
+    sys.unraisablehook = _unless_exiting
     experiment = work.prepared.experiment
-    warmup = experiment.algorithm.warmup(experiment.rounds)
-    with _backend(plan) as backend, closing(work.run(backend)) as events:
-        for event in events:
-            if isinstance(event, Evaluated):
-                row = {k: v for k, v in event.row.items() if v is not None and not k.startswith("test/")}
-                if warmup < row["round"] < experiment.rounds and not experiment.personalize:
-                    row[PROGRESS] = 100 * (row["round"] - warmup) / (experiment.rounds - warmup)
-                if experiment.personalize:  # these are not yet the scores that the trial is for
-                    row = {k.replace("val/", "federated/val/"): v for k, v in row.items()}
-                tune.report(row)
+    unknown = {f"val/{name}": math.nan for name in metric_names(experiment.eval.diagnostics)}
+    try:
+        with closing(work.run(LocalBackend() if plan.actors == 1 else _pool_backend(plan))) as events:
+            for event in events:
+                if isinstance(event, Evaluated):
+                    tune.report(unknown | interim_result(experiment, event.row))
+    except (InputError, RunError) as error:
+        tune.report(unknown | {"error": str(error)})  # or Tune could choose it on an earlier score
+        raise
     summary = RunFolder(work.folder).read_summary()
-    scores = summary.results[(experiment.algorithm, *experiment.personalize)[-1].title].get("val", {})
+    scores = {k: v for k, v in final_results(experiment, summary).items() if k.startswith("val/")}
     final = {"round": summary.rounds, "fingerprint": summary.fingerprint, "folder": str(work.folder)}
-    tune.report(final | {f"val/{name}": value for name, value in scores.items()})
+    tune.report(unknown | scores | final)
+
+
+def interim_result(experiment: Experiment, row: dict[str, Any]) -> dict[str, float]:
+    result = {k: v for k, v in row.items() if v is not None and not k.startswith("test/")}
+    if experiment.personalize:  # these are not yet the scores that the trial is for
+        return {f"federated/{k}" if k.startswith("val/") else k: v for k, v in result.items()}
+    if (warmup := experiment.algorithm.warmup(experiment.rounds)) < row["round"] < experiment.rounds:
+        result[PROGRESS] = 100 * (row["round"] - warmup) / (experiment.rounds - warmup)
+    return result
 
 
 def trainable(
@@ -69,29 +97,35 @@ def trainable(
     those of its personalizer. It reserves what the experiment's `runtime` asks for.
 
     Args:
-        experiment: As for `rayfl.run`, with at most one personalizer.
+        experiment: As for `rayfl.run`. If it has several personalizers, a trial runs only the one that
+            `param_space` gives as `personalize`.
         out: The folder for the trials' run folders and shared stages. By default, Tune's own.
     """
     base, settings = Path.cwd(), read_settings(experiment, Path.cwd())
-    plan, root = trial_plan(read_experiment(settings)), None if out is None else Path(out).absolute()
+    root = None if out is None else Path(out).expanduser().absolute()
+    read_experiment(settings)
     ship_user_code()
 
-    def rayfl_trial(config: dict[str, Any]) -> None:
-        chosen = read_experiment(anchor_paths(apply_overrides(settings, config), base))
-        if len(chosen.personalize) > 1:
-            raise InputError(
-                "a trial has at most one personalizer. Choose it in param_space, as `personalize`."
-            )
-        prepared = prepare(chosen)
-        folder = root or Path(tune.get_context().get_storage().experiment_fs_path)
-        run_and_report(Work(prepared, folder / "trials" / trial_key(prepared), folder / "stages"), plan)
+    def plan_of(chosen: Experiment) -> ResourcePlan:
+        return trial_plan(chosen.runtime, chosen.engine.threads)[0]
 
-    return tune.with_resources(rayfl_trial, reservation(plan))
+    def rayfl_trial(config: dict[str, Any]) -> None:
+        prepared = prepare(trial_experiment(settings, config, base))
+        require_validation_data(prepared)
+        folder = root or Path(tune.get_context().get_storage().experiment_fs_path)
+        work = Work(prepared, folder / "trials" / trial_key(prepared), folder / "stages")
+        run_and_report(work, plan_of(prepared.experiment))
+
+    def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        """Tune asks once it is connected, and before the trial starts."""
+        return reservation(plan_of(trial_experiment(settings, config, base)))
+
+    return tune.with_resources(rayfl_trial, resources)
 
 
 class _PoolBackend:
-    def __init__(self, pool: ActorPool) -> None:
-        self._pool = pool
+    def __init__(self, plan: ResourcePlan) -> None:
+        self._pool = ActorPool([start_client_actor(plan) for _ in range(plan.actors)], plan)
 
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
         ship_user_code()
@@ -99,14 +133,11 @@ class _PoolBackend:
         return Driver(prepared, folder, self._pool).run()
 
 
-@contextmanager
-def _backend(plan: ResourcePlan) -> Iterator[Backend]:
-    if plan.actors == 1:
-        yield LocalBackend()
-        return
-    actors = [start_client_actor(plan) for _ in range(plan.actors)]
-    try:
-        yield _PoolBackend(ActorPool(actors, plan))
-    finally:
-        for actor in actors:  # the pool puts any replacement in this list
-            ray.kill(actor)
+# The client actors serve every trial that this process runs, and end with it.
+_pool_backend = cache(_PoolBackend)
+
+
+def _unless_exiting(unraisable: Any) -> None:
+    """Ray sends SIGTERM to a process that is slow to exit, and its own handler then raises `SystemExit`."""
+    if not issubclass(unraisable.exc_type, SystemExit):
+        sys.__unraisablehook__(unraisable)

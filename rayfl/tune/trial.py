@@ -2,16 +2,20 @@
 
 import json
 import shutil
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rayfl.core.errors import DivergenceError, failures_as_run_errors
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
+from rayfl.evaluation.metrics import METRICS
 from rayfl.experiment.events import Event
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
-from rayfl.experiment.resuming import begin_run
+from rayfl.experiment.resuming import begin_run, settings_changes
+from rayfl.experiment.schema import Experiment
+from rayfl.experiment.summary import Summary
 from rayfl.runner.backends import Backend
 from rayfl.simulation.state import short_hash
 from rayfl.simulation.storage import atomically
@@ -22,6 +26,7 @@ class Work:
     prepared: Prepared
     folder: Path
     stages: Path
+    earlier_rounds: int = 0  # of the sweep that the folder held before
 
     def run(self, backend: Backend) -> Generator[Event]:
         """Do what the folder lacks. A failure is recorded there, and raised."""
@@ -34,13 +39,46 @@ class Work:
                     with (
                         suppress(DivergenceError),
                         _recorded(shared, stage),
-                        closing(backend.run(shared, stage)) as events,
                     ):
-                        yield from events
+                        self._continue_shorter_stage(stage)
+                        with closing(backend.run(shared, stage)) as events:
+                            yield from events
                 for path in (*stage.checkpoints.paths()[:1], *stage.scores.glob("*.safetensors")):
                     _share(path, folder.path / path.relative_to(stage.path))
             with closing(backend.run(self.prepared, folder)) as events:
                 yield from events
+
+    def _continue_shorter_stage(self, stage: RunFolder) -> None:
+        experiment = self.prepared.experiment
+        if not 0 < self.earlier_rounds < experiment.rounds or stage.checkpoints.paths():
+            return
+        earlier = replace(
+            self.prepared, experiment=experiment.model_copy(update={"rounds": self.earlier_rounds})
+        )
+        shorter = RunFolder(self.stages / earlier.stage_key())
+        if shorter.config.exists() and not settings_changes(shorter.read_config(), experiment):
+            with shorter.locked(wait=True):
+                for path in shorter.checkpoints.paths()[:1]:
+                    _share(path, stage.path / path.relative_to(shorter.path))
+
+
+def metric_names(diagnostics: Iterable[Diagnostic]) -> list[str]:
+    return [*METRICS, *(name for diagnostic in diagnostics for name in diagnostic.metrics)]
+
+
+def final_results(experiment: Experiment, summary: Summary) -> dict[str, float]:
+    """Of a finished run's last stage, by `SPLIT/METRIC`."""
+    last = (experiment.algorithm, *experiment.personalize)[-1].title
+    results = {f"training/{name}": value for name, value in summary.training.items()}
+    for prefix, label in (("", last), ("new/", f"{last}.new")):
+        for split, metrics in summary.results.get(label, {}).items():
+            results |= {f"{prefix}{split}/{name}": value for name, value in metrics.items()}
+    return results
+
+
+def without_final_diagnostics(experiment: Experiment) -> Experiment:
+    evaluation = experiment.eval.model_copy(update={"diagnostics": tuple(experiment.eval.during_rounds)})
+    return experiment.model_copy(update={"eval": evaluation})
 
 
 def trial_key(prepared: Prepared) -> str:
@@ -51,9 +89,8 @@ def trial_key(prepared: Prepared) -> str:
 
 
 def _stage_alone(prepared: Prepared) -> Prepared:
-    experiment = prepared.experiment
-    evaluation = experiment.eval.model_copy(update={"diagnostics": tuple(experiment.eval.during_rounds)})
-    return replace(prepared, experiment=experiment.model_copy(update={"personalize": (), "eval": evaluation}))
+    experiment = without_final_diagnostics(prepared.experiment)
+    return replace(prepared, experiment=experiment.model_copy(update={"personalize": ()}))
 
 
 @contextmanager

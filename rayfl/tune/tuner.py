@@ -1,10 +1,12 @@
 """Runs an agenda on one Ray Tune `Tuner`, whose actors serve trial after trial."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from pathlib import Path, PurePosixPath
 from typing import Any
 from unittest.mock import patch
 
@@ -12,107 +14,121 @@ import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
-from rayfl.distributed.connection import connected
 from rayfl.distributed.resources import ResourcePlan
-from rayfl.experiment.schema import Experiment
 from rayfl.tune.agenda import Agenda
 from rayfl.tune.mailbox import Mailbox
 from rayfl.tune.planning import Trial
-from rayfl.tune.trainables import PROGRESS, reservation, run_and_report, trial_plan
+from rayfl.tune.trainables import PROGRESS, reservation, run_and_report
 
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends a sweep as it ends a run
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "60",  # trials resume from their own folders, not from Tune's state
     "RAY_AIR_NEW_OUTPUT": "0",
 }
 _RETRIES = 3  # of a trial whose process dies
 
 
-@contextmanager
-def cluster_for(experiment: Experiment) -> Iterator[tuple[ResourcePlan, int]]:
-    """Ray, what one trial reserves, and how many fit at once. A plan that cannot fit is refused."""
-    with connected(experiment.runtime.address):
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        plan = trial_plan(experiment)
-        if experiment.runtime.gpus_per_actor is None and any(node.get("GPU") for node in nodes):
-            plan = ResourcePlan(plan.actors, plan.cpus, 0.25)
-
-        def places(node: dict[str, float]) -> int:
-            by_cpu = int(node.get("CPU", 0) // plan.cpus)
-            return min(by_cpu, int(node.get("GPU", 0)) * int(1 / plan.gpus + 1e-9)) if plan.gpus else by_cpu
-
-        if (room := sum(map(places, nodes))) < plan.actors:
-            cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
-            raise InputError(
-                f"runtime: a trial needs {plan}, but the cluster's {cpus:g} CPUs and {gpus:g} GPUs have "
-                f"room for {room}. Lower runtime.actors, runtime.gpus_per_actor or engine.threads."
-            )
-        yield plan, room // plan.actors
-
-
 def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
+    require_on_every_node(agenda.folder.summary)
     ship_user_code()
     mailbox: Any = ray.remote(Mailbox).options(num_cpus=0).remote()
 
     def rayfl_trial(config: dict[str, Any]) -> None:
         [work] = ray.get(ray.get(mailbox.get.remote(config["key"])))
-        with suppress(InputError, RunError):  # it is in the trial's folder, and trying again would not help
+        with suppress(InputError, RunError):  # it has been reported, and trying again would not help
             run_and_report(work, plan)
 
-    scheduler = _AshaForEachMethod(agenda.sweep.metric, agenda.sweep.mode) if agenda.sweep.scheduler else None
-    searcher = _AgendaSearcher(agenda, mailbox, concurrency, scheduler.stopped if scheduler else set())
-    logger = logging.getLogger("ray.tune")
+    scheduler = AshaForEachMethod(agenda.sweep.metric, agenda.sweep.mode) if agenda.sweep.scheduler else None
+    searcher = _AgendaSearcher(agenda, mailbox, concurrency, scheduler.stopped if scheduler else {})
+    tuner = tune.Tuner(
+        tune.with_resources(rayfl_trial, reservation(plan)),
+        tune_config=tune.TuneConfig(
+            search_alg=searcher,
+            scheduler=scheduler,
+            num_samples=-1,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.config["name"],
+        ),
+        run_config=tune.RunConfig(
+            name=f"{datetime.now():%Y%m%d-%H%M%S-%f}",
+            storage_path=str(agenda.folder.path / "tune"),
+            failure_config=tune.FailureConfig(max_failures=_RETRIES),
+            verbose=0,
+        ),
+    )
     with (
         patch.dict(os.environ, _SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(concurrency)),
-        patch.object(logger, "level", logging.ERROR),
+        patch.object(logging.getLogger("ray.tune"), "level", logging.CRITICAL),
+        _leaving_no_actors(mailbox),
     ):
-        try:
-            tune.Tuner(
-                tune.with_resources(rayfl_trial, reservation(plan)),
-                tune_config=tune.TuneConfig(
-                    search_alg=searcher,
-                    scheduler=scheduler,
-                    num_samples=-1,
-                    reuse_actors=True,
-                    trial_dirname_creator=lambda trial: trial.config["key"],
-                ),
-                run_config=tune.RunConfig(
-                    name=f"{datetime.now():%Y%m%d-%H%M%S-%f}",
-                    storage_path=str(agenda.folder.path / "tune"),
-                    failure_config=tune.FailureConfig(max_failures=_RETRIES),
-                    verbose=0,
-                ),
-            ).fit()
-        finally:
-            ray.kill(mailbox)
+        tuner.fit()
     if not agenda.is_done:
         raise RunError("Ray Tune ended before the sweep did. Run the same command to go on.")
 
 
+def require_on_every_node(file: Path) -> None:
+    """A trial writes its folder from the node that it runs on."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    exists: Any = ray.remote(lambda: file.exists())
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    if len(nodes) > 1:
+        answers = ray.get([exists.options(num_cpus=0, scheduling_strategy=on).remote() for on in places])
+        if not all(answers):
+            raise InputError(
+                f"the node {nodes[answers.index(False)]['NodeManagerAddress']} cannot see {file.parent}. "
+                "On several nodes, give an --out on a file system that they share."
+            )
+
+
+@contextmanager
+def _leaving_no_actors(mailbox: Any) -> Iterator[None]:
+    """An interrupted Tune cleans nothing up. Removing a placement group ends its actors."""
+    before, job = set(ray.util.placement_group_table()), ray.get_runtime_context().get_job_id()
+    try:
+        yield
+    except KeyboardInterrupt:
+        for group in set(ray.util.placement_group_table()) - before:
+            if group.endswith(job):
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+        raise
+    finally:
+        ray.kill(mailbox)
+
+
 class _AgendaSearcher(Searcher):
-    def __init__(self, agenda: Agenda, mailbox: Any, concurrency: int, stopped: set[str]) -> None:
+    def __init__(self, agenda: Agenda, mailbox: Any, concurrency: int, stopped: dict[str, int]) -> None:
         super().__init__()
         self._agenda, self._mailbox, self._stopped = agenda, mailbox, stopped
         # One more waits its turn, so that Tune keeps the actor that it will run on.
         self._most = concurrency + (agenda.sweep.concurrency is None)
         self._out: dict[str, Trial] = {}
+        self._failure: Exception | None = None
 
     def suggest(self, trial_id: str) -> Any:
+        if self._failure:
+            raise self._failure
         if self._agenda.is_done:
             return Searcher.FINISHED
         if len(self._out) >= self._most or (trial := self._agenda.take()) is None:
             return None
         self._out[trial_id] = trial
         ray.get(self._mailbox.put.remote(trial_id, [ray.put(self._agenda.work(trial))]))
-        return {"key": trial_id, "method": trial.label, "is_search": trial.seed is None} | trial.point
+        own = {"key": trial_id, "name": PurePosixPath(trial.name).name, "method": trial.label}
+        return own | {"is_search": trial.seed is None} | trial.point
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         self._mailbox.discard.remote(trial_id)
-        self._agenda.end(self._out.pop(trial_id), stopped=trial_id in self._stopped)
+        try:
+            self._agenda.end(
+                self._out.pop(trial_id), self._stopped.get(trial_id), (result or {}).get("error")
+            )
+        except Exception as failure:  # here Tune would take it for the trial's, and run that again
+            self._failure = failure
 
     def save(self, checkpoint_path: str) -> None:
         """The sweep's folder is its state."""
@@ -121,26 +137,32 @@ class _AgendaSearcher(Searcher):
         return {}
 
 
-class _AshaForEachMethod(FIFOScheduler):
+class AshaForEachMethod(FIFOScheduler):
     """A trial competes only with its own method's, at 10%, 30% and 90% of the rounds after its warmup."""
 
     def __init__(self, metric: str, mode: str) -> None:
         super().__init__()
         self._objective = metric, mode
         self._schedulers: dict[str, ASHAScheduler] = {}
-        self.stopped: set[str] = set()
+        self.stopped: dict[str, int] = {}  # the round, by Tune's id
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
         if (method := trial.config["method"]) not in self._schedulers:
+            # Without the last option, a trial would also be judged, late, at each rung that it skipped.
             self._schedulers[method] = ASHAScheduler(
-                PROGRESS, *self._objective, max_t=100, grace_period=10, reduction_factor=3
+                PROGRESS,
+                *self._objective,
+                max_t=100,
+                grace_period=10,
+                reduction_factor=3,
+                stop_last_trials=False,
             )
         self._schedulers[method].on_trial_add(tune_controller, trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if not trial.config["is_search"]:
+        if not trial.config["is_search"] or math.isnan(result[self._objective[0]]):
             return self.CONTINUE
         decision = self._schedulers[trial.config["method"]].on_trial_result(tune_controller, trial, result)
         if decision == self.STOP:
-            self.stopped.add(trial.trial_id)
+            self.stopped[trial.trial_id] = result["round"]
         return decision
