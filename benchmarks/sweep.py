@@ -48,9 +48,8 @@ def main() -> None:
     total = statistics.mean(seconds) * len(trials)
     ratio, stage = total / sweep_seconds, alone.summary["training"]["seconds"]
     print(f"sweep of {len(trials)} trials: {sweep_seconds:.0f} s")
-    print(
-        f"separate runs: {', '.join(f'{s:.1f}' for s in seconds)} s (rounds: {stage:.0f} s), so {total:.0f} s for all"
-    )
+    each = ", ".join(f"{one:.1f}" for one in seconds)
+    print(f"separate runs: {each} s (rounds: {stage:.0f} s), so {total:.0f} s for all")
     print(f"ratio {ratio:.1f}, target {TARGET:g} {'met' if ratio >= TARGET else 'MISSED'}")
     sys.exit(ratio < TARGET)
 

@@ -9,6 +9,6 @@ algorithm: {name: fedpft, prompts: 10, align_epochs: 4}
 rounds: 60
 participation: 0.5
 new_clients: 4
-train: {epochs: 1, batch_size: 16, lr: 0.02, momentum: 0.9}
+train: {epochs: 1, batch_size: 16, lr: 0.05, momentum: 0.9}
 eval: {every: 5, diagnostics: [mismatch, cosine, gradient_divergence, tsne]}
-personalize: adapt
+personalize: {name: adapt, lr: 0.1}
