@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/rayfl run examples/quickstart.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -61,8 +61,11 @@ def main() -> None:
     for name in arguments.workloads:
         workload, pairs = HERE / "workloads" / f"{name}.yaml", []
         for repeat in range(arguments.repeats):
-            print(f"{name}: repeat {repeat + 1} of {arguments.repeats}", file=sys.stderr)
-            pairs.append((time_rayfl(workload), time_plain_loop(workload)))
+            ours, plain = time_rayfl(workload), time_plain_loop(workload)
+            print(
+                f"{name}, repeat {repeat + 1}: {ours.seconds:.3f} s against {plain.seconds:.3f} s", flush=True
+            )
+            pairs.append((ours, plain))
         ratios = [plain.seconds / ours.seconds for ours, plain in pairs]
         met = statistics.median(ratios) >= TARGETS[name]
         missed |= not met
