@@ -14,21 +14,26 @@ from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.federation import Federation, Rows
 from rayfl.data.images import decode
 from rayfl.data.partitions import Partition
+from rayfl.data.parts import distinct
 from rayfl.data.settings import DataSettings, Normalization
 from rayfl.data.shifts import Holder, Shift
 from rayfl.data.splits import Fractions, hold_out, mirror
 
 
-def build_federation(settings: DataSettings) -> Federation:
-    whole = settings.source.load(settings.columns, settings.seed)
+def build_federation(settings: DataSettings, targets: bool = False) -> Federation:
+    """With `targets`, each label is a float32 number, and there are no classes."""
+    whole = settings.source.dataset(replace(settings.columns, targets=targets), settings.seed)
     dataset = settings.subsample.keep(whole, "data.subsample", settings.seed)
     if not (dataset.split == TRAIN).any():
         raise InputError(f"data.split: no row of {settings.source.name} is marked train")
+    # A group is dealt and held out as one sample, for which its first row stands.
+    units, firsts, unit_of = _units(dataset)
     if settings.partition is None:
         owner, names = _natural_owners(dataset, whole)
     else:
-        owner, names = _dealt_owners(dataset, settings.partition, settings.seed)
-    split = _splits(dataset, owner, settings)
+        owner, names = _dealt_owners(units, settings.partition, settings.seed)
+        owner = owner[unit_of]
+    split = _splits(units, owner[firsts], settings)[unit_of]
 
     # Only rows that a client holds are kept. Test rows come last, so that they move no other row.
     held = np.flatnonzero(owner >= 0)
@@ -42,7 +47,26 @@ def build_federation(settings: DataSettings) -> Federation:
     for place, shift in enumerate(settings.shift):
         dataset = _shifted(dataset, splits, shift, (settings.seed, "shift", place))
     scale, offset = _scaling(dataset.x, settings.normalize)
-    return Federation(dataset.x, dataset.y, splits, names, dataset.classes, scale, offset, settings.augment)
+    return Federation(
+        dataset.x,
+        dataset.y,
+        splits,
+        names,
+        dataset.classes,
+        scale,
+        offset,
+        settings.augment,
+        None,
+        dataset.notes,
+    )
+
+
+def _units(dataset: Dataset) -> tuple[Dataset, Array, Array]:
+    """The first row of each group, the numbers of those rows, and each row's place among them."""
+    if dataset.group is None:
+        return dataset, np.arange(len(dataset.y)), np.arange(len(dataset.y))
+    _, firsts, unit_of = np.unique(dataset.group, return_index=True, return_inverse=True)
+    return dataset.take(firsts), firsts, unit_of
 
 
 def _natural_owners(dataset: Dataset, whole: Dataset) -> tuple[Array, Array]:
@@ -51,15 +75,21 @@ def _natural_owners(dataset: Dataset, whole: Dataset) -> tuple[Array, Array]:
         return dataset.member, np.array(dataset.members)
     assert dataset.client is not None
     assert whole.client is not None
-    ids = np.unique(whole.client)
-    return np.searchsorted(ids, dataset.client), ids.astype(str)
+    ids, _ = distinct(whole.client)
+    order = np.argsort(ids)
+    return order[np.searchsorted(ids[order], dataset.client)], ids.astype(str)
 
 
 def _dealt_owners(dataset: Dataset, partition: Partition, seed: int) -> tuple[Array, Array]:
     """Each row's client (-1 for none), and the clients' ids."""
     clients, pool, groups = partition.clients, dataset.split == TRAIN, partition.groups(dataset)
     owner = np.full(len(groups), -1, np.int64)
-    owner[pool] = partition.owners(groups[pool], dataset.classes, generator(seed, "partition"))
+    try:
+        owner[pool] = partition.owners(groups[pool], dataset.classes, generator(seed, "partition"))
+    except InputError as error:
+        if dataset.group is None:
+            raise
+        raise InputError(f"{error} With data.group, each group counts as one sample.") from None
     for code in (VAL, TEST):
         if (marked := dataset.split == code).any():
             random = generator(seed, "mirror", code)

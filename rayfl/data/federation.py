@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,10 +32,12 @@ class Federation:
     y: Array
     splits: dict[str, Rows]
     names: Array  # each client's id, as text
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # none for a regression, whose `y` is float32
     scale: Array | None = None  # by channel: a model sees x * scale + offset
     offset: Array | None = None
     augmentations: tuple[Augmentation, ...] = ()
+    encoding: dict[str, Any] | None = None  # how a table's columns became `x`, as plain data
+    notes: tuple[str, ...] = ()  # what was decided in reading the source
 
     @property
     def clients(self) -> int:
@@ -74,8 +77,8 @@ class Federation:
         return result.hexdigest()
 
     def notices(self) -> list[str]:
-        """What the user should know about clients that lack a split."""
-        notices = []
+        """What the user should know about how the source was read, and about clients that lack a split."""
+        notices = list(self.notes)
         for split in ("train", *self.held_out):
             if len(empty := self.names[self.splits[split].sizes() == 0]):
                 effect = "they are never sampled" if split == "train" else f"{split} scores leave them out"

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rayfl.core.errors import InputError
 from rayfl.core.options import Component, Table, one_or_many
-from rayfl.data.dataset import Array, ClassName, Dataset, find_classes
+from rayfl.data.dataset import TRAIN, Array, ClassName, Dataset, find_classes
 from rayfl.data.shares import Correlations, apportion, deal, label_counts, ranks
 
 
@@ -19,7 +19,10 @@ class Partition(Component):
 
     def groups(self, dataset: Dataset) -> Array:
         """What `owners` gets as labels, and what a source's own held-out rows mirror."""
-        return dataset.y
+        if dataset.classes:
+            return dataset.y
+        deciles = np.quantile(dataset.y[dataset.split == TRAIN], np.arange(1, 10) / 10)
+        return np.searchsorted(deciles, dataset.y)
 
     @abstractmethod
     def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
@@ -138,6 +141,10 @@ class Classes(Partition):
             raise InputError(f"assign lists {len(self.assign)} clients, but clients is {self.clients}")
         return self
 
+    def groups(self, dataset: Dataset) -> Array:
+        dataset.require_classes("data.partition: classes")
+        return dataset.y
+
     def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         available = np.bincount(labels, minlength=len(classes))
         holds = self._stated(classes) if self.assign else self._drawn(available, random)
@@ -183,6 +190,7 @@ class SpuriousGroups(Partition):
 
     def groups(self, dataset: Dataset) -> Array:
         """2 · label + attribute."""
+        dataset.require_classes("data.partition: spurious")
         if dataset.attribute is None:
             raise InputError(
                 "data.partition: spurious needs a source with an attribute, such as a file with "

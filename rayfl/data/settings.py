@@ -52,6 +52,7 @@ class DataSettings(Options):
     input: Annotated[tuple[str, ...], one_or_many] = ()
     label: str | None = None
     client: str | None = None
+    group: str | None = None
     attribute: str | None = None
     subsample: Subsample = Subsample()
     resize: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_size)] = Field(
@@ -96,4 +97,4 @@ class DataSettings(Options):
     @property
     def columns(self) -> Columns:
         split = self.split if isinstance(self.split, str) else None
-        return Columns(self.input, self.label, self.client, split, self.attribute)
+        return Columns(self.input, self.label, self.client, split, self.attribute, self.group)

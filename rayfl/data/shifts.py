@@ -111,6 +111,7 @@ class Spurious(ImageShift):
     strength: float = Field(0.25, gt=0, le=1)
 
     def prepare(self, dataset: Dataset) -> Dataset:
+        dataset.require_classes("data.shift: spurious")
         x, classes = super().prepare(dataset).x, np.array(dataset.classes)
         if x.shape[1] not in (1, 3):
             raise InputError(f"data.shift: spurious needs grey or RGB images, not {x.shape[1]} channels")
@@ -140,6 +141,7 @@ class LabelFlip(Shift):
     ratio: float = Field(0.3, ge=0, le=1)
 
     def prepare(self, dataset: Dataset) -> Dataset:
+        dataset.require_classes("data.shift: label_flip")
         if self.ratio and len(dataset.classes) < 3:
             raise InputError("data.shift: label_flip needs 3 classes; with 2, all clients would flip alike")
         return dataset

@@ -46,6 +46,8 @@ class Subsample(Options):
 
     def keep(self, dataset: Dataset, key: str, *stream: int | str) -> Dataset:
         """`key` is where these settings stand, for messages; `stream` seeds the choice."""
+        if self.classes or self.per_class:
+            dataset.require_classes(f"{key}.{'classes' if self.classes else 'per_class'}")
         if self.classes:
             dataset = self._of_classes(dataset, key)
         kept = np.ones(len(dataset.y), bool)

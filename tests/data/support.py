@@ -16,10 +16,10 @@ from rayfl.experiment.reading import read_experiment
 WHOLE = {"partition": {"clients": 1}, "split": {"val": 0, "test": 0}}
 
 
-def build(source, **data):
+def build(source, targets=False, **data):
     experiment = read_experiment({"data": {"source": source, **data}})
     assert read_experiment(experiment.to_dict()) == experiment
-    return build_federation(experiment.data)
+    return build_federation(experiment.data, targets)
 
 
 def whole(source, **data):

@@ -9,8 +9,9 @@ import numpy as np
 from pydantic import model_validator
 
 from rayfl.core.errors import InputError, reading, suggest
-from rayfl.data.dataset import SPLITS, Array, Dataset, Part
+from rayfl.data.dataset import SPLITS, Array, Dataset
 from rayfl.data.images import pictures
+from rayfl.data.parts import Part
 from rayfl.data.sources.published import Published, find, read_words
 
 

@@ -11,7 +11,8 @@ from numpy.lib.npyio import NpzFile
 
 from rayfl.core.errors import InputError, failures_as_run_errors, reading, suggest
 from rayfl.core.user_code import load_object
-from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Array, Dataset, Part
+from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Array, Dataset
+from rayfl.data.parts import Part
 from rayfl.data.sources.folders import has_client_folders, read_images
 from rayfl.data.sources.parquet import read_parquet
 from rayfl.data.sources.source import Columns, Source
@@ -38,6 +39,7 @@ def _named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> P
         client=array(columns.client) if columns.client else None,
         split=array(columns.split) if columns.split else None,
         attribute=array(columns.attribute) if columns.attribute else None,
+        group=array(columns.group) if columns.group else None,
     )
 
 
@@ -81,7 +83,7 @@ def read_folder(folder: Path, columns: Columns) -> Dataset:
             part = _READERS[path.suffix.lower()](path, columns)
             columns = replace(columns, input=columns.input or part.inputs)
             parts.append((split, part))
-    return Dataset.of_parts(parts)
+    return Dataset.of_parts(parts, columns.targets)
 
 
 class FileSource(Source):
@@ -108,7 +110,7 @@ class FileSource(Source):
             raise InputError(f"data.source: there is no file or folder {path}. {hint}")
         if path.suffix.lower() not in _READERS:
             raise InputError(f"data.source: {path} is of an unknown type; rayfl reads {', '.join(_READERS)}")
-        return Dataset.of(_READERS[path.suffix.lower()](path, columns))
+        return Dataset.of_parts([(TRAIN, _READERS[path.suffix.lower()](path, columns))], columns.targets)
 
 
 class FunctionSource(Source):
@@ -125,4 +127,4 @@ class FunctionSource(Source):
             raise InputError(
                 f"{self.name} must return (x, y) or a dict of arrays, not {type(arrays).__name__}"
             )
-        return Dataset.of(_named_arrays(arrays, columns, self.name))
+        return Dataset.of_parts([(TRAIN, _named_arrays(arrays, columns, self.name))], columns.targets)

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
-from rayfl.data.dataset import SPLIT_WORDS, Dataset, Part
+from rayfl.data.dataset import SPLIT_WORDS, Dataset
 from rayfl.data.images import pictures
+from rayfl.data.parts import Part
 
 _SUFFIXES = (
     ".jpg",

@@ -1,6 +1,7 @@
 """Several sources as one federation."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from rayfl.core.errors import InputError
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.randomness import seed_of
-from rayfl.data.dataset import Dataset, concatenate
+from rayfl.data.dataset import Array, Dataset, concatenate
 from rayfl.data.sources.source import Columns, Source
 from rayfl.data.subsampling import Subsample
 
@@ -28,6 +29,7 @@ class Member(Options):
     id: str | None = Field(None, coerce_numbers_to_str=True)
     input: Annotated[tuple[str, ...], one_or_many] = ()
     label: str | None = None
+    group: str | None = None
     split: str | None = None
     subsample: Subsample = Subsample()
 
@@ -44,11 +46,19 @@ class Member(Options):
 
     @property
     def columns(self) -> Columns:
-        return Columns(self.input, self.label, split=self.split)
+        return Columns(self.input, self.label, split=self.split, group=self.group)
 
     @property
     def title(self) -> str:
         return self.id or Path(self.source.title).stem
+
+
+def _groups(members: list[Dataset]) -> Array | None:
+    """No group spans two members. In a member without groups, each row is one."""
+    if all(member.group is None for member in members):
+        return None
+    own = [np.arange(len(member.y)) if member.group is None else member.group for member in members]
+    return np.concatenate([groups + (place << 40) for place, groups in enumerate(own)])
 
 
 class Join(Source):
@@ -73,27 +83,36 @@ class Join(Source):
         return True
 
     def load(self, columns: Columns, seed: int) -> Dataset:
+        if columns.targets and self.labels == "stacked":
+            raise InputError("data.source: labels: stacked keeps classes apart, but a regression has none")
         parts = {}
         for place, member in enumerate(self.members):
             own_seed = seed_of(seed, "member", place)
-            whole = member.source.load(member.columns, own_seed)
+            whole = member.source.dataset(replace(member.columns, targets=columns.targets), own_seed)
             parts[member.title] = member.subsample.keep(
                 whole, f"data.source.members.{place}.subsample", own_seed
             )
+        members = list(parts.values())
+        labels, classes = ([part.y for part in members], ()) if columns.targets else self._labels(parts)
+        return Dataset(
+            x=concatenate([(title, part.x) for title, part in parts.items()]),
+            y=np.concatenate(labels),
+            classes=classes,
+            split=np.concatenate([part.split for part in members]),
+            member=np.repeat(np.arange(len(parts)), [len(y) for y in labels]),
+            members=tuple(parts),
+            group=_groups(members),
+            notes=tuple(dict.fromkeys(note for part in members for note in part.notes)),
+        )
+
+    def _labels(self, parts: dict[str, Dataset]) -> tuple[list[Array], tuple[str, ...]]:
         names = self._class_names(parts)
         codes = {name: code for code, name in enumerate(dict.fromkeys(n for own in names for n in own))}
         labels = [
             np.array([codes[name] for name in own])[part.y]
             for own, part in zip(names, parts.values(), strict=True)
         ]
-        return Dataset(
-            x=concatenate([(title, part.x) for title, part in parts.items()]),
-            y=np.concatenate(labels),
-            classes=tuple(codes),
-            split=np.concatenate([part.split for part in parts.values()]),
-            member=np.repeat(np.arange(len(parts)), [len(y) for y in labels]),
-            members=tuple(parts),
-        )
+        return labels, tuple(codes)
 
     def _class_names(self, parts: dict[str, Dataset]) -> list[tuple[str, ...]]:
         """What each member's classes are called in the whole. Equal names are one class."""

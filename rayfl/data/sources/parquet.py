@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rayfl.core.errors import InputError, reading
-from rayfl.data.dataset import Array, Part
+from rayfl.data.dataset import Array
 from rayfl.data.images import pictures
+from rayfl.data.parts import Part
 from rayfl.data.sources.source import Columns
 
 
@@ -22,7 +23,7 @@ def read_parquet(path: Path, columns: Columns) -> Part:
         raise InputError(f"{path} holds no samples")
     label = columns.label or "label"
     replace(columns, label=label).require(table.column_names, str(path))
-    taken = (label, columns.client, columns.split, columns.attribute)
+    taken = (label, columns.client, columns.split, columns.attribute, columns.group)
     # pandas stores a table's index as a column, which is no feature.
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     inputs = columns.input or [name for name in table.column_names if name not in (*taken, *index)]
@@ -43,6 +44,7 @@ def read_parquet(path: Path, columns: Columns) -> Part:
         split=values(columns.split) if columns.split else None,
         label_names=_label_names(table, label),
         attribute=values(columns.attribute) if columns.attribute else None,
+        group=values(columns.group) if columns.group else None,
         inputs=tuple(inputs),
     )
 

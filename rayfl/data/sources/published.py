@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
-from rayfl.data.dataset import TRAIN, Array, Dataset, Part
+from rayfl.data.dataset import TRAIN, Array, Dataset
+from rayfl.data.parts import Part
 from rayfl.data.sources.files import read_folder, split_files
 from rayfl.data.sources.source import Columns, Source
 

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
-from rayfl.data.dataset import SPLITS, Dataset, Part
+from rayfl.data.dataset import SPLITS, Dataset
 from rayfl.data.images import pictures
+from rayfl.data.parts import Part
 from rayfl.data.sources.files import read_npz
 from rayfl.data.sources.folders import image_files
 from rayfl.data.sources.published import DIGITS, Downloadable, Published, find, read_words

@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from rayfl.core.randomness import generator
-from rayfl.data.dataset import Dataset, Part
+from rayfl.data.dataset import Dataset
+from rayfl.data.parts import Part
 from rayfl.data.sources.source import Columns, Source
 
 
