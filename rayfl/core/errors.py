@@ -44,7 +44,7 @@ def failures_as_run_errors() -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path, form: str) -> Iterator[None]:
+def reading(path: Path | str, form: str) -> Iterator[None]:
     """Report any failure of a file parser as bad input that names the file."""
     try:
         yield

@@ -11,6 +11,7 @@ import numpy as np
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
+from rayfl.data.features import encode
 from rayfl.data.federation import Federation, Rows
 from rayfl.data.images import decode
 from rayfl.data.partitions import Partition
@@ -39,7 +40,11 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
     held = np.flatnonzero(owner >= 0)
     held = held[np.argsort(dataset.split[held] == TEST, kind="stable")]
     dataset, owner, split = dataset.take(held), owner[held], split[held]
-    dataset = replace(dataset, x=decode(dataset.x, settings.resize))
+    x, encoding, fitted = (
+        encode(dataset.x, split == TRAIN) if dataset.x.dtype.names else (dataset.x, None, [])
+    )
+    x, matched = decode(x, settings.resize, split == TRAIN)
+    dataset = replace(dataset, x=x, notes=(*dataset.notes, *fitted, *matched))
     if settings.augment and dataset.x.ndim != 4:
         raise InputError(f"data.augment needs images, but a sample has shape {dataset.x.shape[1:]}")
 
@@ -56,7 +61,7 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
         scale,
         offset,
         settings.augment,
-        None,
+        encoding,
         dataset.notes,
     )
 
@@ -135,7 +140,7 @@ def _shifted(dataset: Dataset, splits: dict[str, Rows], shift: Shift, key: tuple
 def _scaling(x: Array, normalize: Normalization) -> tuple[Array | None, Array | None]:
     if x.dtype != np.uint8:
         if (normalize.mean, normalize.std) != (Normalization().mean, Normalization().std):
-            raise InputError("data.normalize applies to 8-bit images, and these samples are used as they are")
+            raise InputError("data.normalize applies to 8-bit images, which these samples are not")
         return None, None
     if not {len(normalize.mean), len(normalize.std)} <= {1, x.shape[1]}:
         raise InputError(f"data.normalize: give one value, or one for each of the {x.shape[1]} channels")

@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from pydantic import StrictInt, StrictStr
 
 from rayfl.core.errors import InputError, suggest
+from rayfl.data import limits
+from rayfl.data.features import join_records
 from rayfl.data.images import are_pictures, pictures
 from rayfl.data.parts import Part, checked_inputs, column, distinct, joined, numeric_labels
+from rayfl.data.wording import look_alikes
 
 Array = NDArray[Any]
 ClassName = StrictInt | StrictStr
@@ -22,7 +25,7 @@ SPLIT_WORDS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "tes
 
 @dataclass(frozen=True)
 class Dataset:
-    x: Array  # uint8 images as (samples, channels, height, width), float32 of any shape, or `Picture`s
+    x: Array  # uint8 images as (samples, channels, height, width), float32 arrays, `Picture`s, or records
     y: Array  # int64 indices into `classes`, or float32 targets if there are no classes
     classes: tuple[str, ...]
     split: Array  # TRAIN, VAL or TEST; rows that the source does not mark are TRAIN
@@ -44,15 +47,19 @@ class Dataset:
         x = concatenate([(part.origin, checked_inputs(part)) for part in parts])
         split = np.concatenate([_split(part, code) for code, part in coded])
         y, classes = (np.concatenate([*map(numeric_labels, parts)]), ()) if targets else _encode(parts, split)
+        client = None if parts[0].client is None else joined(parts, "client")
         return cls(
             x,
             y,
             classes,
             split,
-            client=None if parts[0].client is None else joined(parts, "client"),
+            client,
             attribute=None if parts[0].attribute is None else joined(parts, "attribute"),
             group=None if parts[0].group is None else _groups(parts, split),
-            notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+            notes=(
+                *dict.fromkeys(note for part in parts for note in part.notes),
+                *_doubts(classes, client, len(y)),
+            ),
         )
 
     def require_classes(self, key: str) -> None:
@@ -84,6 +91,8 @@ def find_classes(names: Sequence[ClassName], classes: Sequence[str], key: str) -
 def concatenate(inputs: Sequence[tuple[str, Array]]) -> Array:
     """The inputs of several origins. Images of unlike shapes become `Picture`s, which decoding matches."""
     first_origin, first = inputs[0]
+    if all(x.dtype.names for _, x in inputs):
+        return join_records(inputs) if len(inputs) > 1 else first
     for origin, x in inputs:
         if (x.shape[1:], x.dtype) == (first.shape[1:], first.dtype):
             continue
@@ -94,6 +103,8 @@ def concatenate(inputs: Sequence[tuple[str, Array]]) -> Array:
 
 
 def _describe(x: Array) -> str:
+    if x.dtype.names:
+        return "the columns of a table"
     return "image files" if are_pictures(x) else f"{x.dtype} samples of shape {x.shape[1:]}"
 
 
@@ -116,9 +127,25 @@ def _encode(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
     values, codes = distinct(y)
     if len(values) < 2:
         raise InputError(f"{first.origin}: every sample has the label {values[0]}. Check data.label.")
+    if len(values) > limits.CLASSES:
+        raise InputError(
+            f"{first.origin} has {len(values):,} different labels, but the limit is {limits.CLASSES:,}. "
+            "Check data.label, or set task: regression"
+        )
     # Labels that only test rows have come last, so that they move no other class.
     order = np.argsort(np.bincount(codes[split != TEST], minlength=len(values)) == 0, kind="stable")
     return np.argsort(order)[codes], tuple(map(str, values[order]))
+
+
+def _doubts(classes: tuple[str, ...], client: Array | None, rows: int) -> list[str]:
+    notices = look_alikes(classes, "classes")
+    if client is not None and client.dtype.kind == "U":
+        notices += look_alikes(np.unique(client).tolist(), "clients")
+    if len(classes) > max(20, rows / 5) and all(name.lstrip("-").isdigit() for name in classes):
+        notices.append(
+            f"{rows:,} rows have {len(classes):,} classes. To predict a number, set task: regression."
+        )
+    return notices
 
 
 def _split(part: Part, code: int) -> Array:

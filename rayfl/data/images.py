@@ -2,20 +2,27 @@
 
 import hashlib
 import io
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import multimode
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from rayfl.core.errors import InputError
+from rayfl.data.limits import require_room
 
 Size = tuple[int, int]  # height, width
+Decoded = tuple[NDArray[Any], list[str]]  # with the notices
+IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split())  # noqa: SIM905
+_LUMA = np.array([0.299, 0.587, 0.114])
 # A sweep builds the same federation again and again, so the last decoding is kept.
-_last: dict[bytes, NDArray[np.uint8]] = {}
+_last: dict[bytes, Decoded] = {}
 
 
 @dataclass(slots=True)
@@ -48,17 +55,25 @@ def resize(x: NDArray[Any], size: Size) -> NDArray[Any]:
     return np.ascontiguousarray(x)
 
 
-def decode(x: NDArray[Any], size: Size | None) -> NDArray[Any]:
-    """The inputs as one array of numbers. Grey images among coloured ones are repeated to three channels."""
+def decode(x: NDArray[Any], size: Size | None, trained: NDArray[np.bool]) -> Decoded:
+    """The inputs as one array of numbers. Where images differ, the `trained` ones decide what all become."""
     if not are_pictures(x):
         if size and x.ndim != 4:
             raise InputError(f"data.resize needs images, but a sample has shape {x.shape[1:]}")
-        return resize(x, size) if size else x
-    if (key := _digest(x, size)) not in _last:
+        if size:
+            require_room(
+                len(x) * x.shape[1] * math.prod(size) * x.itemsize, f"data.resize: {len(x):,} images"
+            )
+        return resize(x, size) if size else x, []
+    alike = _digest(x, size)
+    unlike = alike + np.packbits(trained).tobytes()
+    if not _last.keys() & {alike, unlike}:
         _last.clear()
-        _last[key] = _stack(x, size)
-        _last[key].flags.writeable = False
-    return _last[key]
+        stack = _stack(x, size)
+        _last.update({unlike: _matched(x, size, x[trained])} if stack is None else {alike: (stack, [])})
+    [decoded] = _last.values()
+    decoded[0].flags.writeable = False
+    return decoded
 
 
 def _digest(x: NDArray[Any], size: Size | None) -> bytes:
@@ -77,45 +92,88 @@ def _digest(x: NDArray[Any], size: Size | None) -> bytes:
     return digest.digest()
 
 
-def _stack(x: NDArray[Any], size: Size | None) -> NDArray[np.uint8]:
+def _stack(x: NDArray[Any], size: Size | None) -> NDArray[np.uint8] | None:
+    """None unless all have one shape."""
     result = _room(len(x), _pixels(x[0], size).shape)
     for row, picture in enumerate(x):
-        pixels = _pixels(picture, size)
-        if pixels.shape[1:] != result.shape[2:]:
-            raise InputError(
-                f"{picture} has {pixels.shape[1]}x{pixels.shape[2]} pixels, but {x[0]} has "
-                f"{result.shape[2]}x{result.shape[3]}. Give all one size, as in data.resize: 32"
-            )
-        if len(pixels) not in (1, result.shape[1]):
-            if result.shape[1] != 1:
-                raise InputError(f"{picture} has {len(pixels)} channels, but others have {result.shape[1]}")
-            grey, result = result, _room(len(x), pixels.shape)
-            result[:row] = grey[:row]
+        if (pixels := _pixels(picture, size)).shape != result.shape[1:]:
+            return None
         result[row] = pixels
     return result
 
 
+def _matched(x: NDArray[Any], size: Size | None, examples: NDArray[Any]) -> Decoded:
+    shapes, notices = [_shape(picture) for picture in examples], []
+    if size is None:
+        commonest = sorted(multimode((height, width) for _, height, width in shapes), key=math.prod)
+        size = commonest[(len(commonest) - 1) // 2]
+        if stretched := sum(_shape(picture)[1:] != size for picture in x):
+            notices.append(
+                f"{stretched:,} of {len(x):,} images are stretched to {size[0]}x{size[1]}, the commonest "
+                "size in training. data.resize sets another."
+            )
+    depths = {shape[0] for shape in shapes}
+    # Some programs save a grey image with three equal channels.
+    is_grey = depths == {1, 3} and not any(
+        np.ptp(_pixels(picture, size), axis=0).any() for picture in examples
+    )
+    result, converted = _room(len(x), (1 if is_grey else max(depths), *size)), 0
+    for row, picture in enumerate(x):
+        pixels = _pixels(picture, size)
+        converted += len(pixels) != result.shape[1]
+        if (len(pixels), result.shape[1]) == (3, 1):
+            pixels = np.tensordot(_LUMA, pixels, 1).round().astype(np.uint8)[None]
+        if len(pixels) not in (1, result.shape[1]):
+            raise InputError(f"{picture} has {len(pixels)} channels, but others have {result.shape[1]}")
+        result[row] = pixels
+    if converted:
+        change = (
+            "turned grey" if result.shape[1] == 1 else f"grey, and repeated to {result.shape[1]} channels"
+        )
+        notices.append(f"{converted:,} of {len(x):,} images are {change}.")
+    return result, notices
+
+
 def _room(images: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    try:
-        return np.empty((images, *shape), np.uint8)
-    except MemoryError:
-        raise InputError(
-            f"{images:,} images of shape {shape} do not fit in memory. Set data.resize or data.subsample."
-        ) from None
+    what = f"{images:,} images of shape {shape}"
+    require_room(images * math.prod(shape), what, "Set data.resize or data.subsample.")
+    return np.empty((images, *shape), np.uint8)
 
 
-def _pixels(picture: Picture, size: Size | None) -> NDArray[np.uint8]:
-    content = picture.content
-    if isinstance(content, np.ndarray):
-        return resize(content, size) if size else content
+@contextmanager
+def _opened(content: Path | bytes, picture: Picture) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content) as opened:
-            image = _grey_or_rgb(ImageOps.exif_transpose(opened) if "exif" in opened.info else opened)
-            pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image)
+        with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content) as image:
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"{picture} cannot be read as an image: {reason}") from error
+
+
+def _shape(picture: Picture) -> tuple[int, ...]:
+    """From the file's header alone."""
+    if isinstance(picture.content, np.ndarray):
+        return picture.content.shape
+    with _opened(picture.content, picture) as image:
+        is_turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (1 if _is_grey(image) else 3, *(image.size if is_turned else image.size[::-1]))
+
+
+def _pixels(picture: Picture, size: Size | None) -> NDArray[np.uint8]:
+    if isinstance(picture.content, np.ndarray):
+        return resize(picture.content, size) if size else picture.content
+    with _opened(picture.content, picture) as image:
+        return pixels_of(image, size)
+
+
+def pixels_of(image: Image.Image, size: Size | None = None) -> NDArray[np.uint8]:
+    image = _grey_or_rgb(ImageOps.exif_transpose(image) if "exif" in image.info else image)
+    pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image)
     return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode in ("1", "L", "LA") or image.mode.startswith("I")
 
 
 def _grey_or_rgb(image: Image.Image) -> Image.Image:
@@ -124,7 +182,7 @@ def _grey_or_rgb(image: Image.Image) -> Image.Image:
         raise ValueError("its pixels are floating-point numbers; save such images in an NPZ file")
     if image.mode.startswith("I"):
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    mode = "L" if _is_grey(image) else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)

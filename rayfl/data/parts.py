@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from rayfl.core.errors import InputError
 from rayfl.data.images import are_pictures
-
-LONGEST_NAME = 256  # characters of a label or an id
+from rayfl.data.limits import NAME_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def checked_inputs(part: Part) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False).reshape(len(x), *(x.shape[1:] or (1,)))
     if not (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all():
-        raise InputError(f"{part.place(finite.argmin(), 'input')} of the inputs holds a NaN or an infinity")
+        raise InputError(f"{part.place(finite.argmin(), 'input')} has a NaN or an infinity in its input")
     return x
 
 
@@ -65,10 +64,10 @@ def column(part: Part, role: str) -> NDArray[Any]:
     values = values.reshape(-1)
     if values.dtype.kind in "OS":
         words = [_text(value) for value in values.tolist()]
-        if len(longest := max(words, key=len)) > LONGEST_NAME:
+        if len(longest := max(words, key=len)) > NAME_CHARACTERS:
             raise InputError(
                 f"{part.place(words.index(longest), role)} has a {role} of {len(longest):,} characters; "
-                f"the limit is {LONGEST_NAME}"
+                f"the limit is {NAME_CHARACTERS}"
             )
         values = np.array(words)
     missing = np.strings.strip(values) == "" if values.dtype.kind == "U" else values != values
@@ -93,14 +92,14 @@ def joined(parts: Sequence[Part], role: str) -> NDArray[Any]:
     columns = [column(part, role) for part in parts]
     kinds = ["text" if values.dtype.kind == "U" else "numbers" for values in columns]
     for part, values, kind in zip(parts, columns, kinds, strict=True):
-        if kind != kinds[0]:
-            raise InputError(f"{part.origin} has {kind} for {role}s, but {parts[0].origin} has {kinds[0]}")
         if role == "label" and values.dtype.kind == "f":
             row = _are_whole(values).argmin()
             raise InputError(
                 f"{part.place(row, role)} has the label {values[row]!s}, but classes are integers or text. "
                 "To predict a number, set task: regression"
             )
+        if kind != kinds[0]:
+            raise InputError(f"{part.origin} has {kind} for {role}s, but {parts[0].origin} has {kinds[0]}")
     return np.concatenate(columns)
 
 

@@ -19,7 +19,7 @@ from rayfl.data.augmentations import AUGMENTATIONS, Augmentation
 from rayfl.data.images import Size
 from rayfl.data.partitions import PARTITIONS, Partition, SpuriousGroups
 from rayfl.data.shifts import SHIFTS, Shift
-from rayfl.data.sources import SOURCES
+from rayfl.data.sources import parse_source
 from rayfl.data.sources.source import Columns, Source
 from rayfl.data.splits import Fractions
 from rayfl.data.subsampling import Subsample
@@ -48,8 +48,10 @@ def _size(given: Any) -> Any:
 
 class DataSettings(Options):
     seed: NonNegativeInt = 0
-    source: Annotated[Source, SOURCES.validator()] = Field("digits", validate_default=True)
+    source: Annotated[Source, BeforeValidator(parse_source)] = Field("digits", validate_default=True)
     input: Annotated[tuple[str, ...], one_or_many] = ()
+    ignore: Annotated[tuple[str, ...], one_or_many] = ()
+    categorical: Annotated[tuple[str, ...], one_or_many] = ()
     label: str | None = None
     client: str | None = None
     group: str | None = None
@@ -97,4 +99,13 @@ class DataSettings(Options):
     @property
     def columns(self) -> Columns:
         split = self.split if isinstance(self.split, str) else None
-        return Columns(self.input, self.label, self.client, split, self.attribute, self.group)
+        return Columns(
+            self.input,
+            self.label,
+            self.client,
+            split,
+            self.attribute,
+            self.group,
+            self.categorical,
+            self.ignore,
+        )

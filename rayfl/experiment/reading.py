@@ -14,6 +14,8 @@ from rayfl.core.options import Options, UnknownKeyError
 from rayfl.core.tensors import is_within
 from rayfl.core.user_code import is_reference
 from rayfl.data.sources import SOURCES
+from rayfl.data.sources.hugging_face import PREFIX
+from rayfl.data.sources.python import as_source
 from rayfl.experiment.overrides import apply_overrides
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.yaml_files import read_mapping
@@ -43,7 +45,9 @@ def read_experiment(given: ExperimentLike, overrides: Mapping[str, Any] | None =
 def read_settings(given: ExperimentLike, base: Path) -> dict[str, Any]:
     """The experiment as plain data, unchecked. A dict's paths are relative to `base`, and a file's to it."""
     if isinstance(given, Experiment):
-        return given.to_dict()
+        settings = given.to_dict()
+        settings["data"]["source"] = given.data.source.as_written()
+        return settings
     if isinstance(given, Mapping):
         return anchor_paths(given, base)
     return anchor_paths(read_mapping(Path(given)), Path(given).absolute().parent)
@@ -51,6 +55,8 @@ def read_settings(given: ExperimentLike, base: Path) -> dict[str, Any]:
 
 def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
     """The settings with every path made absolute, so that they mean the same from any folder."""
+    if keys[-1:] == ("source",) and _SOURCE_KEY.fullmatch(".".join(map(str, keys))):
+        node = as_source(node)  # so that arrays are not taken for settings
     if isinstance(node, Mapping):
         return {key: anchor_paths(value, base, (*keys, key)) for key, value in node.items()}
     if isinstance(node, list | tuple):
@@ -62,10 +68,13 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
         return os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (Path raises for ~unknown)
 
     text = os.fspath(node)
+    source = _SOURCE_KEY.fullmatch(".".join(map(str, keys)))
+    if source and text.startswith(PREFIX):
+        home = text.removeprefix(PREFIX)
+        return PREFIX + absolute(home) if home.startswith((".", "~")) else text
     if is_reference(text):
         file, _, name = text.rpartition(":")
         return f"{absolute(file)}:{name}" if file.endswith(".py") else text
-    source = _SOURCE_KEY.fullmatch(".".join(map(str, keys)))
     if keys[-3:] == ("data", "source", "root") or (source and source["option"] == ".root"):
         return absolute(text)
     if source and text not in SOURCES.entries:

@@ -65,9 +65,16 @@ def rows(federation, split, client=None):
     return federation.splits[split].numbers if client is None else federation.splits[split].of(client)
 
 
+def unscaled(federation):
+    """A table's features, with the scaling undone."""
+    mean, std = np.array([[one["mean"], one["std"]] for one in federation.encoding["features"]]).T
+    return (federation.x * std + mean).round(3)
+
+
 def marks(federation, split, client=None):
     """The first value of each sample, by which a test knows it."""
-    return federation.x.reshape(len(federation.x), -1)[rows(federation, split, client), 0].tolist()
+    x = unscaled(federation) if federation.encoding else federation.x
+    return x.reshape(len(x), -1)[rows(federation, split, client), 0].tolist()
 
 
 def labels(federation, split, client=None):

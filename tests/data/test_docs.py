@@ -8,18 +8,22 @@ import pytest
 import yaml
 from pydantic_core import to_jsonable_python
 
+from rayfl.data import limits
 from rayfl.data.augmentations import AUGMENTATIONS
 from rayfl.data.corruptions import CORRUPTIONS
 from rayfl.data.partitions import PARTITIONS
 from rayfl.data.settings import DataSettings
 from rayfl.data.shifts import SHIFTS, Style
 from rayfl.data.sources import SOURCES
+from rayfl.data.sources.files import FileSource
+from rayfl.data.sources.hugging_face import HuggingFace
 from rayfl.data.sources.joined import Member
 from rayfl.data.sources.small_images import MedMnist
 from rayfl.data.subsampling import Subsample
 from rayfl.experiment.reading import read_experiment
 
-PAGE = (Path(__file__).parents[2] / "docs" / "data.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE, OWN = ((DOCS / name).read_text("utf-8") for name in ("data.md", "own-data.md"))
 
 
 def section(heading):
@@ -63,6 +67,13 @@ def test_every_key_has_a_row_with_its_default(heading, options, required):
     assert options.model_validate(required | shown) == options.model_validate(required)
 
 
+def test_the_options_and_limits_of_own_data_are_named():
+    for option in FileSource.model_fields.keys() ^ HuggingFace.model_fields.keys():
+        assert f"`{option}`" in OWN
+    for limit in (limits.COLUMNS, limits.CATEGORIES, limits.CLASSES, limits.NAME_CHARACTERS):
+        assert f"| {limit:,} " in OWN
+
+
 def test_every_choice_is_named():
     listed = section("Shifts").partition("in this order:")[2].partition(".")[0]
     assert re.findall(r"\w+", listed) == list(CORRUPTIONS)
@@ -72,7 +83,7 @@ def test_every_choice_is_named():
     )
 
 
-@pytest.mark.parametrize("example", re.findall(r"(?s)```yaml\n(.*?)```", PAGE), ids=lambda text: "")
+@pytest.mark.parametrize("example", re.findall(r"(?s)```yaml\n(.*?)```", PAGE + OWN), ids=lambda text: "")
 def test_the_examples_are_valid(example):
     experiment = read_experiment(yaml.safe_load(example))
     assert experiment.data != DataSettings()

@@ -6,8 +6,13 @@ from PIL import Image
 
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator
-from rayfl.data.images import decode, pictures, resize
+from rayfl.data.images import decode as decode_all
+from rayfl.data.images import pictures, resize
 from tests.data.support import build, encoded, npz, parquet, whole, write
+
+
+def decode(x, size):
+    return decode_all(x, size, np.ones(len(x), bool))[0]
 
 
 @pytest.mark.parametrize("size", [(7, 9), (3, 4), (20, 5)])
@@ -42,17 +47,29 @@ def test_colour_modes(content, pixel):
     assert decode(pictures([content]), None)[0, :, 0, 0].tolist() == pixel
 
 
-def test_grey_among_colour_is_repeated_and_sizes_need_resize():
-    mixed = pictures([encoded(7), encoded((1, 2, 3), (6, 5)), encoded(8)], "a file")
-    assert decode(mixed, (2, 3))[:, :, 1, 2].tolist() == [[7, 7, 7], [1, 2, 3], [8, 8, 8]]
-    with pytest.raises(InputError, match=r"row 1 of a file has 6x5 pixels, but row 0 .* 4x4.*data\.resize"):
-        decode(mixed, None)
+def test_grey_among_colour_is_repeated_and_sizes_become_the_commonest():
+    mixed = pictures([encoded((1, 2, 3), (6, 5)), encoded(7), encoded(8)])
+    assert decode(mixed, (2, 3))[:, :, 1, 2].tolist() == [[1, 2, 3], [7, 7, 7], [8, 8, 8]]
+    x, notices = decode_all(mixed, None, np.ones(3, bool))
+    assert x.shape == (3, 3, 4, 4)
+    assert notices[0].startswith("1 of 3 images are stretched to 4x4")
+    assert notices[1] == "2 of 3 images are grey, and repeated to 3 channels."
+
+
+def test_training_images_alone_decide_the_size_and_the_colours():
+    mixed = pictures([encoded(7), encoded((9, 9, 9)), *[encoded((255, 0, 0), (6, 5))] * 3])
+    x, notices = decode_all(mixed, None, np.arange(5) < 2)
+    assert (x.shape, x[:, 0, 0, 0].tolist()) == ((5, 1, 4, 4), [7, 9, 76, 76, 76])
+    assert notices[1] == "4 of 5 images are turned grey."
+    assert decode(mixed, None).shape == (5, 3, 6, 5)
 
 
 def test_a_photograph_is_turned_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert decode(pictures([encoded(7, (2, 5), form="JPEG", exif=exif)]), None).shape == (1, 1, 5, 2)
+    turned = encoded(7, (2, 5), form="JPEG", exif=exif)
+    assert decode(pictures([turned]), None).shape == (1, 1, 5, 2)
+    assert decode(pictures([turned, turned, encoded(7)]), None).shape == (3, 1, 5, 2)
 
 
 def test_unreadable_images_are_named(tmp_path):

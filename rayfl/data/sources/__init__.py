@@ -1,19 +1,26 @@
 """Where samples come from."""
 
 from pathlib import Path
+from typing import Any
 
 from rayfl.core.options import Table
 from rayfl.core.user_code import is_reference
 from rayfl.data.sources.annotated import CelebA, CheXpert
-from rayfl.data.sources.files import FileSource, FunctionSource
+from rayfl.data.sources.files import FileSource
+from rayfl.data.sources.hugging_face import PREFIX, HuggingFace
 from rayfl.data.sources.joined import Join
 from rayfl.data.sources.published import Cifar10, Cifar100, FashionMnist, Mnist
+from rayfl.data.sources.python import OBJECT_NAME, FunctionSource, ObjectSource, as_source
 from rayfl.data.sources.small_images import MedMnist, Svhn, TinyImageNet, Usps
 from rayfl.data.sources.source import Source
 from rayfl.data.sources.toys import Digits, FedPewsClusters, Synthetic
 
 
 def _own(name: str) -> type[Source] | None:
+    if name.startswith(PREFIX):  # before references, since `hf:mnist` looks like one
+        return HuggingFace
+    if OBJECT_NAME.fullmatch(name):
+        return ObjectSource
     if is_reference(name):
         return FunctionSource
     path = Path(name)
@@ -41,3 +48,7 @@ SOURCES = Table(
     },
     other=_own,
 )
+
+
+def parse_source(given: Any) -> Source:
+    return SOURCES.parse(as_source(given))

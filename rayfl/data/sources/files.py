@@ -1,66 +1,63 @@
-"""The user's own data: an NPZ or Parquet file, a folder of them, or a function."""
+"""The user's own files: one table or archive, a folder of them, or a folder of images."""
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+import pyarrow.parquet as pq
 from numpy.lib.npyio import NpzFile
 
-from rayfl.core.errors import InputError, failures_as_run_errors, reading, suggest
-from rayfl.core.user_code import load_object
-from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Array, Dataset
+from rayfl.core.errors import InputError, reading, suggest
+from rayfl.data import limits
+from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Dataset
 from rayfl.data.parts import Part
-from rayfl.data.sources.folders import has_client_folders, read_images
-from rayfl.data.sources.parquet import read_parquet
-from rayfl.data.sources.source import Columns, Source
-
-
-def _named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Part:
-    inputs, label = columns.input or ("x",), columns.label or "y"
-    replace(columns, input=inputs, label=label).require(list(arrays), origin)
-
-    def array(name: str) -> Array:
-        values = arrays[name]
-        try:
-            return np.asarray(values)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise InputError(f"{origin}: {name!r} is no array of one shape: {error}") from error
-
-    x = [array(name) for name in inputs]
-    if len({part.shape[:1] for part in x}) > 1:
-        raise InputError(f"{origin}: the arrays {list(inputs)} differ in length")
-    return Part(
-        origin=origin,
-        x=x[0] if len(x) == 1 else np.hstack([part.reshape(len(part), -1) for part in x]),
-        y=array(label),
-        client=array(columns.client) if columns.client else None,
-        split=array(columns.split) if columns.split else None,
-        attribute=array(columns.attribute) if columns.attribute else None,
-        group=array(columns.group) if columns.group else None,
-    )
+from rayfl.data.sources.delimited import read_csv
+from rayfl.data.sources.folders import entries, has_client_folders, read_images
+from rayfl.data.sources.frame import Frame
+from rayfl.data.sources.hugging_face import is_saved_dataset, read_hugging_face
+from rayfl.data.sources.leaf import leaf_files, read_leaf
+from rayfl.data.sources.numerals import Decimal
+from rayfl.data.sources.objects import named_arrays
+from rayfl.data.sources.source import Columns, Source, gather
+from rayfl.data.wording import listed
 
 
 def read_npz(path: Path, columns: Columns) -> Part:
     # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
     with reading(path, "NPZ"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
-        return _named_arrays(arrays, columns, str(path))
+        assert arrays.zip
+        limits.require_room(sum(member.file_size for member in arrays.zip.infolist()), path)
+        return named_arrays(arrays, columns, str(path))
 
 
-_READERS: dict[str, Callable[[Path, Columns], Part]] = {".npz": read_npz, ".parquet": read_parquet}
+def read_parquet(path: Path, columns: Columns) -> Part:
+    with reading(path, "Parquet"), pq.ParquetFile(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        chunks = [group.column(k) for group in groups for k in range(group.num_columns)]
+        # Repeated values take next to no room in the file.
+        limits.require_room(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks), path)
+        table = file.read()
+    return Frame(table, str(path), columns, path.parent).resolved().part()
+
+
+_READERS: dict[str, Callable[[Path, Columns], Part]] = {
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".parquet": read_parquet,
+    ".npz": read_npz,
+    ".json": read_leaf,
+}
 # train.parquet, or a shard as Hugging Face names it: train-00000-of-00002.parquet
 _SPLIT_FILE = re.compile(rf"(?P<split>{'|'.join(SPLIT_WORDS)})(-\d+-of-(?P<shards>\d+)(-\w+)?)?")
+Files = Mapping[int, list[Path]]  # by split
 
 
-def split_files(folder: Path) -> dict[int, list[Path]]:
-    """A folder's `train.*`, `val.*` and `test.*` files, by split."""
+def split_files(folder: Path) -> Files:
+    """A folder's `train.*`, `val.*` and `test.*` files."""
     found: dict[int, list[Path]] = {}
     expected = {}
-    with reading(folder, "a folder"):
-        paths = sorted(folder.iterdir())
-    for path in paths:
+    for path in entries(folder):
         if path.suffix.lower() in _READERS and (match := _SPLIT_FILE.fullmatch(path.stem.lower())):
             split = SPLIT_WORDS[match["split"]]
             found.setdefault(split, []).append(path)
@@ -73,58 +70,58 @@ def split_files(folder: Path) -> dict[int, list[Path]]:
     return dict(sorted(found.items()))
 
 
-def read_folder(folder: Path, columns: Columns) -> Dataset:
-    files = split_files(folder)
-    if columns.split and len(files) > 1:
-        raise InputError(f"data.split names a column, but {folder} is already split into files")
-    parts = []
-    for split, paths in files.items():
-        for path in paths:
-            part = _READERS[path.suffix.lower()](path, columns)
-            columns = replace(columns, input=columns.input or part.inputs)
-            parts.append((split, part))
-    return Dataset.of_parts(parts, columns.targets)
+def read_files(home: Path, files: Files, columns: Columns, decimal: Decimal | None = None) -> Dataset:
+    """`home` is the one file, or the folder of all."""
+    paths = [path for own in files.values() for path in own]
+    readers = {path: _READERS[path.suffix.lower()] for path in paths}
+    readers |= {path: partial(read_csv, decimal=decimal) for path in paths if readers[path] is read_csv}
+    others = [path for path in (entries(home) if home.is_dir() else ()) if path not in readers]
+    unread = [path.name for path in others if path.suffix.lower() in _READERS]
+    notes = [f"{home}: these files are not read: {listed(unread)}."] * bool(unread)
+    coded = [(split, partial(readers[path], path)) for split, own in files.items() for path in own]
+    return gather(coded, columns, str(home), notes)
 
 
 class FileSource(Source):
-    """A file, a folder with `train.*` and `test.*` files, or a folder of images."""
+    """A file, or a folder of `train.*` and `test.*` files, LEAF's files, a saved dataset, or images."""
 
     has_columns = True
 
+    decimal: Decimal | None = None  # of a CSV file; by default, what its numbers show
+
+    def _files(self) -> Files:
+        path = Path(self.name)
+        if not path.is_dir():
+            return {TRAIN: [path]}
+        if is_saved_dataset(path):
+            return {}
+        return files if TRAIN in (files := split_files(path)) else leaf_files(path)
+
     @property
     def has_clients(self) -> bool:
-        path = Path(self.name)
-        return path.is_dir() and TRAIN not in split_files(path) and has_client_folders(path)
+        if files := self._files():
+            return files[TRAIN][0].suffix.lower() == ".json"
+        return not is_saved_dataset(Path(self.name)) and has_client_folders(Path(self.name))
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        path = Path(self.name)
-        if path.is_dir():
-            if TRAIN in split_files(path):
-                return read_folder(path, columns)
-            if key := columns.first_named():
-                raise InputError(f"data.{key} names a column, but {path} has no train.parquet or train.npz")
-            return read_images(path)
+        path, files = Path(self.name), self._files()
         if not path.exists():
             beside = [other.name for other in path.parent.glob("*") if other.suffix.lower() in _READERS]
             hint = suggest(path.name, beside) if beside else "Paths in an experiment file are relative to it."
             raise InputError(f"data.source: there is no file or folder {path}. {hint}")
-        if path.suffix.lower() not in _READERS:
+        if not path.is_dir() and path.suffix.lower() not in _READERS:
             raise InputError(f"data.source: {path} is of an unknown type; rayfl reads {', '.join(_READERS)}")
-        return Dataset.of_parts([(TRAIN, _READERS[path.suffix.lower()](path, columns))], columns.targets)
-
-
-class FunctionSource(Source):
-    """A function that returns `(x, y)`, or a dict of arrays named as in an NPZ file."""
-
-    has_columns = True
-
-    def load(self, columns: Columns, seed: int) -> Dataset:
-        with failures_as_run_errors():
-            arrays = load_object(self.name)()
-        if isinstance(arrays, tuple) and len(arrays) == 2:
-            arrays = {"x": arrays[0], "y": arrays[1]}
-        if not isinstance(arrays, Mapping):
+        if self.decimal and not any(
+            _READERS[p.suffix.lower()] is read_csv for own in files.values() for p in own
+        ):
+            raise InputError(f"data.source.decimal applies to CSV and TSV files, and {path} has none")
+        if files:
+            return read_files(path, files, columns, self.decimal)
+        if is_saved_dataset(path):
+            return read_hugging_face(self.name, columns)
+        if key := columns.first_named():
             raise InputError(
-                f"{self.name} must return (x, y) or a dict of arrays, not {type(arrays).__name__}"
+                f"data.{key} names a column, but {path} has no train.csv, train.parquet or train.npz. "
+                "To read one table, name its file."
             )
-        return Dataset.of_parts([(TRAIN, _named_arrays(arrays, columns, self.name))], columns.targets)
+        return read_images(path)

@@ -17,9 +17,9 @@ from rayfl.data.subsampling import Subsample
 
 
 def _source(given: Any) -> Source:
-    from rayfl.data.sources import SOURCES  # the table holds `Join` itself
+    from rayfl.data.sources import parse_source  # the table holds `Join` itself
 
-    return SOURCES.parse(given)
+    return parse_source(given)
 
 
 class Member(Options):
@@ -28,6 +28,8 @@ class Member(Options):
     source: Annotated[Source, BeforeValidator(_source)]
     id: str | None = Field(None, coerce_numbers_to_str=True)
     input: Annotated[tuple[str, ...], one_or_many] = ()
+    ignore: Annotated[tuple[str, ...], one_or_many] = ()
+    categorical: Annotated[tuple[str, ...], one_or_many] = ()
     label: str | None = None
     group: str | None = None
     split: str | None = None
@@ -46,7 +48,14 @@ class Member(Options):
 
     @property
     def columns(self) -> Columns:
-        return Columns(self.input, self.label, split=self.split, group=self.group)
+        return Columns(
+            self.input,
+            self.label,
+            split=self.split,
+            group=self.group,
+            categorical=self.categorical,
+            ignore=self.ignore,
+        )
 
     @property
     def title(self) -> str:
@@ -81,6 +90,10 @@ class Join(Source):
     @property
     def has_clients(self) -> bool:
         return True
+
+    def as_written(self) -> Any:
+        members = [member.to_dict() | {"source": member.source.as_written()} for member in self.members]
+        return self.to_dict() | {"members": members}
 
     def load(self, columns: Columns, seed: int) -> Dataset:
         if columns.targets and self.labels == "stacked":

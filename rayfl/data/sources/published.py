@@ -14,7 +14,7 @@ import numpy as np
 from rayfl.core.errors import InputError, reading
 from rayfl.data.dataset import TRAIN, Array, Dataset
 from rayfl.data.parts import Part
-from rayfl.data.sources.files import read_folder, split_files
+from rayfl.data.sources.files import read_files, split_files
 from rayfl.data.sources.source import Columns, Source
 
 DIGITS = tuple("0123456789")
@@ -84,8 +84,8 @@ class Downloadable(Published):
 
     def load(self, columns: Columns, seed: int) -> Dataset:
         for folder in [self.home] if self.root else [self.home, *map(Path, self.system_folders)]:
-            if folder.is_dir() and TRAIN in split_files(folder):
-                return read_folder(folder, self.parquet_columns)
+            if folder.is_dir() and TRAIN in (files := split_files(folder)):
+                return read_files(folder, files, self.parquet_columns)
             if dataset := self.read(folder):
                 return dataset
         problem = self._download() if self.download else "download is off"

@@ -1,14 +1,16 @@
 """The contract of a source."""
 
 from abc import abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component
 from rayfl.data.dataset import Dataset
 from rayfl.data.images import Size
+from rayfl.data.limits import require_room
+from rayfl.data.parts import Part
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Columns:
     split: str | None = None
     attribute: str | None = None
     group: str | None = None
+    categorical: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
     targets: bool = False  # whether the label is a number to predict, and not a class
 
     def named(self) -> list[tuple[str, str]]:
@@ -40,6 +44,24 @@ class Columns:
                 raise InputError(f"{origin} has no {name!r} for data.{key}. {suggest(name, present)}")
 
 
+def gather(
+    readers: Sequence[tuple[int, Callable[[Columns], Part]]],
+    columns: Columns,
+    origin: str,
+    notes: Sequence[str] = (),
+) -> Dataset:
+    """Joins the parts of one source, each with its split. The first says which columns are the inputs."""
+    if columns.split and len({split for split, _ in readers}) > 1:
+        raise InputError(f"data.split names a column, but {origin} is already split")
+    parts = []
+    for split, read in readers:
+        parts.append((split, part := read(columns)))
+        columns = replace(columns, input=columns.input or part.inputs, ignore=())
+        require_room(sum(part.x.nbytes for _, part in parts), origin)
+    dataset = Dataset.of_parts(parts, columns.targets)
+    return replace(dataset, notes=(*notes, *dataset.notes))
+
+
 class Source(Component):
     has_columns: ClassVar[bool] = False
     size: ClassVar[Size | None] = None  # the default of `data.resize`
@@ -49,8 +71,14 @@ class Source(Component):
         """Whether it says who holds each row, so that no partition is needed."""
         return False
 
+    def as_written(self) -> Any:
+        """Its settings, in a form that gives the same source when it is read again."""
+        return self.to_dict()
+
     def accept(self, columns: Columns) -> None:
         """Refuse names of columns that would be ignored."""
+        if columns.input and columns.ignore:
+            raise InputError("input and ignore both say which columns are the inputs; keep one")
         if (key := columns.first_named()) and not self.has_columns:
             hint = f". Write {{name: {self.name}, {key}: ...}}" if key in type(self).model_fields else ""
             raise InputError(f"{key} names a column of a file, but the source {self.name} has none{hint}")

@@ -49,8 +49,8 @@ def test_named_arrays_are_set_side_by_side(tmp_path):
         ({"x": [1, 2], "y": np.eye(2)}, r"have shape \(2, 2\)"),
         ({"x": [1, 2], "y": [0, 0.5]}, "row 1 has the label 0.5"),
         ({"x": [1, 2], "y": [3, 3]}, "every sample has the label 3"),
-        ({"x": [1, np.nan], "y": [0, 1]}, "row 1 of the inputs holds a NaN"),
-        ({"x": [1e300, 1], "y": [0, 1]}, "row 0 of the inputs holds a NaN or an infinity"),
+        ({"x": [1, np.nan], "y": [0, 1]}, "row 1 has a NaN"),
+        ({"x": [1e300, 1], "y": [0, 1]}, "row 0 has a NaN or an infinity"),
         ({"x": ["a", "b"], "y": [0, 1]}, "must be numbers"),
         ({"x": [], "y": []}, "holds no samples"),
         ({"x": 3, "y": 1}, "holds no samples"),
@@ -74,19 +74,20 @@ def test_wrong_paths_get_a_hint(tmp_path):
     numbered(tmp_path / "sales.npz", [0, 1])
     refused("Did you mean 'sales.npz'", tmp_path / "sale.npz")
     refused("relative to it", tmp_path / "gone" / "a.npz")
-    refused("unknown type; rayfl reads .npz, .parquet", write(tmp_path / "a.pkl", b""))
+    refused("unknown type; rayfl reads .csv, .tsv, .parquet", write(tmp_path / "a.pkl", b""))
     refused("Did you mean 'fashion_mnist'", "Fashion-MNIST")
-    refused("has no train.parquet or train.npz", tmp_path)
+    refused("has no train.csv, train.parquet or train.npz", tmp_path)
 
 
 def test_a_folder_may_mix_formats_and_hold_other_files(tmp_path):
-    numbered(tmp_path / "train.npz", ["a", "b"]).rename(tmp_path / "Train.NPZ")
+    write(tmp_path / "Train.CSV", "X,y\n0,a\n1,b\n")
     parquet(tmp_path / "valid.parquet", x=[7], y=["b"])
-    for stray in ("train.txt", "._test.npz", "README.md"):
+    for stray in ("train.txt", "._test.npz", "README.md", "test2.csv"):
         write(tmp_path / stray, "stray")
     federation = whole(tmp_path, label="y")
     assert (marks(federation, "train"), marks(federation, "val")) == ([0, 1], [7])
     assert labels(federation, "val") == ["b"]
+    assert f"{tmp_path}: these files are not read: test2.csv." in federation.notices()
 
 
 def test_the_shards_of_a_split_are_joined(tmp_path):
@@ -106,7 +107,7 @@ def test_a_folder_whose_files_disagree_is_refused(tmp_path):
     numbered(tmp_path / "train.npz", [0, 1], part=["train"] * 2)
     npz(tmp_path / "test.npz", x=np.ones((2, 3)), y=[0, 1])
     refused(r"test\.npz has float32 samples of shape \(3,\), but .*train\.npz has", tmp_path)
-    refused("already split into files", tmp_path, split="part")
+    refused("already split", tmp_path, split="part")
     numbered(tmp_path / "test.npz", ["cat", "dog"])
     refused(r"test\.npz has text for labels, but .*train\.npz has numbers", tmp_path)
     parquet(tmp_path / "train.parquet", x=[1])
@@ -121,13 +122,15 @@ def test_a_function_gives_a_pair_or_named_arrays(tmp_path):
         "def named(): return {'x': [1, 2], 'y': [0, 1], 'who': ['u', 'v']}\n"
         "def ragged(): return [[1], [2, 3]], [0, 1]\n"
         "def gaps(): return [1, 2], ['a', None]\n"
+        "def dataset(): return torch.utils.data.TensorDataset(torch.rand(2, 3), torch.arange(2))\n"
         "def nothing(): pass\n"
         "def broken(): 1 / 0\n",
     )
     assert whole(f"{file}:pair").classes == ("a", "b")
     assert build(f"{file}:named", client="who").names.tolist() == ["u", "v"]
+    assert whole(f"{file}:dataset").digest() == whole(f"{file}:dataset").digest()
     refused("'x' is no array", f"{file}:ragged")
     refused("row 1 has no label", f"{file}:gaps")
-    refused("must return .* not NoneType", f"{file}:nothing")
+    refused("must give .* not NoneType", f"{file}:nothing")
     with pytest.raises(RunError, match=r"(?s)own\.py.*ZeroDivisionError"):
         build(f"{file}:broken")

@@ -22,6 +22,9 @@ def test_by_class_among_stray_files(tmp_path):
         [1, 2, 0],
         ["café 01", "train", "train"],
     )
+    assert federation.notices() == [
+        f"{tmp_path}: passed over, as no images of a class: 'empty.png', 'notes/README.md', 'preview.png'."
+    ]
 
 
 def test_by_split_and_class(tmp_path):
@@ -51,9 +54,7 @@ def test_mixed_sizes_and_modes_and_linked_folders(tmp_path):
     write(tmp_path / "elsewhere/1.png", encoded((1, 2, 3, 255), mode="RGBA"))
     (tmp_path / "set/b").symlink_to(tmp_path / "elsewhere")
     assert whole(tmp_path / "set", resize=2).x[:, :, 0, 0].tolist() == [[100, 100, 100], [1, 2, 3]]
-    refused(
-        r"b/1\.png has 4x4 pixels, but .*a/1\.jpg has 9x7.*resize", tmp_path / "set", partition={"clients": 1}
-    )
+    assert whole(tmp_path / "set").x.shape == (2, 3, 4, 4)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,6 @@ def test_other_layouts_are_refused(tmp_path, paths, message):
 
 def test_columns_and_looping_links_are_refused(tmp_path):
     folder(tmp_path, "a/1.png", "b/1.png")
-    refused("data.label names a column, but .* has no train.parquet", tmp_path, label="kind")
+    refused("data.label names a column, but .* has no train.csv", tmp_path, label="kind")
     (tmp_path / "b/again").symlink_to(tmp_path)
     refused("again.* lies in", tmp_path)

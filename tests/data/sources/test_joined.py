@@ -77,7 +77,6 @@ def test_the_paths_of_members_are_relative_to_the_experiment_file(members, tmp_p
 
 
 def test_members_that_do_not_fit_are_refused(members, tmp_path):
-    refused("row 0 of grey has 4x4 pixels.*data.resize", join(members))
     refused("at least two members", join(members[:1]))
     refused("two members are called 'photos'", join([members[0]] * 2))
     refused(r"members\.1.*source digits has none", join([members[0], {"source": "digits", "label": "y"}]))

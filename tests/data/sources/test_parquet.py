@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tests.data.support import build, encoded, labels, marks, parquet, refused, whole
+from tests.data.support import build, encoded, labels, marks, parquet, refused, unscaled, whole
 
 
 def named(*names):
@@ -21,9 +21,10 @@ def test_the_inputs_are_the_columns_with_no_other_job(tmp_path):
     metadata = {"pandas": json.dumps({"index_columns": ["row"]})}
     file = parquet(tmp_path / "a.parquet", metadata, **columns, label=["no", "yes"], row=[8, 9])
     federation = build(file, client="who")
-    assert federation.x.tolist() == [[30, 1.5, 2, 1], [40, 3, 4, 0]]
+    assert unscaled(federation).tolist() == [[30, 1.5, 2, 1], [40, 3, 4, 0]]
     assert labels(federation, "train") == ["yes", "no"]
-    assert whole(file, input="age").x.tolist() == [[30], [40]]
+    assert "left out as an index, or for lack of a name: 'row'" in federation.notices()[0]
+    assert whole(file, input="age").x.tolist() == [[-1], [1]]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def test_the_inputs_are_the_columns_with_no_other_job(tmp_path):
         (pa.array([[[1, 2]], [[3, 4]]]), [[[1, 2]], [[3, 4]]]),
         (pa.array([[1, 2], [3, 4]], pa.list_(pa.float32(), 2)), [[1, 2], [3, 4]]),
         (pa.array([[1], [3]], pa.large_list(pa.int8())), [[1], [3]]),
-        (pa.array([Decimal("1.50"), Decimal("2.25")]), [[1.5], [2.25]]),
+        (pa.array([Decimal("1.50"), Decimal("2.25")]), [[-1], [1]]),
         (pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[[1, 2]], [[3, 4]]])), [[[1, 2]], [[3, 4]]]),
     ],
     ids=["nested", "fixed", "large", "decimal", "tensor"],
@@ -50,7 +51,7 @@ def test_categorical_labels_and_clients_are_their_text(tmp_path):
 def test_columns_are_matched_by_name_across_files(tmp_path):
     parquet(tmp_path / "train.parquet", a=[1, 2], b=[3, 4], label=[0, 1])
     parquet(tmp_path / "test.parquet", label=[0], b=[6], a=[5])
-    assert whole(tmp_path).x.tolist() == [[1, 3], [2, 4], [5, 6]]
+    assert unscaled(whole(tmp_path)).tolist() == [[1, 3], [2, 4], [5, 6]]
     parquet(tmp_path / "test.parquet", label=[0], c=[6], a=[5])
     refused(r"test\.parquet has no 'b'", tmp_path)
 
@@ -71,7 +72,7 @@ def test_files_that_number_their_classes_differently_are_refused(tmp_path):
     parquet(tmp_path / "test.parquet", named("cat", "dog"), x=[1], label=[1])
     refused(r"test\.parquet names other classes than", tmp_path)
     parquet(tmp_path / "test.parquet", named("dog", "cat"), x=[1], label=[-1])
-    refused(r"test\.parquet: row 0 has the label -1, but 2 classes are named", tmp_path)
+    refused(r"test\.parquet: row 0, column 'label' has the label -1, but 2 classes are named", tmp_path)
 
 
 def test_classes_of_one_name_stay_apart(tmp_path):
@@ -82,16 +83,17 @@ def test_classes_of_one_name_stay_apart(tmp_path):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"x": [1, 2], "Label": [0, 1], "label": None}, "no 'label' for data.label. Did you mean 'Label'"),
+        ({"x": [1, 2], "labels": [0, 1], "label": None}, "no 'label' for data.label. Did you mean 'labels'"),
         ({}, "no column left"),
-        ({"x": [1, None]}, "row 1 of column 'x' is empty"),
-        ({"x": [1, 2], "label": ["a", None]}, "row 1 of column 'label' is empty"),
-        ({"x": [[1], [None]]}, "row 1 of the inputs holds a NaN"),
-        ({"x": [[1], [2, 3]]}, "must all have one length"),
-        ({"x": [1, 2], "city": ["a", "b"]}, "'city' holds string.*data.input"),
+        ({"x": [1, np.inf]}, "row 1, column 'x' has a number too large"),
+        ({"x": [None, None]}, "no training row has a value in 'x'"),
+        ({"x": [1, 2], "label": ["a", None]}, "row 1, column 'label' has no label"),
+        ({"x": [[1], [None]]}, "row 1, column 'x' has a NaN"),
+        ({"x": [[1], [2, 3]]}, "row 1, column 'x' has a list of 2 values"),
+        ({"x": [1, 2], "day": pa.array([1, 2], pa.date32())}, "'day' holds date32.*data.ignore"),
         ({"x": [1, 2], "label": [[0], [0, 1]]}, "'label' holds list"),
         ({"img": cells(encoded(1), encoded(2)), "x": [1, 2]}, "Set data.input: img"),
-        ({"img": cells(encoded(1), None)}, "row 1 does not hold the bytes of an image"),
+        ({"img": cells(encoded(1), None)}, "row 1, column 'img' names the image .*a.png"),
         ({"img": cells(encoded(1), b"text")}, "row 1 of .* cannot be read as an image"),
         ({"x": pa.array([], pa.int8()), "label": pa.array([], pa.int8())}, "holds no samples"),
     ],

@@ -90,7 +90,7 @@ def test_medmnist_sets_keep_their_splits_and_join_by_their_names(tmp_path):
     for name, shape in (("pathmnist", (28, 28, 3)), ("octmnist", (28, 28))):
         arrays = {}
         for level, split in enumerate(("train", "val", "test")):
-            arrays[f"{split}_images"] = np.full((2, *shape), level, np.uint8)
+            arrays[f"{split}_images"] = np.full((2, *shape), level + np.arange(shape[-1]), np.uint8)
             arrays[f"{split}_labels"] = np.array([[1], [0]], np.uint8)
         npz(tmp_path / f"{name}.npz", **arrays)
     path, retina, eye = (

@@ -1,0 +1,142 @@
+"""Turns a table's records into a model's inputs, by what the training rows alone show.
+
+Records are a structured array. A field holds float64, with NaN for an empty cell, or `str` objects.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayfl.core.errors import InputError
+from rayfl.data import limits
+from rayfl.data.wording import folded, listed, look_alikes
+
+# In a column of numbers, these stand for an empty cell.
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
+
+
+def records(columns: dict[str, NDArray[Any]]) -> NDArray[Any]:
+    rows = len(next(iter(columns.values())))
+    result = np.empty(rows, [(name, values.dtype) for name, values in columns.items()])
+    for name, values in columns.items():
+        result[name] = values
+    return result
+
+
+def join_records(tables: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
+    """Columns are matched by name. One without any value takes the kind that it has in the others."""
+    first_origin, names = tables[0][0], tables[0][1].dtype.names or ()
+    pieces: dict[str, list[tuple[str, NDArray[Any]]]] = {name: [] for name in names}
+    for origin, table in tables:
+        own = table.dtype.names or ()
+        unmatched = {folded(name): name for name in own if name not in pieces}
+        for name in names:
+            if (found := name if name in own else unmatched.pop(folded(name), None)) is None:
+                raise InputError(f"{origin} has no input column {name!r}, but {first_origin} has")
+            pieces[name].append((origin, table[found]))
+        if unmatched:
+            raise InputError(
+                f"{first_origin} has no input column {min(unmatched.values())!r}, but {origin} has"
+            )
+    return records({name: _one_kind(name, parts) for name, parts in pieces.items()})
+
+
+def _one_kind(name: str, pieces: list[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
+    kinds = {values.dtype == object: origin for origin, values in pieces if _has_values(values)}
+    if len(kinds) > 1:
+        raise InputError(
+            f"the column {name!r} holds text in {kinds[True]}, but numbers in {kinds[False]}. "
+            "If they are categories, list it in data.categorical."
+        )
+    empty, kind = (np.nan, np.dtype(np.float64)) if False in kinds else ("", np.dtype(object))
+    return np.concatenate([v if v.dtype == kind else np.full(len(v), empty, kind) for _, v in pieces])
+
+
+def _has_values(values: NDArray[Any]) -> bool:
+    if values.dtype == object:
+        return any(word.lower() not in MISSING for word in values)
+    return not np.isnan(values).all()
+
+
+def encode(table: NDArray[Any], trained: NDArray[np.bool]) -> tuple[NDArray[Any], dict[str, Any], list[str]]:
+    """The float32 inputs, the encoding as plain data, and the notices."""
+    names = table.dtype.names or ()
+    fitted = {name: _fit(name, table[name][trained]) for name in names}
+    features = [feature for own in fitted.values() for feature in own]
+    if not features:
+        raise InputError(f"data.input: no training row has a value in {listed(map(repr, names))}")
+    limits.require_room(4 * len(table) * len(features), f"{len(table):,} rows of {len(features):,} features")
+    x, start = np.zeros((len(table), len(features)), np.float32), 0
+    for name, own in fitted.items():
+        if own and table.dtype[name].hasobject:
+            codes = _codes(table[name], own)
+            x[codes >= 0, start + codes[codes >= 0]] = 1
+        elif own:
+            x[:, start] = _scaled(table[name], own[0])
+        start += len(own)
+    return x, {"features": features}, _notices(table, fitted)
+
+
+def _fit(name: str, values: NDArray[Any]) -> list[dict[str, Any]]:
+    plain = {"column": name, "category": None, "fill": None, "mean": 0.0, "std": 1.0}
+    if not _has_values(values):
+        return []
+    if values.dtype == object:
+        if len(categories := sorted(set(values))) > limits.CATEGORIES:
+            raise InputError(
+                f"the column {name!r} has {len(categories):,} categories, but the limit is "
+                f"{limits.CATEGORIES:,}. If it holds ids, dates or free text, list it in data.ignore."
+            )
+        return [plain | {"category": category} for category in categories]
+    fill = float(np.nanmedian(values))
+    filled = np.where(np.isnan(values), fill, values)
+    # The mean of equal numbers may be off by a rounding, which dividing by their "deviation" would blow up.
+    mean, std = (fill, 1.0) if filled.min() == filled.max() else (float(filled.mean()), float(filled.std()))
+    return [plain | {"fill": fill, "mean": mean, "std": std or 1.0}]
+
+
+def _codes(values: NDArray[Any], features: list[dict[str, Any]]) -> NDArray[Any]:
+    places = {feature["category"]: place for place, feature in enumerate(features)}
+    return np.fromiter((places.get(word, -1) for word in values), np.int64, len(values))
+
+
+def _scaled(values: NDArray[Any], feature: dict[str, Any]) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        filled = np.where(np.isnan(values), feature["fill"], values)
+        scaled = ((filled - feature["mean"]) / feature["std"]).astype(np.float32)
+    if np.isinf(scaled).any():
+        raise InputError(
+            f"the column {feature['column']!r} has {values[np.isinf(scaled)][0]}, which is too far from its "
+            "training values to be scaled"
+        )
+    return scaled
+
+
+def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]]) -> list[str]:
+    text = {name: own for name, own in fitted.items() if own and table.dtype[name].hasobject}
+    numeric = [name for name, own in fitted.items() if own and name not in text]
+    counts = {
+        "Categorical columns, with their numbers of categories": {
+            name: len(own) for name, own in text.items()
+        },
+        "Empty cells filled with the training median": {
+            name: np.isnan(table[name]).sum() for name in numeric
+        },
+        "Empty cells taken as a category": {name: (table[name] == "").sum() for name in text},
+        "Cells whose category no training row has, which set no feature": {
+            name: (_codes(table[name], own) < 0).sum() for name, own in text.items()
+        },
+    }
+    notices = [f"Numeric columns, standardized on the training rows: {listed(map(repr, numeric))}."] * bool(
+        numeric
+    )
+    for topic, by_column in counts.items():
+        if shown := [f"{name!r} ({count:,})" for name, count in by_column.items() if count]:
+            notices.append(f"{topic}: {listed(shown, 20)}.")
+    if unused := [repr(name) for name, own in fitted.items() if not own]:
+        notices.append(f"Columns left out, since no training row has a value: {listed(unused)}.")
+    for name, own in text.items():
+        notices += look_alikes((feature["category"] for feature in own), f"categories of {name!r}")
+    return notices

@@ -1,0 +1,30 @@
+"""The sizes that are refused, before the work or the memory is spent."""
+
+import os
+from pathlib import Path
+
+from rayfl.core.errors import InputError
+
+TEXT_BYTES = 2**30
+COLUMNS = 10_000
+CATEGORIES = 1_000
+CLASSES = 50_000
+NAME_CHARACTERS = 256  # of a label or an id
+# Building a federation copies its samples once. Windows has no sysconf, and so no limit.
+MEMORY_BYTES = (
+    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2 if hasattr(os, "sysconf") else 2**63
+)
+
+
+def require_room(size: int, what: object, advice: str = "Use a part of the data.") -> None:
+    if size > MEMORY_BYTES:
+        raise InputError(
+            f"{what} would take {size / 2**30:,.1f} GiB, but the limit is half of this machine's memory, "
+            f"{MEMORY_BYTES / 2**30:,.1f} GiB. {advice}"
+        )
+
+
+def read_text_file(path: Path, advice: str) -> bytes:
+    if (size := path.stat().st_size) > TEXT_BYTES:
+        raise InputError(f"{path} has {size:,} bytes, but the limit for a text file is 1 GiB. {advice}")
+    return path.read_bytes()

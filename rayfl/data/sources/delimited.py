@@ -1,0 +1,158 @@
+"""Reads a CSV or TSV file as people save it. Rows are numbered as a spreadsheet shows them."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from bs4.dammit import UnicodeDammit
+
+from rayfl.core.errors import InputError, reading
+from rayfl.data import limits
+from rayfl.data.parts import Part
+from rayfl.data.sources.frame import Frame
+from rayfl.data.sources.numerals import Decimal, with_numbers
+from rayfl.data.sources.source import Columns
+from rayfl.data.wording import folded, listed, shortened
+
+_HEADER_ROWS = 100  # the header is among these
+_CHUNK_CELLS = 2**18  # Python's strings are large, so only this many are held at a time
+_TOTAL = re.compile(r"(?i)((grand )?totals?|summe|sum|gesamt):?")
+
+
+class _Header(NamedTuple):
+    separator: str
+    row: int
+    line: int  # how many lines of text it and the rows above it take
+    names: list[str]
+    above: list[str]
+
+
+def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Part:
+    notes: list[str] = []
+    content = _in_utf8(path, notes)
+    if (place := content.find(b"\0")) >= 0:
+        raise InputError(
+            f"{path}: line {len(content[: place + 1].splitlines())} has a NUL byte, so this is not plain "
+            "text. Save it as CSV in UTF-8."
+        )
+    header = _header(content, columns.label or "label", path)
+    if header.above:
+        notes.append(f"{path}: the header is row {header.row}. Skipped above it: {listed(header.above, 3)}.")
+    table, rows = _body(content, header, path, notes)
+    frame = Frame(table, str(path), columns, path.parent, np.array(rows), tuple(notes)).resolved()
+    _refuse_totals(frame)
+    return with_numbers(frame, header.separator, decimal).part()
+
+
+def _in_utf8(path: Path, notes: list[str]) -> bytes:
+    with reading(path, "text"):
+        content = limits.read_text_file(path, "Save it as Parquet.")
+    text = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"])
+    if (
+        not (encoding := str(text.original_encoding)).startswith("utf")
+        or text.contains_replacement_characters
+    ):
+        notes.append(f"{path} is read as {encoding}. If its text looks wrong, save it as UTF-8.")
+    return unicodedata.normalize("NFC", text.unicode_markup or "").encode()
+
+
+def _lines(content: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+
+
+def _header(content: bytes, label: str, path: Path) -> _Header:
+    """Of the rows that name the label, under any separator, the first of the fullest."""
+    best, best_rank, wanted = None, None, folded(label)
+    for separator in ",;\t|":
+        reader, above = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True), list[str]()
+        with suppress(csv.Error):  # under the wrong separator, a long row is one cell that is too long
+            for row, cells in enumerate(islice(reader, _HEADER_ROWS), 1):
+                names = [cell.strip() for cell in cells]
+                if not (filled := list(filter(None, names))):
+                    continue
+                # A sample may have the label's name as a value, but then it usually has numbers too.
+                is_named = any(folded(name) == wanted for name in filled)
+                is_wordy = is_named and not any(name[0].isdigit() and name[-1].isdigit() for name in filled)
+                rank = (is_named, is_wordy and len(filled) > 1, len(filled), -row)
+                if best_rank is None or rank > best_rank:
+                    best, best_rank = _Header(separator, row, reader.line_num, names, above.copy()), rank
+                above.append(shortened(separator.join(filled)))
+    if best is None:
+        raise InputError(f"{path} holds no table: it is empty, or its first cell never ends")
+    while not best.names[-1]:
+        best.names.pop()
+    if len(best.names) > limits.COLUMNS:
+        raise InputError(f"{path} has {len(best.names):,} columns, but the limit is {limits.COLUMNS:,}")
+    return best
+
+
+def _records(
+    content: bytes, header: _Header, path: Path, notes: list[str]
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with its number."""
+    lines = islice(_lines(content), header.line, None)
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+    row, line, spanning = header.row, 0, []
+    try:
+        for cells in reader:
+            row += 1
+            if reader.line_num > line + 1:
+                spanning.append(str(row))
+            line = reader.line_num
+            if "".join(cells).strip():
+                yield row, cells
+    except csv.Error as error:
+        raise InputError(
+            f"{path}: row {row + 1} has a quote that is not closed at the end of its cell, or a cell that is "
+            f"too long ({error})"
+        ) from None
+    if spanning:  # two stray quotes would otherwise swallow the rows between them unnoticed
+        notes.append(f"{path}: a quoted cell spans several lines in these rows: {listed(spanning)}.")
+
+
+def _body(content: bytes, header: _Header, path: Path, notes: list[str]) -> tuple[pa.Table, list[int]]:
+    width, rows, chunks, pending = len(header.names), [], [], list[str]()
+    for row, cells in _records(content, header, path, notes):
+        if len(cells) != width:
+            if len(cells) < width or "".join(cells[width:]).strip():
+                problem = (
+                    f"ends before the column {header.names[len(cells)]!r}"
+                    if len(cells) < width
+                    else f"goes on after the column {header.names[-1]!r}. Put quotes around a cell that "
+                    f"holds {header.separator!r}"
+                )
+                raise InputError(
+                    f"{path}: row {row} ({shortened(header.separator.join(cells))}) has {len(cells)} cells, "
+                    f"but the header in row {header.row} has {width}: it {problem}."
+                )
+            del cells[width:]
+        if cells[-1].strip() == header.names[-1] and [cell.strip() for cell in cells] == header.names:
+            raise InputError(f"{path}: row {row} repeats the header. Remove it.")
+        rows.append(row)
+        pending += cells
+        if len(pending) >= _CHUNK_CELLS:
+            chunks.append(pa.array(pending, pa.large_string()))
+            pending.clear()
+    flat = pa.concat_arrays([*chunks, pa.array(pending, pa.large_string())])
+    columns = [pc.utf8_trim_whitespace(flat.take(np.arange(k, len(flat), width))) for k in range(width)]
+    return pa.Table.from_arrays(columns, header.names), rows
+
+
+def _refuse_totals(frame: Frame) -> None:
+    for name, column in zip(frame.content.column_names, frame.content.columns, strict=True):
+        if cell := column[-1].as_py():
+            if _TOTAL.fullmatch(cell) and column.index(cell).as_py() == len(column) - 1:
+                raise InputError(
+                    f"{frame.place(len(column) - 1, name)} has {cell!r}, so this last row looks like a sum. "
+                    "Remove it or, if it is a sample, move it up."
+                )
+            return

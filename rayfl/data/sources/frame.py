@@ -1,0 +1,205 @@
+"""The one way from a table's columns to samples, for CSV, Parquet, Hugging Face and data frames."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayfl.core.errors import InputError, suggest
+from rayfl.data import limits
+from rayfl.data.dataset import Array
+from rayfl.data.features import records
+from rayfl.data.images import IMAGE_SUFFIXES, pictures
+from rayfl.data.parts import Part
+from rayfl.data.sources.source import Columns
+from rayfl.data.wording import listed, matches
+
+_ROLES = ("label", "client", "split", "attribute", "group")
+
+
+@dataclass(frozen=True)
+class Frame:
+    content: pa.Table
+    origin: str
+    columns: Columns
+    folder: Path = Path()  # what the paths of images are relative to
+    rows: Array | None = None  # the number that a spreadsheet shows for each; otherwise they count from 0
+    notes: tuple[str, ...] = ()
+
+    def place(self, row: Any, name: str) -> str:
+        return f"{self.origin}: row {row if self.rows is None else self.rows[row]}, column {name!r}"
+
+    def resolved(self) -> "Frame":
+        """With `columns` spelt as the table spells them, and every input listed."""
+        present, given = self.content.column_names, self.columns
+        if not len(self.content):
+            raise InputError(f"{self.origin} holds no samples")
+        uses = Counter(present)
+
+        def find(key: str, name: str) -> str:
+            found = [name] if uses[name] == 1 else matches(name, present)
+            if not found:
+                hint = suggest(name, filter(None, present))
+                raise InputError(f"{self.origin} has no {name!r} for data.{key}. {hint}")
+            if len(found) > 1:
+                raise InputError(f"{self.origin} has the columns {found[0]!r} and {found[1]!r}. Rename one.")
+            return found[0]
+
+        given = replace(given, label=given.label or "label")
+        names: dict[str, Any] = {key: find(key, name) for key in _ROLES if (name := getattr(given, key))}
+        taken = set(names.values())
+        for key in ("input", "categorical", "ignore"):
+            names[key] = tuple(dict.fromkeys(find(key, name) for name in getattr(given, key)))
+        notes = self.notes
+        if not names["input"]:
+            others = [name for name in present if name not in taken and name not in names["ignore"]]
+            index = (self.content.schema.pandas_metadata or {}).get("index_columns", [])
+            names["input"] = tuple(find("input", name) for name in others if name and name not in index)
+            if left := [repr(name) for name in others if not name or name in index]:
+                notes += (
+                    f"{self.origin}: columns left out as an index, or for lack of a name: {listed(left)}.",
+                )
+        columns = replace(given, **names)
+        if not columns.input:
+            raise InputError(f"{self.origin} has no column left for the inputs")
+        columns.require(uses, self.origin)
+        if idle := set(columns.categorical) - {*columns.input, columns.label}:
+            raise InputError(f"data.categorical lists {min(idle)!r}, which is neither an input nor the label")
+        return replace(self, columns=columns, notes=notes)
+
+    def part(self) -> Part:
+        """The samples of a resolved frame."""
+        columns = self.columns
+        limits.require_room(self.content.nbytes, self.origin)
+        roles: dict[str, Any] = {key: self._values(n, key) for key in _ROLES if (n := getattr(columns, key))}
+        return Part(
+            origin=self.origin,
+            x=self._inputs(),
+            y=roles.pop("label"),
+            label_names=self._class_names.get(columns.label, ()),
+            inputs=columns.input,
+            notes=self.notes,
+            locate=lambda row, role: self.place(
+                row, columns.input[0] if role == "input" else getattr(columns, role)
+            ),
+            **roles,
+        )
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        column = self.content[name]
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if name != self.columns.label and (names := self._class_names.get(name)):
+            words = dict(enumerate(names))
+            return pa.chunked_array([[words.get(code) for code in column.to_pylist()]], pa.string())
+        if name in self.columns.categorical and name not in self._class_names:
+            if pa.types.is_nested(column.type) or _holds_images(column.type):
+                raise InputError(f"{self.origin}, column {name!r} holds {column.type}, which is no category")
+            if pa.types.is_floating(column.type):
+                column = pc.if_else(pc.is_nan(column), None, column)
+            return column.cast(pa.large_string())
+        return column
+
+    @cached_property
+    def _class_names(self) -> dict[str | None, list[str]]:
+        """Of each column of Hugging Face's type ClassLabel."""
+        try:
+            features = json.loads(self.content.schema.metadata[b"huggingface"])["info"]["features"]
+            return {name: kind["names"] for name, kind in features.items() if "names" in kind}
+        except (TypeError, KeyError, ValueError, AttributeError):
+            return {}
+
+    def _values(self, name: str, role: str) -> Array:
+        column = self._column(name)
+        if pa.types.is_nested(column.type):
+            raise InputError(f"{self.origin}, column {name!r} holds {column.type}, not one {role} a row")
+        if role == "label" and pa.types.is_decimal(column.type):
+            column = column.cast(pa.float64())
+        return column.to_numpy(zero_copy_only=False)
+
+    def _inputs(self) -> Array:
+        columns = {name: self._column(name) for name in self.columns.input}
+        for name, column in columns.items():
+            if _holds_images(column.type) or (name not in self.columns.categorical and _names_images(column)):
+                if len(columns) > 1:
+                    raise InputError(
+                        f"{self.origin} has the image column {name!r} among {listed(map(repr, columns))}. "
+                        f"Set data.input: {name}"
+                    )
+                return self._pictures(name, column)
+        fields: dict[str, Array] = {}
+        for name, column in columns.items():
+            if _is_text(column.type) or pa.types.is_null(column.type):
+                fields[name] = column.cast(pa.large_string()).fill_null("").to_numpy(zero_copy_only=False)
+                continue
+            numbers = self._numbers(name, column)
+            if numbers.ndim > 1 and len(columns) == 1:
+                return numbers
+            flat = numbers.reshape(len(numbers), -1).astype(np.float64, copy=False)
+            if (huge := (abs(flat) > np.finfo(np.float32).max).any(axis=1)).any():
+                raise InputError(f"{self.place(huge.argmax(), name)} has a number too large for float32")
+            titles = [name] if numbers.ndim == 1 else [f"{name}[{k}]" for k in range(flat.shape[1])]
+            fields |= zip(titles, flat.T, strict=True)
+        if not 0 < len(fields) <= limits.COLUMNS:
+            raise InputError(f"{self.origin} has {len(fields):,} input columns; give 1 to {limits.COLUMNS:,}")
+        return records(fields)
+
+    def _numbers(self, name: str, column: pa.ChunkedArray) -> Array:
+        values, shape = column.combine_chunks(), [len(column)]
+        if isinstance(values, pa.FixedShapeTensorArray) and not values.null_count:
+            return values.to_numpy_ndarray()
+        values = values.storage if isinstance(values, pa.ExtensionArray) else values
+        while hasattr(values, "value_lengths"):
+            lengths = values.value_lengths().fill_null(0).to_numpy()
+            if (odd := lengths != lengths[0]).any():
+                raise InputError(
+                    f"{self.place(odd.argmax() * shape[0] // len(odd), name)} has a list of "
+                    f"{lengths[odd][0]} values, but the first has {lengths[0]}; they must all have one length"
+                )
+            values, shape = values.flatten(), [*shape, lengths[0]]
+        if pa.types.is_decimal(values.type) or pa.types.is_boolean(values.type):
+            values = values.cast(pa.float64())
+        numbers = values.to_numpy(zero_copy_only=False)
+        if numbers.dtype.kind not in "iuf":
+            raise InputError(
+                f"{self.origin}, column {name!r} holds {column.type}, not numbers or text. "
+                "List it in data.ignore or data.categorical."
+            )
+        return numbers.reshape(shape)
+
+    def _pictures(self, name: str, column: pa.ChunkedArray) -> Array:
+        contents = []
+        for row, cell in enumerate(column.to_pylist()):
+            content = (cell["bytes"] or cell.get("path")) if isinstance(cell, dict) else cell
+            if not content:
+                raise InputError(f"{self.place(row, name)} holds no image")
+            if isinstance(content, str):
+                content = self.folder / content.replace("\\", "/")
+                if not os.path.isfile(content):  # noqa: PTH113 (Path raises for a name that is too long)
+                    raise InputError(
+                        f"{self.place(row, name)} names the image {content}, which does not exist"
+                    )
+            contents.append(content)
+        return pictures(contents, f"{self.origin}, column {name!r}")
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def _holds_images(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _names_images(column: pa.ChunkedArray) -> bool:
+    cells = column[:100].to_pylist() if _is_text(column.type) else []
+    return next(filter(None, cells), "").lower().endswith(IMAGE_SUFFIXES)

@@ -1,0 +1,130 @@
+"""Reads LEAF's JSON (Caldas et al., 2018), in which each user is a client."""
+
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayfl.core.errors import InputError, reading
+from rayfl.data import limits
+from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Array
+from rayfl.data.images import IMAGE_SUFFIXES, pictures
+from rayfl.data.parts import Part
+from rayfl.data.sources.folders import entries
+from rayfl.data.sources.source import Columns
+from rayfl.data.wording import listed, shortened
+
+_FEMNIST = (1, 28, 28)
+
+
+def leaf_files(folder: Path) -> dict[int, list[Path]]:
+    """By split, the JSON files in `train/`, `test/` and so on, or else in `all_data/` or in the folder."""
+
+    def files(home: Path) -> list[Path]:
+        paths = entries(home) if home.is_dir() else {}
+        is_flat = not any(paths.values())  # among folders of images, a JSON file is a stray
+        return [path for path in paths if is_flat and path.suffix.lower() == ".json"]
+
+    for home in filter(Path.is_dir, (folder, folder / "data")):
+        found: dict[int, list[Path]] = {}
+        for path in entries(home):
+            if path.name.lower() in SPLIT_WORDS and (own := files(path)):
+                found.setdefault(SPLIT_WORDS[path.name.lower()], []).extend(own)
+        if TRAIN in found:
+            return dict(sorted(found.items()))
+        if unsplit := files(home / "all_data") or files(home):
+            return {TRAIN: unsplit}
+    return {}
+
+
+def read_leaf(path: Path, columns: Columns) -> Part:
+    if key := columns.first_named():
+        raise InputError(
+            f"data.{key} names a column, but {path} is LEAF's JSON, which has only users, x and y"
+        )
+    users = _users(path)
+    empty = [user for user, data in users.items() if not data["y"]]
+    if len(empty) == len(users):
+        raise InputError(f"{path} holds no samples")
+    notes = [f"{path}: these users have no samples: {listed(empty)}."] * bool(empty)
+    sizes = [len(data["y"]) for data in users.values()]
+    client, starts = (
+        np.repeat(np.array(list(users), object), sizes),
+        np.repeat(np.cumsum(sizes) - sizes, sizes),
+    )
+
+    def locate(row: int, role: str = "") -> str:
+        return f"{path}: user {client[row]!r}, sample {row - starts[row]}"
+
+    x = _inputs([sample for data in users.values() for sample in data["x"]], path, locate)
+    if x.shape[1:] == (np.prod(_FEMNIST),):
+        x = x.reshape(-1, *_FEMNIST)
+        notes.append("LEAF's samples of 784 numbers are read as 28x28 images.")
+    y = [label for data in users.values() for label in data["y"]]
+    for row, label in enumerate(y):
+        if label is None or isinstance(label, list | dict):
+            raise InputError(
+                f"{locate(row)} has {shortened(json.dumps(label))} as its y, not a number or a word"
+            )
+    labels = np.array(y, object if any(isinstance(label, str) for label in y) else None)
+    return Part(str(path), x, labels, client, notes=tuple(notes), locate=locate)
+
+
+def _users(path: Path) -> dict[str, dict[str, Any]]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise InputError(f"{path} has the key {twice!r} twice in one object, so one would be lost")
+        return mapping
+
+    with reading(path, "JSON"):
+        content = limits.read_text_file(path, "Spread its users over several files.")
+        document = json.loads(content, object_pairs_hook=without_repeats)
+    users = document.get("user_data") if isinstance(document, dict) else None
+    if not isinstance(users, dict):
+        raise InputError(f"{path} is not LEAF's JSON, whose `user_data` gives each user's `x` and `y`")
+    users = without_repeats([(_id(user), data) for user, data in users.items()])
+    for user, data in users.items():
+        if not (isinstance(data, dict) and all(isinstance(data.get(key), list) for key in "xy")):
+            raise InputError(f"{path}: user {user!r} must have a list `x` and a list `y`")
+        if len(data["x"]) != len(data["y"]):
+            raise InputError(
+                f"{path}: user {user!r} has {len(data['x'])} of `x`, but {len(data['y'])} of `y`"
+            )
+    names, counts = document.get("users", list(users)), document.get("num_samples")
+    if not isinstance(names, list) or not (
+        counts is None or (isinstance(counts, list) and len(counts) == len(names))
+    ):
+        raise InputError(f"{path}: `users` and `num_samples` must be lists of one length")
+    if odd := set(map(_id, names)) ^ users.keys():
+        raise InputError(f"{path}: user {min(odd)!r} is in only one of `users` and `user_data`")
+    for name, count in zip(map(_id, names), counts or [], strict=False):
+        if count not in (held := len(users[name]["y"]), str(held)):
+            raise InputError(f"{path}: user {name!r} has {held} samples, but `num_samples` says {count!r}")
+    return {user: users[user] for user in map(_id, names)}
+
+
+def _id(user: object) -> str:
+    return unicodedata.normalize("NFC", str(user))
+
+
+def _inputs(samples: list[Any], path: Path, locate: Callable[[int], str]) -> Array:
+    if all(isinstance(sample, str) and sample.lower().endswith(IMAGE_SUFFIXES) for sample in samples):
+        celeba = path.parent.parent / "raw" / "img_align_celeba"
+        return pictures((celeba if celeba.is_dir() else path.parent) / name for name in samples)
+    rows = []
+    for row, sample in enumerate(samples):
+        try:
+            rows.append(np.array(sample, np.float64))
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InputError(
+                f"{locate(row)} has an x that is neither an array of numbers nor the name of an image "
+                f"({str(error)[:80]})"
+            ) from None
+        if rows[-1].shape != rows[0].shape:
+            raise InputError(f"{locate(row)} has shape {rows[-1].shape}, but the first has {rows[0].shape}")
+    return np.stack(rows)
