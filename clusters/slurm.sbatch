@@ -42,7 +42,7 @@ fi
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 
-signal='' nodes=()
+signal='' logs='' nodes=()
 trap 'signal=${signal:-USR1}' USR1
 trap 'signal=${signal:-TERM}' TERM
 scratch=$(mktemp -d "${RAY_TMPDIR:-${TMPDIR:-/tmp}}/rayfl-XXXXXX") || exit 1
@@ -109,8 +109,7 @@ if start_ray; then
 fi
 for node in "${nodes[@]}"; do
   if [[ -z $signal && $status != 0 ]] && ! is_alive "$node"; then
-    echo "A Ray node ended before rayfl did. The nodes' last words:" >&2
-    tail -n 20 "$scratch"/*.log >&2
+    logs=$(tail -n 20 "$scratch"/*.log)
     status=1
   fi
   end "$node"
@@ -124,5 +123,7 @@ if ((status != 0 && status != 2)) && was_cut_short; then
   else
     echo "Job $job has had its ${RAYFL_MAX_RESTARTS:-20} restarts. Submit it again to resume." >&2
   fi
+elif [[ -n $logs ]]; then
+  printf 'Error: a Ray node ended before rayfl did. The logs end with:\n%s\n' "$logs" >&2
 fi
 exit "$status"
