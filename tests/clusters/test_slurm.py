@@ -146,6 +146,7 @@ def test_a_preempted_run_is_requeued_and_ends_with_the_same_bits(slurm, run):
     slurm.start()
     slurm.signal_in_mid_run(signal.SIGUSR1)
     assert (slurm.finish(), slurm.calls) == (130, ["scontrol requeue 7"]), slurm.read("log")
+    assert "SIGTERM received" not in slurm.read("log")  # by Ray's crash handler, which soon aborts
     saved = rayfl.load(slurm.folder / "out").rounds["seconds"].to_pylist()
     assert len(saved) == 2
 
