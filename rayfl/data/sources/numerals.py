@@ -68,9 +68,7 @@ def with_numbers(frame: Frame, separator: str, decimal: Decimal | None) -> Frame
     roles = (named.client, named.group, named.attribute)
     inputs = [name for name in named.input if name not in named.categorical and name not in roles]
     columns = [column for name in inputs if _is_numeric(column := _Column(frame, name))]
-    for column in columns:
-        if (padded := column.has(r"^0\d+$")).any():
-            notes.append(f"{column.first(padded)}, read as a number. List codes in data.categorical.")
+    notes += _example(columns, r"^0\d+$", "read as a number. List codes in data.categorical.")
     cells = dict(enumerate(frame.content.columns))
     places = {name: place for place, name in enumerate(frame.content.column_names)}
     if (
@@ -86,10 +84,21 @@ def with_numbers(frame: Frame, separator: str, decimal: Decimal | None) -> Frame
         # Classes are text in every file, however this one writes them.
         is_whole = is_class and bool(((numbers == numbers.round()) & (abs(numbers) < 2**53)).all())
         cells[places[column.name]] = pa.array(numbers.astype(np.int64).astype(str) if is_whole else numbers)
-    if mark == "," and not decimal:
-        notes.append(f"{frame.origin} is read with decimal commas.")
+    if not decimal:
+        notes += [f"{frame.origin} is read with decimal commas."] * (mark == ",")
+        notes += _example(
+            columns, rf"^[^.,]*{_GROUPING[mark]}\d+$", "whose mark is taken to set off thousands."
+        )
     content = pa.Table.from_arrays(list(cells.values()), frame.content.column_names)
     return replace(frame, content=content, notes=tuple(notes))
+
+
+def _example(columns: list[_Column], pattern: str, decision: str) -> list[str]:
+    """A notice on the first cell that has the pattern, if any has."""
+    for column in columns:
+        if (found := column.has(pattern)).any():
+            return [f"{column.first(found)}, {decision}"]
+    return []
 
 
 def _is_numeric(column: _Column) -> bool:

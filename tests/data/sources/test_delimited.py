@@ -82,8 +82,9 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path, form):
         ),
         (CLEAN.replace("Paris,no", "Paris,No"), "'No' and 'no' are kept apart as classes"),
         (CLEAN.replace("1e3", "na"), "'NA' and 'na' are kept apart as clients"),
+        (SEMICOLONS.replace("51", "1.051"), "row 3, column 'body mass' has '1.051', whose mark is taken to"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_the_reader_decided_is_told(tmp_path, content, notice):
     assert notice in "\n".join(build(write(tmp_path / "a.csv", content), client="site").notices())
