@@ -14,7 +14,7 @@ import math
 from typing import ClassVar
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from rayfl.algorithms.fedavg import FedAvg
@@ -65,6 +65,7 @@ class FedPFT(FedAvg):
     prompts: NonNegativeInt = 10  # 0 shows what τ's capacity gives alone
     align_epochs: NonNegativeInt = 4
     module_rate: NonNegativeFloat = 0.1  # τ's learning rate, as a multiple of train.lr
+    prompt_rate: PositiveFloat = 1.0  # likewise, the prompts'
     align_module: bool = True  # whether τ trains in phase 1
     heads: PositiveInt = 1
     residual: bool = True
@@ -88,10 +89,12 @@ class FedPFT(FedAvg):
             )
 
     def train(self, client: Client) -> None:
-        rates = {"transformation": self.module_rate}
         if self.align_epochs:
-            client.fit(*self.aligned(), epochs=self.align_epochs, rates=rates, stream="align")
-        client.fit("body", "transformation", "head", rates=rates)
+            client.fit(*self.aligned(), epochs=self.align_epochs, rates=self.rates(), stream="align")
+        client.fit("body", "transformation", "head", rates=self.rates())
+
+    def rates(self) -> dict[str, float]:
+        return {"transformation": self.module_rate} | dict.fromkeys(self.private, self.prompt_rate)
 
     def aligned(self) -> tuple[str, ...]:
         """What the task's loss trains in phase 1."""

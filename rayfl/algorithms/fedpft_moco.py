@@ -53,7 +53,7 @@ class FedPFTMoco(FedPFT):
         model.group("projection", projection)
 
     def train(self, client: Client) -> None:
-        moco, rates = _Moco(self, client), {"transformation": self.module_rate}
+        moco, rates = _Moco(self, client), self.rates()
         first, second = (
             partial(moco.loss, body_learns_labels=False),
             partial(moco.loss, body_learns_labels=True),

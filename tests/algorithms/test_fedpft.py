@@ -154,3 +154,13 @@ def test_views_differ_and_depend_only_on_the_generator():
 def test_refusals(changes, message):
     with pytest.raises(rayfl.InputError, match=message):
         Simulation.of(small(changes))
+
+
+def test_the_prompts_rate_scales_their_step():
+    def step(rate):
+        algorithm = {"name": "fedpft", "align_epochs": 1, "prompt_rate": rate}
+        simulation = simulate({"train.batch_size": 256}, algorithm=algorithm, rounds=1, clients_per_round=7)
+        return simulation.private_weights(0)[PROMPTS] - simulation.job.initial[PROMPTS]
+
+    assert step(10).abs().max() > 1e-4
+    assert_close(step(10), 10 * step(1), 1e-6)
