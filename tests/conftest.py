@@ -9,10 +9,16 @@ from rayfl.experiment.preparation import prepare
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.display import Display
 from rayfl.runner.run import execute
+from rayfl.simulation.devices import gpu_count
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")

@@ -11,12 +11,12 @@ from rayfl.core.tensors import unflatten
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.experiment.preparation import prepare
 from rayfl.experiment.reading import read_experiment
+from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.simulation.job import Job
 from rayfl.simulation.rounds import play_round
 from rayfl.simulation.scoring import Scoring
 from rayfl.simulation.state import RunState
-from rayfl.simulation.worker import repeatable
 
 # As it was before the tests' own Ray added its token.
 ENVIRONMENT = dict(os.environ)

@@ -15,6 +15,7 @@ from rayfl.evaluation.metrics import METRICS
 from rayfl.experiment.schema import Evaluation, Runtime
 from rayfl.models import MODELS
 from rayfl.personalize import PERSONALIZERS
+from rayfl.simulation.conditions import Conditions
 from tests.support import simulate
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +33,7 @@ def names(*tables):
 def test_every_key_method_and_option_is_documented():
     keys = {
         key
-        for part in (rayfl.Experiment, Training, Evaluation, EngineSettings, Runtime)
+        for part in (rayfl.Experiment, Training, Evaluation, EngineSettings, Runtime, Conditions)
         for key in part.model_fields
     }
     assert keys | names(MODELS) <= named_in("experiments")

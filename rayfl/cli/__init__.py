@@ -22,6 +22,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the file, such as train.lr=0.1."),
 ]
+ExperimentFile = Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml", help="The experiment file.")]
 SweepFile = Annotated[Path, typer.Argument(metavar="SWEEP.yaml", help="The sweep file.")]
 Out = Annotated[
     Path | None,
@@ -65,11 +66,7 @@ def demo(overrides: Overrides = None, out: Out = None) -> None:
 
 
 @app.command()
-def run(
-    experiment: Annotated[Path, typer.Argument(metavar="EXPERIMENT.yaml", help="The experiment file.")],
-    overrides: Overrides = None,
-    out: Out = None,
-) -> None:
+def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None) -> None:
     """Train, personalize and report.
 
     \b
@@ -135,6 +132,28 @@ def report(
         from rayfl.runner.run import new_folder
 
         print(f"{'Report':<10}{command.report(folders, out, new_folder)}")
+
+
+@app.command()
+def inspect(
+    experiment: ExperimentFile,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run would be written.")] = Path("runs"),
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw the clients' labels, as PNG, PDF or SVG.")
+    ] = None,
+) -> None:
+    """Show the federation and the resource plan, without training.
+
+    \b
+    Example:
+      rayfl inspect examples/quickstart.yaml data.partition.alpha=0.1 --plot labels.png
+    """
+    with exit_status():
+        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.runner import inspection
+
+        inspection.inspect(experiment, parse_overrides(overrides or []), out, plot)
 
 
 def main() -> None:

@@ -15,6 +15,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+_HAS_MPS = torch.backends.mps.is_available()
+
 
 def seed_of(*key: int | str) -> int:
     text = "\0".join(map(str, key))
@@ -31,6 +33,8 @@ def seed_torch(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+    elif _HAS_MPS:
+        torch.mps.manual_seed(seed)
 
 
 def seed_python(seed: int) -> None:

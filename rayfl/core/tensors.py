@@ -109,10 +109,18 @@ def from_vector(vector: Tensor, like: Tensors) -> Tensors:
     return {name: part.view(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 
+def in_float64(tensor: Tensor) -> Tensor:
+    """Apple's GPU has no such type, so from there it moves to the CPU."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
 def mean_of(models: list[Tensors]) -> Tensors:
     """Integer tensors are rounded."""
-    means = {name: torch.stack([model[name] for model in models]).double().mean(0) for name in models[0]}
-    return {n: (means[n] if t.is_floating_point() else means[n].round()).to(t) for n, t in models[0].items()}
+    means = {name: in_float64(torch.stack([model[name] for model in models])).mean(0) for name in models[0]}
+    return {
+        n: (means[n] if t.is_floating_point() else means[n].round()).to(t.dtype).to(t.device)
+        for n, t in models[0].items()
+    }
 
 
 def size_in_bytes(tensors: Tensors) -> int:

@@ -71,6 +71,8 @@ class Totals:
             self.each.setdefault(key, {})[client] = copied(upload.tensors)
             return
         for name, tensor in upload.counted().items():
+            if tensor.is_mps and not tensor.is_floating_point():
+                tensor = tensor.cpu()  # for float64
             if (key, name) not in self.sums:
                 exact = (
                     torch.promote_types(tensor.dtype, torch.float32)
@@ -86,7 +88,7 @@ class Totals:
             total.admit(key, name, tensor, upload.kind == "sum")
             weight: Tensor | float
             if isinstance(upload.weight, dict):
-                weight = upload.weight[name].to(total.value)
+                weight = upload.weight[name].to(total.value.device).to(total.value.dtype)
                 total.value.addcmul_(tensor, weight)
             else:
                 weight = float(upload.weight)

@@ -1,13 +1,14 @@
 """A federation: shared arrays, in which each client is a range of row numbers for each split."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayfl.core.heartbeat import beat
 from rayfl.data.augmentations import Augmentation, augment
 from rayfl.data.dataset import Array
 
@@ -38,6 +39,7 @@ class Federation:
     augmentations: tuple[Augmentation, ...] = ()
     encoding: dict[str, Any] | None = None  # how a table's columns became `x`, as plain data
     notes: tuple[str, ...] = ()  # what was decided in reading the source
+    resident: Tensor | None = None  # a copy of `x`, on the device that trains
 
     @property
     def clients(self) -> int:
@@ -57,17 +59,28 @@ class Federation:
         """How many uniform numbers the augmentation of one sample takes."""
         return sum(augmentation.draws for augmentation in self.augmentations)
 
+    def on(self, device: torch.device) -> "Federation":
+        return replace(self, resident=torch.tensor(self.x, device=device))
+
     def samples(
         self, rows: Array, uniform: Array | None = None, device: torch.device | str = "cpu"
     ) -> tuple[Tensor, Tensor]:
         """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row."""
+        beat()
+        x = torch.from_numpy(self.x[rows]) if self.resident is None else self.resident[torch.tensor(rows)]
         # The copy is torch's own, so its alignment, and with it the rounding of kernels, never varies.
-        x = torch.from_numpy(self.x[rows]).to(device, torch.float32, copy=True)
+        x = x.to(device, torch.float32, copy=True)
         if uniform is not None:
             x = augment(x, torch.from_numpy(uniform).to(device), self.augmentations)
         if self.scale is not None:
             x.mul_(x.new_tensor(self.scale)).add_(x.new_tensor(self.offset))
         return x, torch.from_numpy(self.y[rows]).to(device)
+
+    def class_counts(self) -> tuple[Array, Array, Array]:
+        """A client, a class that it trains on, and how many samples of it."""
+        owners, classes = np.repeat(np.arange(self.clients), self.train.sizes()), len(self.classes)
+        pairs, counts = np.unique(owners * classes + self.y[self.train.numbers], return_counts=True)
+        return pairs // classes, pairs % classes, counts
 
     def digest(self) -> str:
         """A hash of the samples and of who holds them."""

@@ -4,9 +4,10 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pickle import PicklingError
+from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayActorError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayfl.core.errors import InputError, RunError
@@ -14,15 +15,17 @@ from rayfl.core.user_code import modules_to_ship
 from rayfl.distributed.client_actor import Handle, start_client_actor
 from rayfl.distributed.connection import connected
 from rayfl.distributed.driver_actor import DriverActor
+from rayfl.distributed.nodes import check_nodes, node_resources, this_node
 from rayfl.distributed.pool import own_errors
-from rayfl.distributed.resources import ResourcePlan, plan_resources
-from rayfl.experiment.events import Event
+from rayfl.distributed.resources import Needs, ResourcePlan, plan_resources
+from rayfl.experiment.events import Event, Notice, Progress
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.schema import Runtime
 
 _RemoteDriver = ray.remote(DriverActor)
-_STOP_SECONDS = 10
+_PATIENCE, _SAVE_SECONDS, _STOP_SECONDS = 60, 100, 10
+_MOST_DEATHS = 4
 
 
 def ship_user_code() -> None:
@@ -36,12 +39,7 @@ class RayBackend:
 
     def __init__(self, plan: ResourcePlan) -> None:
         self.plan = plan
-        # All start at once, since each spends its first seconds importing torch.
-        self.client_actors = [start_client_actor(plan) for _ in range(plan.actors)]
-        # The driver writes the run folder, so it sits on this node. It mostly waits, so it takes no CPU.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        driver: Handle = _RemoteDriver.options(num_cpus=0, scheduling_strategy=here)
-        self._driver = driver.remote(self.client_actors, plan)
+        self._start(_PATIENCE)
 
     def __str__(self) -> str:
         return f"Ray: a driver actor and {self.plan}"
@@ -55,29 +53,68 @@ class RayBackend:
                 f"the model or a method cannot be sent to Ray's actors: {error.__cause__ or error}. "
                 "Remove that object from it, or set runtime.backend=local."
             ) from error
+        folder.stop_request.unlink(missing_ok=True)
         try:
-            with own_errors():
-                for event in self._driver.run.remote(run, folder.path):
-                    yield ray.get(event)
-        except RayActorError as error:
-            raise RunError(f"the driver actor died. Run the same command to resume. {error}") from error
+            yield from self._through_deaths(run, folder)
+        except (KeyboardInterrupt, GeneratorExit):
+            self._ask_to_stop(folder)
+            raise
 
     def close(self) -> None:
         """End the actors, and wait until the driver can no longer write."""
         for actor in (self._driver, *self.client_actors):
             ray.kill(actor)
         deadline = time.monotonic() + _STOP_SECONDS
-        with suppress(ActorDiedError):
+        with suppress(ActorDiedError, OutOfMemoryError):
             while time.monotonic() < deadline:
                 with suppress(ray.exceptions.ActorUnavailableError, TimeoutError):
                     ray.get(self._driver.ping.remote(), timeout=1)
 
+    def _start(self, patience: float) -> None:
+        # All start at once, since each spends its first seconds importing torch.
+        self.client_actors = [start_client_actor(self.plan) for _ in range(self.plan.actors)]
+        # The driver writes the run folder, so it sits on this node. It mostly waits, so it takes no CPU.
+        here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
+        driver: Handle = _RemoteDriver.options(num_cpus=0, scheduling_strategy=here)
+        self._driver = driver.remote(self.client_actors, self.plan, patience)
+
+    def _through_deaths(self, run: list[Any], folder: RunFolder) -> Iterator[Event]:
+        furthest: dict[str, int] = {}
+        deaths = 0  # since the run last got further
+        while True:
+            try:
+                with own_errors():
+                    for reference in self._driver.run.remote(run, folder.path):
+                        event = ray.get(reference)
+                        if isinstance(event, Progress) and event.done > furthest.get(event.stage, -1):
+                            furthest[event.stage], deaths = event.done, 0
+                        yield event
+                return
+            except (RayActorError, OutOfMemoryError) as error:
+                if (deaths := deaths + 1) >= _MOST_DEATHS:
+                    raise RunError(
+                        f"the driver actor died {deaths} times without getting further. If memory ran out, "
+                        f"lower runtime.state_memory_mb, and resume. Ray's account of the last: {error}"
+                    ) from error
+            yield Notice("The driver actor died. A new one takes up the last checkpoint.")
+            self.close()  # the client actors may be busy with its tasks
+            self._start(patience=0)
+
+    def _ask_to_stop(self, folder: RunFolder) -> None:
+        """The driver drops the round under way and writes a checkpoint. A second interrupt does not wait."""
+        with suppress(RayError, OSError):
+            try:
+                folder.stop_request.touch()
+                ray.get(self._driver.ping.remote(), timeout=_SAVE_SECONDS)  # it answers once `run` has ended
+            finally:
+                folder.stop_request.unlink(missing_ok=True)
+
 
 @contextmanager
-def ray_backend(runtime: Runtime, threads: int, useful_actors: int) -> Iterator[RayBackend]:
+def ray_backend(runtime: Runtime, needs: Needs) -> Iterator[RayBackend]:
     with connected(runtime.address):
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        backend = RayBackend(plan_resources(runtime, threads, useful_actors, nodes))
+        check_nodes()
+        backend = RayBackend(plan_resources(runtime, needs, node_resources()))
         try:
             yield backend
         finally:

@@ -1,43 +1,60 @@
 """The process that hosts clients."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
+import torch
 
 from rayfl.core.errors import failures_as_run_errors
+from rayfl.core.heartbeat import listening
+from rayfl.distributed.nodes import Software, software, this_node
+from rayfl.distributed.pulse import PulseSender
 from rayfl.distributed.resources import ResourcePlan
 from rayfl.distributed.transport import Packet, pack, unpack
 from rayfl.simulation.allocator import keep_freed_memory
-from rayfl.simulation.executor import describe_device, pick_device
-from rayfl.simulation.worker import Worker, repeatable
+from rayfl.simulation.devices import describe_device, pick_device, repeatable
+from rayfl.simulation.executor import Host
 
 Handle = Any  # of an actor
+
+
+class Description(NamedTuple):
+    device: str
+    kernels: str  # equal on hardware of one type
+    node: str
+    address: str
+    software: Software
 
 
 class ClientActor:
     """Keeps nothing that a new actor could not rebuild: every task brings a reference to its run."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu_share: float) -> None:
         keep_freed_memory()
-        self._device = pick_device(use_gpu=bool(ray.get_gpu_ids()))
+        self._device, self._gpu_share = pick_device(use_gpu=gpu_share > 0), gpu_share
         self._run: object = None
-        self._worker: Worker | None = None
+        self._host: Host | None = None
+        device = describe_device(self._device)
+        kernels = f"cpu ({torch.backends.cpu.get_cpu_capability()})" if device == "cpu" else device
+        self._description = Description(
+            device, kernels, this_node(), ray.util.get_node_ip_address(), software()
+        )
 
-    def device(self) -> str:
-        return describe_device(self._device)
+    def describe(self) -> Description:
+        return self._description
 
-    def execute(self, run: list[Any], task: Packet, broadcast: Packet) -> Packet:
+    def execute(self, run: list[Any], task: Packet, broadcast: Packet, timeout: float) -> Packet:
         """`run` holds a reference to the `Prepared`; the list stops Ray from fetching it for every task."""
-        with failures_as_run_errors():
-            if self._worker is None or self._run != run[0]:
-                self._worker = None  # frees the last run's model first
-                self._run, self._worker = run[0], Worker(ray.get(run[0]).job, self._device)
-            with repeatable(self._worker.job):
-                return pack(unpack(task)(self._worker, unpack(broadcast)))
+        with listening(PulseSender(timeout)), failures_as_run_errors():
+            if self._host is None or self._run != run[0]:
+                self._host = None  # frees the last run's model first
+                self._run, self._host = run[0], Host(ray.get(run[0]).job, self._device, self._gpu_share)
+            with repeatable(self._host.worker.job):
+                return pack(self._host.run(unpack(task), unpack(broadcast)))
 
 
 _Remote = ray.remote(ClientActor)
 
 
 def start_client_actor(plan: ResourcePlan) -> Handle:
-    return _Remote.options(num_cpus=plan.cpus, num_gpus=plan.gpus).remote()
+    return _Remote.options(num_cpus=plan.cpus, num_gpus=plan.gpus).remote(plan.gpus)

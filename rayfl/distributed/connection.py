@@ -19,6 +19,7 @@ from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from rayfl.core.errors import InputError
+from rayfl.experiment.machine import usable_cpus
 
 _KNOCK_SECONDS = 10
 
@@ -47,6 +48,11 @@ def _joined(address: str | None) -> Iterator[None]:
         _init(address=address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"runtime.address: cannot join Ray at {address}: {error}") from error
+    except RuntimeError as error:
+        if "Version mismatch" not in str(error):
+            raise
+        ray.shutdown()
+        raise InputError(f"{error}\nInstall the same Python and Ray on every node.") from error
     try:
         yield
     finally:
@@ -86,6 +92,7 @@ def private_ray(**options: Any) -> Iterator[None]:
         tokens.reset_cache()
         stack.callback(tokens.reset_cache)
         stack.callback(ray.shutdown)
+        options = {"num_cpus": usable_cpus()} | options
         real_home = {"env_vars": {"HOME": str(Path.home())}}
         with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()), _interrupts_held():
             _init(address="local", include_dashboard=False, runtime_env=real_home, **options)

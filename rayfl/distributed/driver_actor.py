@@ -1,42 +1,53 @@
 """The process that runs the rounds."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from rayfl.core.errors import failures_as_run_errors
+from rayfl.core.errors import RunError, failures_as_run_errors
 from rayfl.distributed.client_actor import Handle
 from rayfl.distributed.pool import ActorPool
 from rayfl.distributed.resources import ResourcePlan
 from rayfl.experiment.driver import Driver
 from rayfl.experiment.events import Event, Notice
 from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.preparation import Prepared
 from rayfl.simulation.allocator import keep_freed_memory
 
 
+def drive(pool: ActorPool, prepared: Prepared, run: Any, folder: RunFolder) -> Generator[Event]:
+    """`run` is a reference to `prepared`, for the client actors to fetch."""
+    pool.serve(run, prepared.experiment.runtime.timeout_seconds)
+    with closing(Driver(prepared, folder, pool).run()) as events:
+        for event in events:
+            while pool.roster.notices:
+                yield Notice(pool.roster.notices.pop(0))
+            yield event
+
+
 class DriverActor:
-    def __init__(self, client_actors: list[Handle], plan: ResourcePlan) -> None:
+    def __init__(self, client_actors: list[Handle], plan: ResourcePlan, patience: float) -> None:
         keep_freed_memory()
-        self._pool = ActorPool(client_actors, plan)
+        self._pool = ActorPool(client_actors, plan, patience)
 
     def ping(self) -> None:
         pass
 
     def run(self, run: list[Any], folder: Path) -> Iterator[Event]:
-        """`run` holds a reference to the `Prepared`, which the client actors fetch too."""
-        pool, target = self._pool, RunFolder(folder)
+        """`run` holds a reference to the `Prepared`."""
+        target = RunFolder(folder)
         was_locked = target.is_locked()
 
-        def stop_if_orphaned() -> None:
+        def stop_if_unwanted() -> None:
             """If the caller is killed its lock goes at once, but Ray takes seconds to end this actor."""
             if was_locked and not target.is_locked():
                 ray.actor.exit_actor()
+            if target.stop_request.exists():
+                raise RunError("the run was asked to stop")
 
-        pool.run, pool.after_waiting = run, stop_if_orphaned
+        self._pool.after_waiting = stop_if_unwanted
         with failures_as_run_errors():
-            for event in Driver(ray.get(run[0]), target, pool).run():
-                while pool.deaths:
-                    yield Notice(pool.deaths.pop(0))
-                yield event
+            yield from drive(self._pool, ray.get(run[0]), run[0], target)

@@ -1,28 +1,32 @@
-"""An executor over client actors, which replaces any that dies and has its work done again."""
+"""An executor over client actors. The work of one that dies or hangs is done again by another."""
 
-from collections import Counter, deque
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count, islice
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
+from ray.exceptions import RayTaskError
 
 from rayfl.core.errors import InputError, RunError
-from rayfl.distributed.client_actor import Handle, start_client_actor
+from rayfl.distributed.client_actor import Handle
+from rayfl.distributed.pulse import Watch
 from rayfl.distributed.resources import ResourcePlan
+from rayfl.distributed.roster import DEATHS, Roster
 from rayfl.distributed.transport import Packet, pack, unpack
 from rayfl.simulation.executor import Task
 from rayfl.simulation.state import Broadcast
 
 R = TypeVar("R")
 
-_DEATHS = (RayActorError, ObjectLostError, OutOfMemoryError)
-# A task that has outlived this many actors is probably what kills them.
-_ATTEMPTS = 4
+# A task that has outlived this many actors is probably what kills them, or hangs them.
+_MOST_DEATHS, _MOST_HANGS = 4, 2
 # How far, in tasks for each actor, the pool may run ahead of the oldest result that is still out.
 _LEAD = 4
-_START_SECONDS = 300
+_POLL_SECONDS = 0.25
 
 
 @contextmanager
@@ -36,81 +40,109 @@ def own_errors() -> Iterator[None]:
         raise
 
 
+@dataclass
+class _Order:
+    number: int
+    task: Packet
+    deaths: int = 0
+    hangs: int = 0
+
+
 class ActorPool:
-    def __init__(self, actors: list[Handle], plan: ResourcePlan) -> None:
-        self._actors = actors
-        self._plan = plan
-        self.run: list[Any] = []  # as `ClientActor.execute` takes it
-        self.deaths: list[str] = []  # for the driver to report
+    def __init__(self, actors: list[Handle], plan: ResourcePlan, patience: float = 60) -> None:
+        """A run waits up to `patience` seconds for all the actors, and then starts with those that are up."""
+        self.roster = Roster(actors, plan)
         self.after_waiting: Callable[[], None] = lambda: None  # may raise, to abandon the run
+        self._patience = patience
+        self._running: dict[Any, tuple[int, _Order, Watch]] = {}  # by result
+
+    def serve(self, run: Any, timeout: float) -> None:
+        """From now on, tasks belong to `run`, a reference to a `Prepared`."""
+        self._run, self._timeout = [run], timeout
 
     @property
     def workers(self) -> int:
-        return len(self._actors)
+        return len(self.roster.actors)
 
     def devices(self) -> list[str]:
-        """This also waits until all the actors are up."""
-        return [self._device(slot) for slot in range(self.workers)]
+        roster, deadline = self.roster, time.monotonic() + self._patience
+        while roster.awaited and not (roster.idle and time.monotonic() > deadline):
+            self._wait([])
+        if roster.awaited and self._patience:
+            roster.notices.append(f"Starting with {len(roster.idle)} of {self.workers} client actors.")
+        self._patience = 0
+        return [description.device for _, description in sorted(roster.descriptions.items())]
 
     def map(self, tasks: Iterable[Task[R]], broadcast: Broadcast) -> Iterator[R]:
-        shared = ray.put(pack(broadcast))
-        fresh = enumerate(map(pack, tasks))
-        again: deque[tuple[int, Packet]] = deque()
-        idle = deque(range(self.workers))
-        running: dict[Any, tuple[int, tuple[int, Packet]]] = {}
+        roster, running = self.roster, self._running
+        while running:  # of a call that was abandoned
+            roster.call(running.popitem()[1][0])
+        shared, fresh = ray.put(pack(broadcast)), map(_Order, count(), map(pack, tasks))
+        queue = deque(islice(fresh, 1))
         finished: dict[int, R | Exception] = {}
-        failures: Counter[int] = Counter()
         due = 0
 
-        while True:
-            while idle and (again or len(finished) < _LEAD * self.workers):
-                if (numbered := again.popleft() if again else next(fresh, None)) is None:
-                    break
-                slot = idle.popleft()
-                running[self._actors[slot].execute.remote(self.run, numbered[1], shared)] = slot, numbered
+        while queue or running or finished:
+            while roster.idle and queue and (queue[0].number < due + (_LEAD + 1) * self.workers):
+                self._send(roster.idle.popleft(), queue.popleft(), shared)
+                queue.extend(() if queue else islice(fresh, 1))
             if due in finished:
                 # An error waits for its turn too, so that the one reported does not depend on timing.
                 if isinstance(result := finished.pop(due), Exception):
                     raise result
                 due += 1
                 yield result
-            elif not running:
-                return
-            else:
-                try:
-                    [ready], _ = ray.wait(list(running))
-                finally:
-                    self.after_waiting()
-                slot, numbered = running.pop(ready)
-                try:
-                    with own_errors():
-                        finished[numbered[0]] = unpack(ray.get(ready))
-                except (InputError, RunError) as error:
-                    finished[numbered[0]] = error
-                except _DEATHS as error:
-                    failures[numbered[0]] += 1
-                    self._replace(slot, error, failures[numbered[0]])
-                    again.append(numbered)
-                idle.append(slot)
+                continue
+            lost = self._hung()
+            if not lost and (ready := self._wait(list(running))):
+                lost = self._collect(ready, finished)
+            if lost:
+                queue = deque(sorted([*lost, *queue], key=lambda order: order.number))
 
-    def _device(self, slot: int, failures: int = 0) -> str:
+    def _send(self, slot: int, order: _Order, broadcast: Any) -> None:
+        actor = self.roster.actors[slot]
+        result = actor.execute.remote(self._run, order.task, broadcast, self._timeout)
+        self._running[result] = slot, order, Watch(actor._actor_id.hex(), result, self._timeout)
+
+    def _wait(self, results: list[Any]) -> Any:
+        """One of `results` that is ready, or None. An actor that answers meanwhile joins the idle ones."""
+        self.roster.require_some()
         try:
-            return ray.get(self._actors[slot].device.remote(), timeout=_START_SECONDS)
-        except _DEATHS as error:
-            self._replace(slot, error, failures + 1)
-            return self._device(slot, failures + 1)
-        except TimeoutError as error:
-            raise RunError(
-                f"the run needs {self._plan}, but after {_START_SECONDS} s the cluster has not found room "
-                "for them. Other work may hold its resources; lower runtime.actors."
-            ) from error
+            ready, _ = ray.wait([*self.roster.awaited, *results], timeout=_POLL_SECONDS)
+        finally:
+            self.after_waiting()
+        if ready and ready[0] in self.roster.awaited:
+            self.roster.admit(ready.pop())
+        return ready[0] if ready else None
 
-    def _replace(self, slot: int, error: Exception, failures: int) -> None:
-        ray.kill(self._actors[slot])
-        if failures >= _ATTEMPTS:
+    def _collect(self, result: Any, finished: dict[int, Any]) -> list[_Order]:
+        """The order, if it has to be sent again."""
+        slot, order, _ = self._running.pop(result)
+        try:
+            with own_errors():
+                finished[order.number] = unpack(ray.get(result))
+        except (InputError, RunError) as error:
+            finished[order.number] = error
+        except DEATHS as error:
+            self.roster.replace(slot, "died")
+            order.deaths += 1
+            if order.deaths >= _MOST_DEATHS:
+                raise RunError(
+                    f"{order.deaths} client actors in a row died on the same work. If memory ran out, lower "
+                    f"runtime.actors or engine.cohort_size. Ray's account of the last: {error}"
+                ) from error
+            return [order]
+        self.roster.idle.append(slot)
+        return []
+
+    def _hung(self) -> list[_Order]:
+        hung = [self._running.pop(result) for result, (*_, w) in list(self._running.items()) if w.is_hung()]
+        for slot, order, _ in hung:
+            self.roster.replace(slot, f"drew no batch for {self._timeout:g} s")
+            order.hangs += 1
+        if any(order.hangs >= _MOST_HANGS for _, order, _ in hung):
             raise RunError(
-                f"{failures} client actors in a row died on the same work. If memory ran out, lower "
-                f"runtime.actors or engine.cohort_size. Ray's account of the last: {error}"
+                f"the same work hung twice: no batch was drawn for {self._timeout:g} s. "
+                "If it is only slow, raise runtime.timeout_seconds. To debug it, set runtime.backend=local."
             )
-        self._actors[slot] = start_client_actor(self._plan)
-        self.deaths.append(f"Client actor {slot} died. It was replaced, and its work done again.")
+        return [order for _, order, _ in hung]

@@ -1,7 +1,7 @@
 """How many client actors a run gets, and each one's share of the CPUs and GPUs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rayfl.core.errors import InputError
@@ -9,7 +9,14 @@ from rayfl.experiment.schema import Runtime
 
 # Ray counts resources in ten-thousandths.
 _PRECISION = 10_000
-_ACTOR_BYTES = 200e6  # the least that a process holds once it has imported torch
+
+
+@dataclass(frozen=True)
+class Needs:
+    threads: int  # for each actor
+    useful: int  # the most actors that the run can keep busy
+    actor_bytes: float
+    other_bytes: float = 0  # of the driver and the data
 
 
 @dataclass(frozen=True)
@@ -23,10 +30,9 @@ class ResourcePlan:
         return f"{self.actors} client actor{'s' * (self.actors > 1)}, each with {share}"
 
 
-def plan_resources(
-    runtime: Runtime, threads: int, useful: int, nodes: list[Mapping[str, float]]
-) -> ResourcePlan:
-    """`useful` is the most actors that the run can keep busy; `nodes` has each node's resources."""
+def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, float]]) -> ResourcePlan:
+    """`nodes` has each node's resources."""
+    threads = needs.threads
     cpus = [int(node.get("CPU", 0)) for node in nodes]
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     if threads > max(cpus):
@@ -41,16 +47,18 @@ def plan_resources(
     # Leftovers on two GPUs never combine.
     places = sum(gpus) * int(1 / share + 1e-9) if share else math.inf
 
-    actors = runtime.actors or int(max(1, min(sum(count // threads for count in cpus), useful, places)))
+    memory = sum(node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in nodes)
+    room = (memory - needs.other_bytes) / needs.actor_bytes
+    actors = runtime.actors or int(max(1, min(sum(n // threads for n in cpus), needs.useful, places, room)))
     if actors > places:
         raise InputError(
             f"runtime: {actors} actors with {share:g} GPU each do not fit on the cluster's {sum(gpus)} GPUs, "
             f"which hold {places}. Lower runtime.actors or runtime.gpus_per_actor."
         )
-    memory = sum(node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in nodes)
-    if runtime.actors and actors * _ACTOR_BYTES > memory:
+    if runtime.actors and actors > max(room, 1):
+        need = actors * needs.actor_bytes + needs.other_bytes
         raise InputError(
-            f"runtime.actors: {actors} actors need at least {actors * _ACTOR_BYTES / 1e9:.1f} GB of memory, "
+            f"runtime.actors: with {actors} actors the run needs about {need / 1e9:.1f} GB of memory, "
             f"but Ray has {memory / 1e9:.1f} GB. Lower it: any number of actors can host all the clients."
         )
     if share is None:

@@ -18,6 +18,7 @@ from rayfl.engine.cohort.engine import CohortEngine
 from rayfl.engine.cohort.proof import obstacle
 from rayfl.engine.engine import Engine
 from rayfl.engine.loop import LoopEngine
+from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
 
 ENGINES: dict[str, type[Engine]] = {"loop": LoopEngine, "cohort": CohortEngine}
@@ -32,6 +33,8 @@ class EngineSettings(Options):
     name: Literal["auto", "cohort", "loop"] = "auto"
     cohort_size: PositiveInt | None = None
     threads: PositiveInt = 1
+    precision: Precision = "float32"
+    deterministic: bool = True  # on a GPU
 
     @model_validator(mode="before")
     @classmethod
@@ -62,14 +65,17 @@ def choose_engine(
     size = settings.cohort_size
     if size is None:
         size = 1 if name == "loop" else _cohort_size(network, participants, batch_size)
-    return EngineSettings(name=name, cohort_size=size, threads=settings.threads), reason
+    return settings.model_copy(update={"name": name, "cohort_size": size}), reason
+
+
+def activation_bytes(network: Network, batch_size: int) -> int:
+    """Of one client's training step."""
+    return _ACTIVATION_COPIES * batch_size * network.survey.activation_bytes
 
 
 def _cohort_size(network: Network, participants: int, batch_size: int) -> int:
     """The largest size that fits the cache and cuts a round into 2, 4, 8, ... cohorts, to share out."""
-    per_client = (
-        size_in_bytes(network.read()) + _ACTIVATION_COPIES * batch_size * network.survey.activation_bytes
-    )
+    per_client = size_in_bytes(network.read()) + activation_bytes(network, batch_size)
     fitting = min(max(_COHORT_BYTES // per_client, 1), _LARGEST_COHORT)
     cohorts = 2 ** max(math.ceil(math.log2(participants / fitting)), 1)
     return math.ceil(participants / cohorts)

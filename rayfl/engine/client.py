@@ -1,9 +1,10 @@
 """The `Client` that methods receive. It plans each fit, and leaves the running of it to an engine."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ class Occasion:
     broadcast: State
     keeps_epochs: bool = False  # whether clients note their weights after every epoch
     keeps_gradient: bool = False  # whether they note the body's gradient as it begins to train
+    stragglers: Mapping[int, float] = field(default_factory=dict)  # the share of its steps that each takes
 
 
 class EngineClient(Client):
@@ -122,7 +124,7 @@ class EngineClient(Client):
         batches = [
             batch for _ in range(training.epochs) for batch in self._epoch(stream, training.batch_size)
         ]
-        if not batches:
+        if not (batches := self._done_in_time(batches)):
             return
         if len(batches[0].rows) == 1:
             update_statistics = False  # one sample has no batch statistics: use the running ones
@@ -131,7 +133,7 @@ class EngineClient(Client):
         seed = seed_of(*self._key, "model", stream, self._epochs[stream] - training.epochs)
 
         factors = {name: rate for group, rate in (rates or {}).items() for name in self.layout.select(group)}
-        each = len(batches) // training.epochs
+        each = max(len(batches) // training.epochs, 1)
         snapshots = range(each, len(batches) + 1, each) if self._occasion.keeps_epochs else range(0)
         if body and self._occasion.keeps_gradient and self.first_gradient is None:
             self.first_gradient = self.gradient("body")
@@ -149,7 +151,7 @@ class EngineClient(Client):
         self._set(start | fitted.weights())
         self.steps += len(batches)
         self.loss_sum += fitted.loss_sum
-        self.samples_seen += training.epochs * self.samples
+        self.samples_seen += sum(len(batch.rows) for batch in batches)
 
     def outputs(self) -> tuple[Output, Tensor]:
         with self._loaded() as network:
@@ -180,7 +182,7 @@ class EngineClient(Client):
         return self._engine.network.module
 
     def batches(self, stream: str = "train") -> Iterator[tuple[Tensor, Tensor]]:
-        for batch in self._epoch(stream, self.training.batch_size):
+        for batch in self._done_in_time(self._epoch(stream, self.training.batch_size)):
             yield self._engine.samples(batch)
 
     def _refuse_inside_fit(self) -> None:
@@ -210,6 +212,9 @@ class EngineClient(Client):
         random = generator(*self._key, "batches", stream, self._epochs[stream])
         self._epochs[stream] += 1
         return epoch(self._rows, batch_size, self._engine.federation.draws, random)
+
+    def _done_in_time(self, batches: list[Batch]) -> list[Batch]:
+        return batches[: math.ceil(round(len(batches) * self._occasion.stragglers.get(self.index, 1), 9))]
 
     def _send(self, key: str, kind: UploadKind, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
         if key in self.uploads:

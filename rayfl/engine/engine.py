@@ -8,18 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayfl.core.heartbeat import beat
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.contract import Fit, Fitted, Samples, Work
 from rayfl.engine.passes import inputs_of
+from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
 
 
 class Engine(ABC):
-    def __init__(self, network: Network, federation: Federation, device: torch.device) -> None:
+    def __init__(
+        self, network: Network, federation: Federation, device: torch.device, precision: Precision = "float32"
+    ) -> None:
         self.network = network
         self.federation = federation
         self.device = device
+        self.precision = precision
         self._tails = {name: network.tail(name) for name in network.survey.tails}
 
     @abstractmethod
@@ -55,4 +60,9 @@ class Engine(ABC):
             shortened.append(replace(fit, weights=weights, batches=batches))
             offset += len(rows)
         x, y = (torch.cat(column) for column in zip(*parts, strict=True))
-        return self.train(tail, lambda batch: (x[batch.rows], y[batch.rows]), shortened)
+
+        def looked_up(batch: Batch) -> tuple[Tensor, Tensor]:
+            beat()
+            return x[batch.rows], y[batch.rows]
+
+        return self.train(tail, looked_up, shortened)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks
 
+from rayfl.core.client import Output
 from rayfl.core.randomness import seed_torch
 from rayfl.engine.contract import Fit, Fitted, Samples, Work
 from rayfl.engine.engine import Engine
 from rayfl.engine.optimizer import Optimizer, gradients_of
+from rayfl.engine.precision import Precision, autocast, widened
 from rayfl.engine.step import Gradient, Request, RequestingStep
 from rayfl.models.network import EVALUATION, Network
 
@@ -42,7 +44,7 @@ class LoopEngine(Engine):
 
         loss_sum, snapshots = torch.zeros((), device=self.device), []
         for step, batch in enumerate(fit.batches, 1):
-            loss = fit.training.flooded(_loss(network, fit, *samples(batch)))
+            loss = fit.training.flooded(_loss(network, fit, self.precision, *samples(batch)))
             optimizer.step(trained, gradients_of(loss, trained), fit.mask)
             loss_sum.add_(loss.detach(), alpha=len(batch.rows))
             if step in fit.snapshots:
@@ -50,14 +52,16 @@ class LoopEngine(Engine):
         return Fitted(network.read(written).copy, loss_sum.item(), snapshots)
 
 
-def _loss(network: Network, fit: Fit, x: Tensor, y: Tensor) -> Tensor:
+def _loss(network: Network, fit: Fit, precision: Precision, x: Tensor, y: Tensor) -> Tensor:
     if fit.loss is None:
-        return network.task.losses(network.module(x), y).mean()
+        with autocast(precision, x.device):
+            logits = network.module(x)
+        return network.task.losses(widened(logits), y).mean()
     weights = {name: tensor for name, tensor in network.tensors().items() if name in fit.weights}
-    return fit.loss(RequestingStep(x, y, network, weights.copy, partial(_answer, network, fit)))
+    return fit.loss(RequestingStep(x, y, network, weights.copy, partial(_answer, network, fit, precision)))
 
 
-def _answer(network: Network, fit: Fit, request: Request) -> Any:
+def _answer(network: Network, fit: Fit, precision: Precision, request: Request) -> Any:
     if isinstance(request, Gradient):
         return list(torch.autograd.grad(*request, retain_graph=True, materialize_grads=True))
     # A forward pass writes to running statistics. Stand-ins must not change, and nor must the
@@ -66,8 +70,11 @@ def _answer(network: Network, fit: Fit, request: Request) -> Any:
     buffers = {name: given.get(name, live[name]).clone() for name in network.layout.buffers()}
     if not request.train:
         network.set_mode(EVALUATION)
-    with disable_saved_tensors_hooks(_NO_CHECKPOINTS) if given and request.tracked else nullcontext():
-        output = network.forward(request.x, given | buffers)
+    with (
+        disable_saved_tensors_hooks(_NO_CHECKPOINTS) if given and request.tracked else nullcontext(),
+        autocast(precision, request.x.device),
+    ):
+        output = Output(*map(widened, network.forward(request.x, given | buffers)))
     if not request.train:
         network.set_mode(fit.mode)
     network.load({name: buffer for name, buffer in buffers.items() if name not in given})

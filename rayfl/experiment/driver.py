@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import torch
@@ -17,12 +17,24 @@ from rayfl.experiment.recording import Recorder, training_measures
 from rayfl.experiment.summary import hardware
 from rayfl.experiment.tables import rounds_table
 from rayfl.experiment.tensorboard_log import TensorBoardLog
-from rayfl.simulation.checkpoints import DamagedFileError, load_tensors, save_tensors
+from rayfl.simulation.checkpoints import load_tensors, save_tensors
+from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.rounds import play_round
 from rayfl.simulation.scoring import Scoring
 from rayfl.simulation.state import RunState, short_hash
-from rayfl.simulation.worker import repeatable
+from rayfl.simulation.storage import DamagedFileError, writing
+
+
+@contextmanager
+def _saving_if_stopped(save: Callable[[], None]) -> Iterator[None]:
+    """By an error or an interrupt. Not by `SystemExit`, which ends a driver that has lost the lock."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt, GeneratorExit):
+        with suppress(OSError, DamagedFileError):  # these must not hide the first error
+            save()
+        raise
 
 
 class Driver:
@@ -38,7 +50,12 @@ class Driver:
 
     def run(self) -> Generator[Event]:
         self._summary.hardware = hardware(self._executor.devices())
-        with repeatable(self._job), closing(TensorBoardLog(self._folder.tensorboard)) as board:
+        folder = self._folder
+        with (
+            writing(folder.path),
+            repeatable(self._job),
+            closing(TensorBoardLog(folder.tensorboard)) as board,
+        ):
             yield from self._restore()
             yield from self._train(board)
             self._save_model()
@@ -51,8 +68,9 @@ class Driver:
 
     def _restore(self) -> Iterator[Event]:
         warnings: list[str] = []
-        self._state, self._log = self._folder.checkpoints.restore(warnings.append) or (
-            RunState.first(self._job),
+        checkpoints, budget = self._folder.checkpoints, self._experiment.runtime.state_memory
+        self._state, self._log = checkpoints.restore(warnings.append, budget) or (
+            RunState.first(self._job, checkpoints.new_store(self._job.federation.clients, budget)),
             [],
         )
         self._saved_round = self._state.round
@@ -61,14 +79,16 @@ class Driver:
             yield Notice(f"Resuming after round {self._state.round}.")
 
     def _train(self, board: TensorBoardLog) -> Iterator[Event]:
-        job, state, every = self._job, self._state, self._experiment.eval.every
+        job, state = self._job, self._state
+        if self._log and self._is_evaluated(state.round) and not any("/" in key for key in self._log[-1]):
+            self._log[-1] |= self._evaluate()  # it was stopped between the round and its evaluation
         for row in self._log:
             board.add(row["round"], row)
         origin = time.perf_counter() - (self._log[-1]["elapsed"] if self._log else 0)
         yield self._training_progress()
-        try:
+        with _saving_if_stopped(self._checkpoint):
             while state.round < job.rounds:
-                is_evaluated = state.round + 1 == job.rounds or bool(every and (state.round + 1) % every == 0)
+                is_evaluated = self._is_evaluated(state.round + 1)
                 report = play_round(
                     job, state, self._executor, is_evaluated and self._experiment.eval.measures_gradients
                 )
@@ -77,17 +97,17 @@ class Driver:
                 if is_evaluated:
                     row |= self._evaluate()
                 board.add(state.round, row)
-                if self._is_time_to_save():
+                if self._is_time_to_save() or state.clients.is_bloated:
                     self._checkpoint()
                 yield from (Notice(f"{why}. It is left out of the round.") for why in report.exclusions)
                 yield self._training_progress()
                 if is_evaluated:
                     yield Evaluated(row)
-        except Exception:
-            # A round that fails commits nothing, so the state is sound. An interrupt may land anywhere.
-            self._checkpoint()
-            raise
         self._checkpoint()
+
+    def _is_evaluated(self, round: int) -> bool:
+        every = self._experiment.eval.every
+        return round == self._job.rounds or bool(every and round % every == 0)
 
     def _evaluate(self) -> dict[str, float | None]:
         """Each client's model on its own data."""
@@ -111,6 +131,8 @@ class Driver:
         return time.monotonic() - self._saved_at >= self._experiment.runtime.checkpoint_seconds
 
     def _checkpoint(self) -> None:
+        if self._state.round != len(self._log):
+            return  # an interrupt has landed in the middle of a commit
         if self._state.round > self._saved_round:
             self._folder.checkpoints.save(self._state, self._log)
             self._saved_round = self._state.round
@@ -143,18 +165,23 @@ class Driver:
             self._job, label if personalizer else None, panel, experiment.eval.diagnostics, sheet
         )
 
-        yield Progress(label, scoring.done, federation.clients)
-        for _ in scoring.advance(self._state, self._executor):
-            if scoring.done == federation.clients or self._is_time_to_save():
+        def save() -> None:
+            if scoring.done:
                 save_tensors(path, {name: torch.from_numpy(array) for name, array in scoring.sheet.items()})
-                self._saved_at = time.monotonic()
-            yield Progress(label, scoring.done, federation.clients)
+            self._saved_at = time.monotonic()
+
+        yield Progress(label, scoring.done, federation.clients)
+        with _saving_if_stopped(save):
+            for _ in scoring.advance(self._state, self._executor):
+                if scoring.done == federation.clients or self._is_time_to_save():
+                    save()
+                yield Progress(label, scoring.done, federation.clients)
 
         if personalizer:
             self._summary.fingerprints[label] = scoring.fingerprint()
             if diverged := int(scoring.sheet["diverged"].sum()):
                 text = f"{diverged} clients diverged under {label}, and keep their starting model."
-                self._summary.notices.append(text)
+                self._summary.notices = list(dict.fromkeys([*self._summary.notices, text]))
                 yield Notice(text)
         results = recorder.record(label, scoring)
         for name, splits in results.items():

@@ -114,6 +114,7 @@ class RunFolder(Folder[Summary]):
         self.model = self.path / "model.safetensors"
         self.scores = self.path / "scores"
         self.tensorboard = self.path / "tensorboard"
+        self.stop_request = self.path / ".stop"  # while it exists, a driver actor saves and ends
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         # What the checkpoints were trained with, whatever the user has since done to config.yaml.
         self.trained_config = self.path / "checkpoints" / self.config.name

@@ -77,6 +77,7 @@ def prepare(experiment: Experiment, built: tuple[Federation, str] | None = None)
         is_new=is_new,
         engine=engine,
         on_divergence=experiment.on_divergence,
+        conditions=experiment.conditions,
     )
     notices = federation.notices()
     for method in experiment.personalize:

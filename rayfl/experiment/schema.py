@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.core.errors import InputError
@@ -17,6 +17,7 @@ from rayfl.evaluation.diagnostics.gradient_divergence import GradientDivergence
 from rayfl.models import MODELS
 from rayfl.models.architecture import Architecture
 from rayfl.personalize import PERSONALIZERS
+from rayfl.simulation.conditions import Conditions
 from rayfl.simulation.job import OnDivergence
 
 
@@ -53,6 +54,12 @@ class Runtime(Options):
     actors: PositiveInt | None = None
     gpus_per_actor: float | None = Field(None, ge=0, le=1)
     checkpoint_seconds: NonNegativeFloat = 10.0
+    timeout_seconds: PositiveFloat = 600.0  # for which a client actor may go without drawing a batch
+    state_memory_mb: NonNegativeFloat = 1024.0  # of clients' states in the driver; the rest go to disk
+
+    @property
+    def state_memory(self) -> float:
+        return self.state_memory_mb * 2**20
 
 
 class Experiment(Options):
@@ -67,6 +74,7 @@ class Experiment(Options):
     clients_per_round: PositiveInt | None = None
     participation: float | None = Field(None, gt=0, le=1)
     new_clients: NonNegativeInt = 0
+    conditions: Conditions = Conditions()
     train: Training = Training()
     on_divergence: OnDivergence = "stop"
     eval: Evaluation = Evaluation()

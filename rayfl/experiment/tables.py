@@ -9,7 +9,17 @@ from rayfl.simulation.checkpoints import Log
 from rayfl.simulation.job import Job
 from rayfl.simulation.state import RunState
 
-_COUNTS = ("round", "participants", "excluded", "bytes_up", "bytes_down")
+_COUNTS = (
+    "round",
+    "participants",
+    "excluded",
+    "available",
+    "dropped",
+    "stragglers",
+    "bytes_up",
+    "bytes_down",
+)
+_MATRIX_CELLS = 1_000_000
 
 ScoresByLabel = dict[str, dict[str, Scores]]  # and then by split
 
@@ -48,26 +58,27 @@ def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
 
 
 def matrix_table(scores: ScoresByLabel, federation: Federation) -> pa.Table | None:
-    """A[client, other], for the methods that give each client a model of its own."""
+    """A[client, other], for the methods that give each client a model of its own.
+
+    In a large federation it has the panel's clients alone.
+    """
     parts, names = [], pa.array(federation.names)
     for label, splits in scores.items():
         for split, values in splits.items():
             if len(values.cross) > 1:
-                rows, columns = np.indices(values.cross.shape).reshape(2, -1)
+                listed = np.arange(federation.clients) if values.cross.size <= _MATRIX_CELLS else values.panel
+                rows, columns = (
+                    a.ravel() for a in np.meshgrid(listed, range(len(values.panel)), indexing="ij")
+                )
+                cells = pa.array(values.cross[rows, columns], from_pandas=True)
                 matrix = {"client": names.take(rows), "other": names.take(values.panel[columns])}
                 constant = {"method": pa.repeat(label, len(rows)), "split": pa.repeat(split, len(rows))}
-                parts.append(
-                    pa.table(constant | matrix | {"score": pa.array(values.cross.ravel(), from_pandas=True)})
-                )
+                parts.append(pa.table(constant | matrix | {"score": cells}))
     return pa.concat_tables(parts) if parts else None
 
 
 def labels_table(federation: Federation) -> pa.Table:
     """How many training samples each client has of each class that it holds."""
-    owners, classes = (
-        np.repeat(np.arange(federation.clients), federation.train.sizes()),
-        len(federation.classes),
-    )
-    pairs, counts = np.unique(owners * classes + federation.y[federation.train.numbers], return_counts=True)
-    labels = np.array(federation.classes)[pairs % classes]
-    return pa.table({"client": federation.names[pairs // classes], "label": labels, "samples": counts})
+    clients, classes, counts = federation.class_counts()
+    labels = np.array(federation.classes)[classes]
+    return pa.table({"client": federation.names[clients], "label": labels, "samples": counts})

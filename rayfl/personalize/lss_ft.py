@@ -17,13 +17,13 @@ from torch import Tensor
 
 from rayfl.core.client import Client, Step
 from rayfl.core.penalties import proximal
-from rayfl.core.tensors import Tensors, as_vector, from_vector
+from rayfl.core.tensors import Tensors, as_vector, from_vector, in_float64
 from rayfl.personalize.ft import FineTune
 
 
 def squared_volume(vertices: Tensor) -> Tensor:
     """Of the simplex whose vertices are the rows, from the Gram determinant of its edges."""
-    edges = (vertices[1:] - vertices[0]).double()
+    edges = in_float64(vertices[1:] - vertices[0])
     return torch.linalg.det(edges @ edges.T).abs() / math.factorial(len(edges)) ** 2
 
 
@@ -44,7 +44,9 @@ class LssFineTune(FineTune):
             alphas = torch.empty(self.draws, len(vertices)).exponential_(generator=random)
             points = (alphas / alphas.sum(1, keepdim=True)).to(vertices) @ vertices
             fits = [step.task_loss(step.forward(weights=from_vector(p, start)).logits) for p in points]
-            return torch.stack(fits).mean() - self.diversity * squared_volume(vertices).float()
+            return torch.stack(fits).mean() - self.diversity * squared_volume(vertices).float().to(
+                vertices.device
+            )
 
         start, random = parameters(client.weights), client.generator("simplex")
         pull = proximal(start, 2 * self.affinity)

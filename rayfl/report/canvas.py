@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
+from rayfl.core.errors import InputError
 from rayfl.report.looks import GREY, INK, Drawn
 from rayfl.simulation.storage import atomically
 
@@ -172,6 +173,16 @@ def save(plot: Plot, folder: Path) -> str:
         metadata = {"Creator": _CREATOR, "Title": plot.name, "CreationDate": None}
         plot.figure.savefig(scratch, format="pdf", metadata=metadata)
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def save_image(figure: Figure, path: Path) -> None:
+    if (form := path.suffix.lower()[1:]) not in ("png", "pdf", "svg"):
+        raise InputError(f"{path}: a plot's name must end in .png, .pdf or .svg")
+    try:
+        with atomically(path) as scratch:
+            figure.savefig(scratch, format=form, dpi=130)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def remove_stale(folder: Path, names: set[str]) -> None:

@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from rich.filesize import decimal
+
 from rayfl.evaluation.metrics import SHARES
 from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.table import COLUMNS, ResultTable
@@ -81,6 +83,8 @@ def scale_of(column: str) -> int:
 
 
 def shown(column: str, value: float, sign: str = "") -> str:
+    if column.startswith("training/bytes"):
+        return f"{'-' if value < 0 else sign}{decimal(round(abs(value)))}"
     return f"{100 * value:{sign}.1f}" if scale_of(column) == 100 else f"{value:{sign}.3g}"
 
 
@@ -116,7 +120,12 @@ def winners_table(result: SweepResult) -> ResultTable:
             f"{n} {status}" for status, n in Counter(trial["status"] for trial in own).items()
         )
         rows.append(
-            [label, score, " ".join(f"{k}={v}" for k, v in result.best.get(label, {}).items()), statuses]
+            [
+                label,
+                score,
+                " ".join(f"{k}={'null' if v is None else v}" for k, v in result.best.get(label, {}).items()),
+                statuses,
+            ]
         )
     return ResultTable("Each method's best trial", ["Method", metric, "Settings", "Trials"], rows)
 

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Protocol
 
 from rayfl.core.errors import InputError
+from rayfl.distributed.resources import Needs
 from rayfl.experiment.driver import Driver
 from rayfl.experiment.events import Event
 from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.footprint import Footprint
 from rayfl.experiment.preparation import Prepared
 from rayfl.simulation.executor import LocalExecutor
 
@@ -17,23 +20,31 @@ class Backend(Protocol):
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]: ...
 
 
+@dataclass(frozen=True)
 class LocalBackend:
+    gpu_share: float = 1
+
     def __str__(self) -> str:
         return "this process"
 
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
-        executor = LocalExecutor(prepared.job, use_gpu=prepared.experiment.runtime.gpus_per_actor != 0)
-        return Driver(prepared, folder, executor).run()
+        use_gpu = self.gpu_share > 0 and prepared.experiment.runtime.gpus_per_actor != 0
+        return Driver(prepared, folder, LocalExecutor(prepared.job, use_gpu, self.gpu_share)).run()
+
+
+def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
+    job = prepared.job
+    busiest = job.federation.clients if prepared.experiment.personalize else job.participants
+    useful = math.ceil(busiest / job.cohort_size)
+    return Needs(job.engine.threads, useful, footprint.actor, footprint.data + footprint.driver)
 
 
 def open_backend(prepared: Prepared) -> AbstractContextManager[Backend]:
-    experiment, job = prepared.experiment, prepared.job
-    if experiment.runtime.backend == "local":
+    runtime = prepared.experiment.runtime
+    if runtime.backend == "local":
         return nullcontext(LocalBackend())
     try:
         from rayfl.distributed.backend import ray_backend  # the local backend must work without Ray
     except ImportError as error:
         raise InputError(f"Ray cannot be imported ({error}). Set runtime.backend=local.") from error
-
-    busiest = job.federation.clients if experiment.personalize else job.participants
-    return ray_backend(experiment.runtime, job.engine.threads, math.ceil(busiest / job.cohort_size))
+    return ray_backend(runtime, needs_of(prepared, Footprint.of(prepared)))

@@ -11,6 +11,7 @@ from typing import Any
 
 from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.footprint import require_room
 from rayfl.experiment.preparation import Prepared, prepare
 from rayfl.experiment.reading import ExperimentLike, read_experiment
 from rayfl.experiment.result import Result, load
@@ -75,6 +76,8 @@ def execute(
     display: Display,
 ) -> Result:
     check_folder(folder, prepared)  # before the lock, which would be a new file in a stranger's folder
+    with failures_as_run_errors():
+        require_room(prepared, folder.path)
     display.introduce(prepared)
     with folder.locked():
         begun = False

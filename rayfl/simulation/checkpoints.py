@@ -1,25 +1,29 @@
-"""A run's resumable state: one safetensors file for each checkpoint, of which the newest two are kept."""
+"""A run's resumable state. The newest two checkpoints are kept.
+
+Each is one safetensors file, with the server's state and an index of where in clients/ each client's
+lies. So it writes only the clients that have changed.
+"""
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rayfl.core.errors import InputError
 from rayfl.core.tensors import Tensors, copied, digest, unflatten
+from rayfl.data.dataset import Array
+from rayfl.simulation.segments import Segments
 from rayfl.simulation.state import Broadcast, RunState
-from rayfl.simulation.storage import FORMAT, PARTIAL_SUFFIX, atomically
+from rayfl.simulation.storage import FORMAT, PARTIAL_SUFFIX, DamagedFileError, atomically
+from rayfl.simulation.store import ClientStore
 
-_KEPT = 2
 Log = list[dict[str, Any]]  # a row for each round
-
-
-class DamagedFileError(Exception):
-    pass
 
 
 def save_tensors(path: Path, tensors: Tensors) -> None:
@@ -50,51 +54,57 @@ def load_tensors(path: Path) -> Tensors:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._clients = folder / "clients"
+        self._last_good: dict[Path, set[int]] = {}  # the one restored or saved last, with its segments
 
     def paths(self) -> list[Path]:
         """Newest first."""
         return sorted(self._folder.glob("round-*.safetensors"), reverse=True)
 
+    def files(self) -> list[Path]:
+        """All that a copy needs, with the files that others refer to first."""
+        return [*sorted(self._clients.glob("*.states")), *self.paths()[:1]]
+
+    def new_store(self, clients: int, budget: float) -> ClientStore:
+        return ClientStore(clients, Segments(self._clients), budget)
+
     def save(self, state: RunState, log: Log) -> None:
         """The log goes in the same file, so the two always end at the same round."""
-        encoded = torch.frombuffer(bytearray(json.dumps(log).encode()), dtype=torch.uint8)
-        path = self._folder / f"round-{state.round:08d}.safetensors"
-        save_tensors(
-            path,
-            state.tensors()
-            | {
-                "visits": torch.from_numpy(state.visits),
-                "last_visit": torch.from_numpy(state.last_visit),
-                "log": encoded,
-            },
-        )
-        for old in [other for other in self.paths() if other <= path][_KEPT:]:
-            old.unlink()
-        for leftover in self._folder.glob(f"*{PARTIAL_SUFFIX}"):  # from a process that was killed
-            leftover.unlink()
+        index, path = state.clients.flush(), self._folder / f"round-{state.round:08d}.safetensors"
+        encoded = np.frombuffer(bytearray(json.dumps(log).encode()), np.uint8)
+        arrays = {"visits": state.visits, "last_visit": state.last_visit, "clients": index, "log": encoded}
+        save_tensors(path, state.server_tensors() | {k: torch.from_numpy(a) for k, a in arrays.items()})
 
-    def restore(self, warn: Callable[[str], None]) -> tuple[RunState, Log] | None:
+        newest = {path: _segments_of(index)}
+        kept, self._last_good = self._last_good | newest, newest
+        # Partial files are from a process that was killed.
+        for other in {*self.paths(), *self._folder.glob(f"*{PARTIAL_SUFFIX}")} - kept.keys():
+            other.unlink()
+        state.clients.segments.keep_only(set().union(*kept.values()))
+
+    def restore(self, warn: Callable[[str], None], budget: float = math.inf) -> tuple[RunState, Log] | None:
         """The newest checkpoint that is whole, if there are any."""
         problems = []
         for path in self.paths():
             try:
                 parts = unflatten(load_tensors(path))
+                visits, last_visit, index = (parts[k].numpy() for k in ("visits", "last_visit", "clients"))
+                clients = self.new_store(len(visits), budget)
+                clients.adopt(index)
             except DamagedFileError as error:
                 problems.append(str(error))
                 continue
             log = json.loads(parts["log"].numpy().tobytes())
             for problem in problems:
                 warn(f"{problem}. Going back to round {len(log)}.")
+            self._last_good = {path: _segments_of(index)}
             broadcast = Broadcast(parts.get("weights", {}), parts.get("broadcast", {}))
-            clients = {int(key): saved for key, saved in parts.items() if key.isdigit()}
-            return RunState(
-                len(log),
-                broadcast,
-                parts.get("server", {}),
-                parts["visits"].numpy(),
-                parts["last_visit"].numpy(),
-                clients,
-            ), log
+            return RunState(len(log), broadcast, parts.get("server", {}), visits, last_visit, clients), log
         if problems:
-            raise InputError(f"{'; '.join(problems)}. To train from the start, delete {self._folder}.")
+            listed = "; ".join(dict.fromkeys(problems))
+            raise InputError(f"{listed}. To train from the start, delete {self._folder}.")
         return None
+
+
+def _segments_of(index: Array) -> set[int]:
+    return set(np.unique(index[:, 1]).tolist())

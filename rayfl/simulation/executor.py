@@ -1,10 +1,12 @@
 """Where tasks run. A task has no side effects, so it can run anywhere, and again after a failure."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 import torch
 
+from rayfl.simulation.devices import computing, describe_device, pick_device, placed
 from rayfl.simulation.job import Job
 from rayfl.simulation.state import Broadcast
 from rayfl.simulation.worker import Worker
@@ -25,12 +27,16 @@ class Executor(Protocol):
         """What each worker computes on."""
 
 
-def pick_device(use_gpu: bool) -> torch.device:
-    return torch.device("cuda" if use_gpu and torch.cuda.is_available() else "cpu")
+class Host:
+    """Runs one job's tasks on one device, where its model and data stay from task to task."""
 
+    def __init__(self, job: Job, device: torch.device, gpu_share: float = 1) -> None:
+        with computing(job.engine, device):
+            self.worker = Worker(replace(job, federation=placed(job.federation, device, gpu_share)), device)
 
-def describe_device(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    def run(self, task: Task[R], broadcast: Broadcast) -> R:
+        with computing(self.worker.job.engine, self.worker.device):
+            return task(self.worker, broadcast)
 
 
 class LocalExecutor:
@@ -38,11 +44,11 @@ class LocalExecutor:
 
     workers = 1
 
-    def __init__(self, job: Job, use_gpu: bool) -> None:
-        self._worker = Worker(job, pick_device(use_gpu))
+    def __init__(self, job: Job, use_gpu: bool, gpu_share: float = 1) -> None:
+        self._host = Host(job, pick_device(use_gpu), gpu_share)
 
     def map(self, tasks: Iterable[Task[R]], broadcast: Broadcast) -> Iterator[R]:
-        return (task(self._worker, broadcast) for task in tasks)
+        return (self._host.run(task, broadcast) for task in tasks)
 
     def devices(self) -> list[str]:
-        return [describe_device(self._worker.device)]
+        return [describe_device(self._host.worker.device)]

@@ -7,12 +7,14 @@ from typing import Literal
 import numpy as np
 
 from rayfl.core.methods import Algorithm, Personalizer
+from rayfl.core.randomness import generator
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.choice import EngineSettings
 from rayfl.models.network import Network
+from rayfl.simulation.conditions import Conditions
 
 OnDivergence = Literal["stop", "exclude"]
 
@@ -45,6 +47,7 @@ class Job:
     is_new: Array  # whether each client is held out of the rounds
     engine: EngineSettings  # resolved
     on_divergence: OnDivergence
+    conditions: Conditions
     personalizations: dict[str, Personalization] = field(default_factory=dict)  # by label
 
     @property
@@ -59,8 +62,9 @@ class Job:
 
     @cached_property
     def eligible(self) -> Array:
-        """The clients that rounds are sampled from."""
-        return np.flatnonzero((self.federation.train.sizes() > 0) & ~self.is_new)
+        """The clients that rounds are sampled from; if only some are online at a time, in their turns."""
+        clients = np.flatnonzero((self.federation.train.sizes() > 0) & ~self.is_new)
+        return generator(self.seed, "turns").permutation(clients) if self.conditions.take_turns else clients
 
     @cached_property
     def pooled_rows(self) -> Array:

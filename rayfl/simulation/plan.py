@@ -17,13 +17,26 @@ from rayfl.data.dataset import Array
 
 Cohort = tuple[int, ...]
 T = TypeVar("T")
+TASK_BYTES = 64 * 2**20
 
 
-def sample_participants(eligible: Array, count: int, seed: int, round: int) -> Array:
-    """A uniform sample without replacement, in time that depends on `count` alone."""
-    return np.sort(
-        eligible[generator(seed, "participants", round).choice(len(eligible), count, replace=False)]
+def sample_participants(
+    eligible: Array, count: int, seed: int, round: int, online: range | None = None
+) -> Array:
+    """A uniform sample without replacement, in time that depends on `count` alone.
+
+    It is of the positions in `online`, which may wrap around the end of `eligible`.
+    """
+    online = range(len(eligible)) if online is None else online
+    places = generator(seed, "participants", round).choice(
+        len(online), min(count, len(online)), replace=False
     )
+    return np.sort(eligible[(online.start + places) % len(eligible)])
+
+
+def task_count(clients: int, state_bytes: int) -> int:
+    """The fewest tasks in which so many clients' states can travel, without filling the driver's memory."""
+    return max(math.ceil(clients * state_bytes / TASK_BYTES), 1)
 
 
 def form_cohorts(clients: Array, sizes: Array, cohort_size: int) -> list[Cohort]:

@@ -1,5 +1,6 @@
 """The driver's half of a round: sample, hand out, add in order, update the server, commit."""
 
+import math
 import time
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ from rayfl.data.dataset import Array
 from rayfl.evaluation.diagnostics.gradient_divergence import gradient_divergence
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
-from rayfl.simulation.plan import Tree, form_cohorts, sample_participants
+from rayfl.simulation.plan import Tree, form_cohorts, sample_participants, task_count
 from rayfl.simulation.state import Broadcast, RunState
 from rayfl.simulation.training import PartialSum, TrainTask
 
@@ -29,60 +30,81 @@ def play_round(
     job: Job, state: RunState, executor: Executor, measures_gradients: bool = False
 ) -> RoundReport:
     """Advance `state` by one round. If anything fails, it is left as it was."""
-    started, round = time.perf_counter(), state.round + 1
-    participants = sample_participants(job.eligible, job.participants, job.seed, round)
-    tree = _plan(job, participants)
-    depth = tree.cut_depth(executor.workers)
-    tasks = (
-        TrainTask(
-            round,
-            part,
-            state.saved_by((0,) if job.algorithm.pools_data else part.clients),
-            measures_gradients,
-        )
-        for part in tree.cut(depth)
-    )
-    results = executor.map(tasks, state.broadcast)
-    total = tree.fold(lambda _: next(results), PartialSum.add, depth)
-    exclusions = [total.excluded[client] for client in sorted(total.excluded)]
-    if not total.saved:
-        raise DivergenceError(f"every participant diverged; {exclusions[0]}. Lower train.lr.")
+    started, round, conditions = time.perf_counter(), state.round + 1, job.conditions
+    online = conditions.online(len(job.eligible), round)
+    sampled = sample_participants(job.eligible, job.participants, job.seed, round, online)
+    participants = conditions.reporting(sampled, job.seed, round)
+    slow = {} if job.algorithm.pools_data else conditions.straggling(sampled, job.seed, round)
+    stragglers = {client: slow[client] for client in participants.tolist() if client in slow}
+    sent = len(sampled) * (size_in_bytes(state.broadcast.weights) + size_in_bytes(state.broadcast.extras))
 
-    included = np.setdiff1d(participants, list(total.excluded))
-    server = _update_server(job, state, total.totals, round, included)
-    replies = {client: flatten({"state": flatten(reply)}) for client, reply in server.replies.items()}
-    broadcast, server_state = Broadcast(server.weights, flatten(server.broadcast)), flatten(server.state)
-    for tensors in (broadcast.weights, broadcast.extras, server_state, *replies.values()):
-        if name := first_not_finite(tensors):
-            raise DivergenceError(
-                f"the server's update diverged in round {round}: tensor {name} is not finite"
-            )
-    sent = len(participants) * (
-        size_in_bytes(state.broadcast.weights) + size_in_bytes(state.broadcast.extras)
-    )
+    state.clients.discard_drafts()
+    total, outcome = PartialSum(), _Outcome(state.broadcast, state.server, 0, {})
+    included = participants
+    if len(participants):  # if all have dropped out, the round passes and nothing changes
+        total = _train(job, state, executor, participants, stragglers, measures_gradients)
+        if not len(included := np.setdiff1d(participants, list(total.excluded))):
+            first = total.excluded[min(total.excluded)]
+            raise DivergenceError(f"every participant diverged; {first}. Lower train.lr.")
+        outcome = _outcome(state, _update_server(job, state, total.totals, round, included))
 
-    state.round, state.broadcast, state.server = round, broadcast, server_state
     returning = included[state.visits[included] > 0]
     staleness = float(np.mean(round - state.last_visit[returning])) if len(returning) else None
+    state.round = round  # first, so that an interrupt among these lines leaves the log a round behind
+    state.broadcast, state.server = outcome.broadcast, outcome.server
     state.visits[included] += 1
     state.last_visit[included] = round
-    _store(state, total.saved, replies)
+    state.clients.commit()
 
     travels = not job.algorithm.pools_data
     row = {
         "round": round,
         "seconds": time.perf_counter() - started,
         "participants": len(participants),
-        "excluded": len(exclusions),
+        "excluded": len(total.excluded),
         "train_loss": total.loss_sum / total.samples_seen if total.samples_seen else None,
         "bytes_up": travels * total.bytes_up,
-        "bytes_down": travels * (sent + sum(map(size_in_bytes, replies.values()))),
+        "bytes_down": travels * (sent + outcome.reply_bytes),
         "staleness": staleness,
         **gradient_divergence(total.gradients),
     }
+    if not conditions.are_ideal:
+        dropped = len(sampled) - len(participants)
+        row |= {"available": len(online), "dropped": dropped, "stragglers": len(stragglers)}
     return RoundReport(
-        row | {name: float(value) for name, value in server.log.items() if name not in row}, exclusions
+        row | {name: float(value) for name, value in outcome.log.items() if name not in row},
+        [total.excluded[client] for client in sorted(total.excluded)],
     )
+
+
+def _train(
+    job: Job,
+    state: RunState,
+    executor: Executor,
+    participants: Array,
+    stragglers: dict[int, float],
+    measures_gradients: bool,
+) -> PartialSum:
+    """The participants' sum. Their new states become drafts as they arrive."""
+    tree = _plan(job, participants)
+    # Before any client has trained, a state is taken to be as large as the model.
+    state_bytes = state.clients.largest if state.round else size_in_bytes(job.initial)
+    fewest = task_count(len(participants), state_bytes)
+    depth = max(tree.cut_depth(executor.workers), math.ceil(math.log2(fewest)))
+
+    def task(part: Tree) -> TrainTask:
+        saved = state.saved_by((0,) if job.algorithm.pools_data else part.clients)
+        slow = {client: stragglers[client] for client in part.clients if client in stragglers}
+        return TrainTask(state.round + 1, part, saved, measures_gradients, slow)
+
+    def receive(_: Tree) -> PartialSum:
+        result = next(results)
+        state.clients.draft(result.saved)
+        result.saved = {}
+        return result
+
+    results = executor.map(map(task, tree.cut(depth)), state.broadcast)
+    return tree.fold(receive, PartialSum.add, depth)
 
 
 def _plan(job: Job, participants: Array) -> Tree:
@@ -116,11 +138,23 @@ def _update_server(job: Job, state: RunState, totals: Totals, round: int, partic
     return server
 
 
-def _store(state: RunState, saved: dict[int, Tensors], replies: dict[int, Tensors]) -> None:
-    for client, tensors in saved.items():
-        if tensors:
-            state.clients[client] = tensors
-        else:
-            state.clients.pop(client, None)
+@dataclass(frozen=True)
+class _Outcome:
+    broadcast: Broadcast
+    server: Tensors
+    reply_bytes: int
+    log: dict[str, float]
+
+
+def _outcome(state: RunState, server: Server) -> _Outcome:
+    """What the server has made, checked. Its replies join the clients' drafts."""
+    replies = {client: flatten({"state": flatten(reply)}) for client, reply in server.replies.items()}
+    broadcast, kept = Broadcast(server.weights, flatten(server.broadcast)), flatten(server.state)
+    for tensors in (broadcast.weights, broadcast.extras, kept, *replies.values()):
+        if name := first_not_finite(tensors):
+            raise DivergenceError(
+                f"the server's update diverged in round {server.round}: tensor {name} is not finite"
+            )
     for client, reply in replies.items():
-        state.clients[client] = state.clients.get(client, {}) | copied(reply)
+        state.clients.draft({client: state.clients.drafted(client) | copied(reply)})
+    return _Outcome(broadcast, kept, sum(map(size_in_bytes, replies.values())), server.log)

@@ -17,7 +17,7 @@ from rayfl.evaluation.scoring import score_clients
 from rayfl.evaluation.sheet import Sheet, put, sheet_of, under
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
-from rayfl.simulation.plan import Cohort, form_cohorts
+from rayfl.simulation.plan import Cohort, form_cohorts, task_count
 from rayfl.simulation.state import Broadcast, RunState, short_hash
 from rayfl.simulation.worker import Worker
 
@@ -130,9 +130,10 @@ class Scoring:
         size = _GROUP_SIZE if is_shared else job.cohort_size
         groups = form_cohorts(np.arange(clients), job.federation.train.sizes(), size)
         groups = [group for group in groups if not self.sheet["done"][group[0]]]
-        # Quick work goes out in one task per worker, and slow work a cohort at a time.
+        # Quick work goes out in as few tasks as the workers and memory allow, and slow work by cohorts.
         is_quick = not self._diagnostics and (is_shared or (self._label is None and not len(self._panel)))
-        count = min(executor.workers, len(groups)) if is_quick else len(groups)
+        fewest = max(executor.workers, task_count(clients, 0 if is_shared else state.clients.largest))
+        count = min(fewest, len(groups)) if is_quick else len(groups)
         shares = [groups[start::count] for start in range(count)]
 
         def task(share: list[Cohort]) -> ScoreTask:

@@ -1,7 +1,7 @@
 """Everything about a run that changes. It moves forward a whole round at a time."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from rayfl.core.server import Server
 from rayfl.core.tensors import Tensors, copied, digest, flatten
 from rayfl.data.dataset import Array
 from rayfl.simulation.job import Job
+from rayfl.simulation.store import ClientStore
 
 
 @dataclass(frozen=True)
@@ -26,26 +27,31 @@ class RunState:
     server: Tensors  # the algorithm's server `state`, flattened
     visits: Array  # the rounds that each client has taken part in
     last_visit: Array  # the last of them, or 0
-    clients: dict[int, Tensors] = field(default_factory=dict)  # only those that have something saved
+    clients: ClientStore
 
     @classmethod
-    def first(cls, job: Job) -> "RunState":
+    def first(cls, job: Job, clients: ClientStore | None = None) -> "RunState":
+        """Without a store of `clients`, their states stay in memory."""
         shared = copied({name: tensor for name, tensor in job.initial.items() if name not in job.private})
         server = Server(job.network.layout, job.federation.clients, shared, rounds=job.rounds)
         job.algorithm.start(server)
         broadcast = Broadcast(server.weights, flatten(server.broadcast))
-        return cls(0, broadcast, flatten(server.state), *np.zeros((2, job.federation.clients), np.int64))
+        visits, last_visit = np.zeros((2, job.federation.clients), np.int64)
+        clients = ClientStore(len(visits)) if clients is None else clients
+        return cls(0, broadcast, flatten(server.state), visits, last_visit, clients)
 
     def saved_by(self, clients: tuple[int, ...]) -> dict[int, Tensors]:
         return {client: self.clients[client] for client in clients if client in self.clients}
 
-    def tensors(self) -> Tensors:
-        """The server's state and every client's, under one set of names."""
-        parts = {"weights": self.broadcast.weights, "broadcast": self.broadcast.extras, "server": self.server}
-        return flatten(parts | {str(client): saved for client, saved in self.clients.items()})
+    def server_tensors(self) -> Tensors:
+        broadcast = self.broadcast
+        return flatten({"weights": broadcast.weights, "broadcast": broadcast.extras, "server": self.server})
 
     def fingerprint(self) -> str:
-        return short_hash(digest(self.tensors()))
+        result = hashlib.sha256(digest(self.server_tensors()))
+        for client, saved in self.clients.items():
+            result.update(f"{client}\0".encode() + digest(saved))
+        return short_hash(result.digest())
 
 
 def short_hash(content: bytes) -> str:

@@ -54,11 +54,12 @@ class TrainTask:
     tree: Tree
     saved: dict[int, Tensors]
     measures_gradients: bool = False
+    stragglers: dict[int, float] = field(default_factory=dict)
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
         occasion = worker.occasion(broadcast, self.round, job.training.in_round(self.round, job.rounds))
-        occasion = replace(occasion, keeps_gradient=self.measures_gradients)
+        occasion = replace(occasion, keeps_gradient=self.measures_gradients, stragglers=self.stragglers)
         result = self.tree.fold(lambda leaf: self._checked(worker, occasion, leaf.clients), PartialSum.add)
         result.totals.move_to_cpu()
         result.gradients.move_to_cpu()

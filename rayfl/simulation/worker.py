@@ -1,7 +1,6 @@
 """Hosts clients: a worker holds a job's model and engine, and any client can be brought to life in it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 
 from rayfl.core.client import Client
 from rayfl.core.errors import RunError
-from rayfl.core.randomness import generator, seed_of, seed_python, seeded_torch
+from rayfl.core.randomness import generator, seed_of, seed_python
 from rayfl.core.tensors import Tensors, copied, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
@@ -21,27 +20,12 @@ from rayfl.simulation.plan import Cohort
 from rayfl.simulation.state import Broadcast
 
 
-@contextmanager
-def repeatable(job: Job) -> Iterator[None]:
-    """Fix the process-wide settings that results depend on, and give the caller's back afterwards."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(job.engine.threads)
-    try:
-        with (
-            seeded_torch(job.seed, "task"),
-            torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
-        ):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 class Worker:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job = job
         self.device = device
         job.network.module.to(device)
-        self._engine = ENGINES[job.engine.name](job.network, job.federation, device)
+        self._engine = ENGINES[job.engine.name](job.network, job.federation, device, job.engine.precision)
         self._initial = copied(job.initial, device)
         self._personalizing: dict[str, Worker] = {}
 

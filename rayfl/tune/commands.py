@@ -125,10 +125,12 @@ def _runner(sweep: Sweep, runtime: Runtime, threads: int) -> Iterator[tuple[str,
         return
     # The local backend must work without Ray.
     from rayfl.distributed.connection import connected
+    from rayfl.distributed.nodes import check_nodes
     from rayfl.tune.trainables import trial_plan
     from rayfl.tune.tuner import run_on_tune
 
     with connected(runtime.address):
+        check_nodes()
         plan, room = trial_plan(runtime, threads)
         at_once = min(sweep.concurrency or room, room)
         each = str(plan) if plan.actors > 1 else str(plan).partition("with ")[2]

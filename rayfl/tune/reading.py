@@ -35,6 +35,8 @@ def read_sweep(given: SweepLike, overrides: Mapping[str, Any] | None = None) -> 
     settings = anchor_paths(apply_overrides(settings, of_experiment), Path.cwd())
 
     content = _anchored(content, base)
+    if isinstance(storage := content.get("storage"), str) and "://" not in storage:
+        content["storage"] = str(base / os.path.expanduser(storage))  # noqa: PTH111
     for key, value in own.items():
         _change(content, key.split(".", 1), value)
     content = {key: value for key, value in content.items() if value is not None}

@@ -91,6 +91,7 @@ class Sweep(Options):
     baseline: str | None = Field(None, coerce_numbers_to_str=True)  # default: the first method
     columns: Annotated[tuple[str, ...], one_or_many] = ()
     concurrency: PositiveInt | None = None
+    storage: str | None = Field(None, min_length=1)  # a path or URI for Tune's own records
 
     @model_validator(mode="before")
     @classmethod

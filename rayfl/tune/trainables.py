@@ -15,9 +15,10 @@ from ray import tune
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.client_actor import start_client_actor
+from rayfl.distributed.driver_actor import drive
+from rayfl.distributed.nodes import node_resources
 from rayfl.distributed.pool import ActorPool
 from rayfl.distributed.resources import ResourcePlan
-from rayfl.experiment.driver import Driver
 from rayfl.experiment.events import Evaluated, Event
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared, prepare
@@ -36,7 +37,7 @@ _GPU_SHARE = 0.25  # where the cluster has GPUs, and the experiment does not say
 
 def trial_plan(runtime: Runtime, threads: int) -> tuple[ResourcePlan, int]:
     """What one trial reserves on the connected cluster, and how many fit at once. None is refused."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = node_resources()
     cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
     share = runtime.gpus_per_actor
     plan = ResourcePlan(runtime.actors or 1, threads, bool(gpus) * _GPU_SHARE if share is None else share)
@@ -53,20 +54,27 @@ def trial_plan(runtime: Runtime, threads: int) -> tuple[ResourcePlan, int]:
     return plan, room // plan.actors
 
 
-def reservation(plan: ResourcePlan) -> tune.PlacementGroupFactory:
-    """With client actors, the trial's own process mostly waits, and reserves nothing."""
-    bundle = {"CPU": plan.cpus, "GPU": plan.gpus}
-    return tune.PlacementGroupFactory([bundle] if plan.actors == 1 else [{}, *[bundle] * plan.actors])
+def reservation(plan: ResourcePlan, home: str | None = None) -> tune.PlacementGroupFactory:
+    """With client actors, the trial's own process mostly waits, and reserves no CPU.
+
+    It is kept on the node `home`, if that is the only one to see the sweep's folder.
+    """
+    bundles = [{"CPU": plan.cpus, "GPU": plan.gpus}] * plan.actors
+    if home is None:
+        return tune.PlacementGroupFactory(bundles if plan.actors == 1 else [{}, *bundles])
+    places = [{"ray.io/node-id": home}, *[{}] * plan.actors]
+    return tune.PlacementGroupFactory([{"memory": 1}, *bundles], bundle_label_selector=places)
 
 
-def run_and_report(work: Work, plan: ResourcePlan) -> None:
+def run_and_report(work: Work, plan: ResourcePlan, home: str | None = None) -> None:
     """Tune sees validation metrics alone. It wants its objective in every result, so NaN is "not known"."""
     keep_freed_memory()
     sys.unraisablehook = _unless_exiting
     experiment = work.prepared.experiment
     unknown = {f"val/{name}": math.nan for name in metric_names(experiment.eval.diagnostics)}
+    is_alone = plan.actors == 1 and home is None
     try:
-        with closing(work.run(LocalBackend() if plan.actors == 1 else _pool_backend(plan))) as events:
+        with closing(work.run(LocalBackend(plan.gpus) if is_alone else _pool_backend(plan))) as events:
             for event in events:
                 if isinstance(event, Evaluated):
                     tune.report(unknown | interim_result(experiment, event.row))
@@ -129,8 +137,7 @@ class _PoolBackend:
 
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
         ship_user_code()
-        self._pool.run = [ray.put(prepared)]
-        return Driver(prepared, folder, self._pool).run()
+        return drive(self._pool, prepared, ray.put(prepared), folder)
 
 
 # The client actors serve every trial that this process runs, and end with it.

@@ -43,7 +43,7 @@ class Work:
                         self._continue_shorter_stage(stage)
                         with closing(backend.run(shared, stage)) as events:
                             yield from events
-                for path in (*stage.checkpoints.paths()[:1], *stage.scores.glob("*.safetensors")):
+                for path in (*stage.checkpoints.files(), *stage.scores.glob("*.safetensors")):
                     _share(path, folder.path / path.relative_to(stage.path))
             with closing(backend.run(self.prepared, folder)) as events:
                 yield from events
@@ -58,7 +58,7 @@ class Work:
         shorter = RunFolder(self.stages / earlier.stage_key())
         if shorter.config.exists() and not settings_changes(shorter.read_config(), experiment):
             with shorter.locked(wait=True):
-                for path in shorter.checkpoints.paths()[:1]:
+                for path in shorter.checkpoints.files():
                     _share(path, stage.path / path.relative_to(shorter.path))
 
 
@@ -105,12 +105,12 @@ def _recorded(prepared: Prepared, folder: RunFolder) -> Iterator[None]:
 
 
 def _share(source: Path, target: Path) -> None:
-    """A hard link where the file system has them. Files are replaced whole, never edited, so that is safe."""
-    if target.exists():
+    """A hard link where the file system has them. A finished file is never edited, so that is safe."""
+    if target.exists() and target.samefile(source):
         return
-    target.parent.mkdir(exist_ok=True)
-    try:
-        target.hardlink_to(source)
-    except OSError:
-        with atomically(target) as scratch:
+    with atomically(target) as scratch:
+        scratch.unlink(missing_ok=True)
+        try:
+            scratch.hardlink_to(source)
+        except OSError:
             shutil.copyfile(source, scratch)

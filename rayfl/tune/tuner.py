@@ -11,14 +11,15 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
+from pyarrow.fs import FileSystem
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
+from rayfl.distributed.nodes import every_node_sees, this_node
 from rayfl.distributed.resources import ResourcePlan
 from rayfl.tune.agenda import Agenda
 from rayfl.tune.mailbox import Mailbox
@@ -34,19 +35,20 @@ _RETRIES = 3  # of a trial whose process dies
 
 
 def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
-    require_on_every_node(agenda.folder.summary)
+    # A trial's driver writes its folder, so it must run on a node that sees the sweep's.
+    home = None if every_node_sees(agenda.folder.config) else this_node()
     ship_user_code()
     mailbox: Any = ray.remote(Mailbox).options(num_cpus=0).remote()
 
     def rayfl_trial(config: dict[str, Any]) -> None:
         [work] = ray.get(ray.get(mailbox.get.remote(config["key"])))
         with suppress(InputError, RunError):  # it has been reported, and trying again would not help
-            run_and_report(work, plan)
+            run_and_report(work, plan, home)
 
     scheduler = AshaForEachMethod(agenda.sweep.metric, agenda.sweep.mode) if agenda.sweep.scheduler else None
     searcher = _AgendaSearcher(agenda, mailbox, concurrency, scheduler.stopped if scheduler else {})
     tuner = tune.Tuner(
-        tune.with_resources(rayfl_trial, reservation(plan)),
+        tune.with_resources(rayfl_trial, reservation(plan, home)),
         tune_config=tune.TuneConfig(
             search_alg=searcher,
             scheduler=scheduler,
@@ -56,7 +58,7 @@ def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
         ),
         run_config=tune.RunConfig(
             name=f"{datetime.now():%Y%m%d-%H%M%S-%f}",
-            storage_path=str(agenda.folder.path / "tune"),
+            storage_path=_storage(agenda),
             failure_config=tune.FailureConfig(max_failures=_RETRIES),
             verbose=0,
         ),
@@ -71,18 +73,17 @@ def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
         raise RunError("Ray Tune ended before the sweep did. Run the same command to go on.")
 
 
-def require_on_every_node(file: Path) -> None:
-    """A trial writes its folder from the node that it runs on."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    exists: Any = ray.remote(lambda: file.exists())
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    if len(nodes) > 1:
-        answers = ray.get([exists.options(num_cpus=0, scheduling_strategy=on).remote() for on in places])
-        if not all(answers):
-            raise InputError(
-                f"the node {nodes[answers.index(False)]['NodeManagerAddress']} cannot see {file.parent}. "
-                "On several nodes, give an --out on a file system that they share."
-            )
+def _storage(agenda: Agenda) -> str:
+    """Where Tune keeps its own records."""
+    if (given := agenda.sweep.storage) is None:
+        return str(agenda.folder.path / "tune")
+    if "://" not in given:
+        return str(Path(given).expanduser().absolute())
+    try:
+        FileSystem.from_uri(given)
+    except (ValueError, OSError) as error:
+        raise InputError(f"storage: {given} cannot be opened: {error}") from error
+    return given
 
 
 @contextmanager

@@ -168,7 +168,7 @@ def test_a_residual_network_resumes_in_mid_warmup(run):
         "algorithm": pews(warmup_rounds=3, mask_streams=True),
     }
     whole = run(small(changes, {"runtime.checkpoint_seconds": 0}))
-    max((whole.path / "checkpoints").iterdir()).unlink()
+    max((whole.path / "checkpoints").glob("round-*")).unlink()
     resumed = run(small(changes), out=whole.path)
     assert resumed.fingerprint == whole.fingerprint
     assert resumed.rounds["seconds"][1] == whole.rounds["seconds"][1]

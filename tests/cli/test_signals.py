@@ -108,9 +108,11 @@ class Project:
         }
         self.started = []
 
-    def start_and_hold(self, until=None):
+    def start_and_hold(self, *overrides, until=None):
         (self.folder / "hold").touch()
-        process = command("run", self.file, "--out", self.out, env=self.environment, start_new_session=True)
+        process = command(
+            "run", self.file, *overrides, "--out", self.out, env=self.environment, start_new_session=True
+        )
         self.started = [psutil.Process(process.pid)]
         wait_until(lambda: (until or (self.folder / "held").exists)() or process.poll() is not None)
         assert process.poll() is None, process.stdout.read()
@@ -169,7 +171,7 @@ def test_the_guard_records_and_refuses(project):
     ids=["ctrl-c", "sigterm"],
 )
 def test_the_private_ray_keeps_to_loopback_and_an_interrupt_ends_it(stop, project, run):
-    process = project.start_and_hold()
+    process = project.start_and_hold("runtime.checkpoint_seconds=3600")  # so the interrupt has to save
     ends = set()
     for member in project.processes():
         with suppress(psutil.NoSuchProcess):

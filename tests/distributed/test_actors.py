@@ -9,16 +9,17 @@ import ray
 
 import rayfl
 from rayfl.distributed.backend import ray_backend
+from rayfl.distributed.driver_actor import drive
 from rayfl.distributed.pool import ActorPool
-from rayfl.distributed.resources import ResourcePlan
-from rayfl.experiment.driver import Driver
+from rayfl.distributed.resources import Needs, ResourcePlan
 from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.reading import read_experiment
 from rayfl.experiment.schema import Runtime
 from rayfl.runner.backends import LocalBackend
 from tests.support import MLP, RANDOM, small
 
 OWN = """
-import os, signal, threading
+import os, signal, threading, time
 from pathlib import Path
 
 import rayfl
@@ -63,6 +64,19 @@ class Mortal(Counting):
             (HERE / "doom").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
 
+class Stalling(Counting):
+    def train(self, client):
+        super().train(client)
+        if (client.round, client.index) == (2, 3) and (HERE / "stall").exists():
+            (HERE / "stall").unlink()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+class Slow(rayfl.FedAvg):
+    def train(self, client):
+        for _ in range(25):
+            client.fit()
+            time.sleep(0.2)
+
 class Slipping(rayfl.FedAvg):
     def train(self, client):
         if client.round == 2 and client.index > 2:
@@ -93,7 +107,7 @@ def own(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four_actors(shared_ray):
-    with ray_backend(Runtime(actors=4, gpus_per_actor=0.25), threads=1, useful_actors=4) as backend:
+    with ray_backend(Runtime(actors=4, gpus_per_actor=0.25), Needs(1, 4, 200e6)) as backend:
         yield backend
 
 
@@ -106,8 +120,7 @@ class SomeActors:
 
     def run(self, prepared, folder):
         pool = ActorPool(self.backend.client_actors[: self.count], self.backend.plan)
-        pool.run = [ray.put(prepared)]
-        return Driver(prepared, folder, pool).run()
+        return drive(pool, prepared, ray.put(prepared), folder)
 
 
 def outcome(result):
@@ -150,6 +163,17 @@ def test_a_killed_actor_is_replaced_and_its_work_done_again(run, four_actors, ow
     (own.parent / "doom").touch()
     assert outcome(run(experiment, on=four_actors)) == expected
     assert sum("died. It was replaced" in notice for notice in notices) == 1
+
+
+def test_a_hung_actor_is_replaced_but_a_slow_one_is_not(run, four_actors, own, monkeypatch):
+    experiment, notices = small(MLP, algorithm=f"{own}:Stalling", clients_per_round=7), []
+    expected, impatient = outcome(run(experiment)), {"runtime.timeout_seconds": 2}
+    monkeypatch.setattr("rayfl.runner.display.Display.notice", lambda _, text: notices.append(text))
+    run(small(MLP, impatient, algorithm=f"{own}:Slow", rounds=1, clients_per_round=1), on=four_actors)
+    assert not [notice for notice in notices if "replaced" in notice]
+    (own.parent / "stall").touch()
+    assert outcome(run(read_experiment(experiment, impatient), on=four_actors)) == expected
+    assert any("drew no batch for 2 s. It was replaced" in notice for notice in notices)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +227,15 @@ def test_the_users_files_run_on_the_callers_ray_which_is_left_as_it_was(run, sha
     assert list(result.results) == ["Counting", "Twice"]
     assert ray.get(kept) == "the caller's"
     assert living_actors() <= actors
+
+
+def test_ten_runs_leave_no_actor_behind(shared_ray):
+    """The actors are ended as they start, which is the hardest moment."""
+    before = living_actors()
+    for _ in range(10):
+        with ray_backend(Runtime(actors=1, gpus_per_actor=0), Needs(1, 1, 200e6)):
+            pass
+    assert living_actors() <= before
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 import rayfl
-from rayfl.distributed.resources import ResourcePlan, plan_resources
+from rayfl.distributed.resources import Needs, ResourcePlan, plan_resources
 from rayfl.experiment.schema import Runtime
 
 LAPTOP = [{"CPU": 2, "memory": 6e9, "object_store_memory": 2e9}]
@@ -27,7 +27,7 @@ HEAD_AND_GPUS = [{"CPU": 16}, {"CPU": 2, "GPU": 1}, {"CPU": 2, "GPU": 1}]
     ],
 )
 def test_plans(nodes, runtime, threads, useful, plan):
-    assert plan_resources(Runtime(**runtime), threads, useful, nodes) == ResourcePlan(*plan)
+    assert plan_resources(Runtime(**runtime), Needs(threads, useful, 200e6), nodes) == ResourcePlan(*plan)
 
 
 @pytest.mark.parametrize(
@@ -35,10 +35,15 @@ def test_plans(nodes, runtime, threads, useful, plan):
     [
         (LAPTOP, {}, 4, "engine.threads is 4, but the largest node has 2 CPUs"),
         (LAPTOP, {"gpus_per_actor": 0.25}, 1, "gpus_per_actor is 0.25, but Ray finds no GPU"),
-        (LAPTOP, {"actors": 500}, 1, "500 actors need at least 100.0 GB of memory, but Ray has 8.0 GB"),
+        (LAPTOP, {"actors": 500}, 1, "500 actors the run needs about 100.0 GB of memory, but Ray has 8.0 GB"),
         (HEAD_AND_GPUS, {"actors": 3, "gpus_per_actor": 0.6}, 1, "3 actors .* 2 GPUs, which hold 2"),
     ],
 )
 def test_a_plan_that_cannot_fit_gives_the_need_and_the_supply(nodes, runtime, threads, message):
     with pytest.raises(rayfl.InputError, match=message):
-        plan_resources(Runtime(**runtime), threads, 9, nodes)
+        plan_resources(Runtime(**runtime), Needs(threads, 9, 200e6), nodes)
+
+
+def test_fewer_actors_start_where_memory_is_short():
+    node = [{"CPU": 16, "memory": 6e9, "object_store_memory": 2e9}]
+    assert plan_resources(Runtime(), Needs(1, 99, 2e9, other_bytes=1e9), node).actors == 3

@@ -1,4 +1,5 @@
 import json
+from itertools import count
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import rayfl
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.reading import read_experiment
+from rayfl.simulation.scoring import ScoreTask
 from rayfl.simulation.training import TrainTask
 from tests.support import MLP, RANDOM, contents, small
 
@@ -30,7 +32,7 @@ def test_config_yaml_runs_again_to_the_same_bits(run):
         first.config,
     )
     assert again.summary["fingerprints"] == first.summary["fingerprints"]
-    assert first.config["engine"] == {"name": "cohort", "cohort_size": 2, "threads": 1}
+    assert first.config["engine"].items() >= {"name": "cohort", "cohort_size": 2, "threads": 1}.items()
 
 
 def test_the_same_command_does_only_what_is_missing(run, trained_rounds, monkeypatch):
@@ -167,3 +169,25 @@ def test_damaged_checkpoints_and_scores_are_made_again(damage, run, trained_roun
         path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(rayfl.InputError, match=r"00003.safetensors is damaged.*To train from the start"):
         run(experiment, out=first.path)
+
+
+@pytest.mark.parametrize("task", [TrainTask, ScoreTask])
+def test_an_interrupt_saves_every_finished_round_and_loses_no_evaluation(task, run, tmp_path, monkeypatch):
+    experiment, calls, call = (
+        small({"eval.every": 1, "runtime.checkpoint_seconds": 3600}),
+        count(),
+        task.__call__,
+    )
+
+    def interrupted(*arguments):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return call(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(task, "__call__", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run(experiment, out=tmp_path / "out")
+    assert rayfl.load(tmp_path / "out").summary["rounds"] == (1 if task is TrainTask else 2)
+    resumed, whole = run(experiment, out=tmp_path / "out"), run(experiment)
+    assert (resumed.fingerprint, resumed.rounds["val/loss"]) == (whole.fingerprint, whole.rounds["val/loss"])

@@ -1,7 +1,8 @@
 import pytest
 
+from rayfl.simulation.devices import repeatable
 from rayfl.simulation.state import Broadcast
-from rayfl.simulation.worker import Worker, repeatable
+from rayfl.simulation.worker import Worker
 from tests.support import simulate
 
 

@@ -96,7 +96,7 @@ def test_only_shares_are_percentages(tables):
     lines = tables({"a": [0.5]}, columns=["test/local", "training/bytes_up"])["md"].splitlines()
     assert (lines[0], lines[2]) == (
         "| Method | Local | Bytes up | Seeds | Local vs a |",
-        "| a | 50.0 | 1.23e+06 | 1 | - |",
+        "| a | 50.0 | 1.2 MB | 1 | - |",
     )
 
 

@@ -152,9 +152,9 @@ def test_a_nan_client_is_named_and_its_round_commits_nothing(engine, fault, tens
 def test_an_excluded_client_spoils_neither_its_cohort_nor_its_own_state(engine, fault):
     changes = RANDOM | {"engine": {"name": engine, "cohort_size": 4}, "clients_per_round": 7}
     excluded = simulate(changes, algorithm=Faulty(fault=fault), on_divergence="exclude")
-    assert_close(
-        excluded.state.tensors(), simulate(changes, algorithm=Faulty(fault="absent")).state.tensors()
-    )
+    absent = simulate(changes, algorithm=Faulty(fault="absent")).state
+    assert_close(excluded.state.server_tensors(), absent.server_tensors())
+    assert_close(excluded.state.clients, absent.clients)
     assert [row["excluded"] for row in excluded.log] == [0, 1, 0]
     assert excluded.state.visits.tolist() == [3, 3, 3, 2, 3, 3, 3]
 

@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import rayfl
 from rayfl.experiment.reading import read_experiment
 from rayfl.tune.trainables import trial_plan
-from rayfl.tune.tuner import AshaForEachMethod, require_on_every_node
+from rayfl.tune.tuner import AshaForEachMethod
 from tests.support import command
 from tests.tune.support import DIVERGING, EXPERIMENT, RATES, ROOT, grid, outcomes, plan, rows
 
@@ -161,13 +161,6 @@ def test_a_plan_that_cannot_fit_is_refused(cluster, tune, tmp_path, overrides, n
     with pytest.raises(rayfl.InputError, match=f"needs {need} but the cluster's 8 CPUs and 1 GPUs"):
         tune(plan(space=RATES), overrides=ON_RAY | overrides)
     assert not list(tmp_path.iterdir())
-
-
-def test_every_node_must_see_the_folder(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(ray, "nodes", lambda nodes=ray.nodes: nodes() * 2)
-    require_on_every_node(tmp_path)
-    with pytest.raises(rayfl.InputError, match=r"cannot see .* a file system that they share"):
-        require_on_every_node(tmp_path / "summary.json")
 
 
 def test_your_own_tuner_with_your_own_model(cluster, run, tmp_path):

@@ -1,23 +1,20 @@
 """Runs a cohort's clients in lockstep, and trains together those that ask for the same kind of fit."""
 
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 
-import torch
-
-from rayfl.data.federation import Federation
 from rayfl.engine.cohort.lockstep import lockstep
 from rayfl.engine.cohort.program import Program
 from rayfl.engine.cohort.stack import StackedFit
 from rayfl.engine.contract import Fit, Fitted, Samples, Work
 from rayfl.engine.engine import Engine
-from rayfl.models.network import Network
+from rayfl.models.network import Mode, Network
 
 
 class CohortEngine(Engine):
-    def __init__(self, network: Network, federation: Federation, device: torch.device) -> None:
-        super().__init__(network, federation, device)
-        self._program = cache(Program)
+    @cached_property
+    def _program(self) -> Callable[[Network, Mode], Program]:
+        return cache(partial(Program, precision=self.precision))
 
     def run(self, cohort: Sequence[Work]) -> None:
         lockstep(cohort, self._serve)

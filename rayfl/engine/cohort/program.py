@@ -12,6 +12,7 @@ from rayfl.core.client import Output
 from rayfl.core.tensors import Tensors
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.rules import Rule, UnsupportedModelError, kind_of, rule_for
+from rayfl.engine.precision import Precision, autocast, widened
 from rayfl.models.network import Mode, Network
 
 _RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
@@ -37,7 +38,7 @@ class _Tracer(fx.Tracer):
 class Program:
     """A model's forward pass, in one mode, for any number of clients."""
 
-    def __init__(self, network: Network, mode: Mode) -> None:
+    def __init__(self, network: Network, mode: Mode, precision: Precision = "float32") -> None:
         # A copy that shares the tensors: it keeps its mode, and tracing leaves constants on it.
         network = copy.deepcopy(network, {id(tensor): tensor for tensor in network.tensors().values()})
         network.set_mode(mode)
@@ -51,15 +52,20 @@ class Program:
 
         self._aliases = network.aliases()
         self._steps = [(node, self._rule(node, root)) for node in nodes[1:-1]]
-        self.linear_weights = self._used_once_by_linear(nodes, root)
+        self._precision = precision
+        # Those that can take their own steps, which are worked out in float32.
+        self.linear_weights = (
+            frozenset() if precision == "bfloat16" else self._used_once_by_linear(nodes, root)
+        )
 
     def __call__(self, run: Pass, x: Tensor) -> Output:
         run.weights = {name: run.weights[first] for name, first in self._aliases.items()}
         values: dict[Any, Any] = {self._input: x}
-        for node, rule in self._steps:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = rule(run, *args, **kwargs)
-        return Output(values[self._logits], values[self._features])
+        with autocast(self._precision, x.device):
+            for node, rule in self._steps:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = rule(run, *args, **kwargs)
+        return Output(widened(values[self._logits]), widened(values[self._features]))
 
     def _rule(self, node: fx.Node, root: nn.Module) -> Rule:
         if node.op == "placeholder":  # a further argument of `forward`, which keeps its default

@@ -39,7 +39,7 @@ class Activations(Metrics):
             row |= {f"{split}/own_activation_{number}": np.array(s) for number, s in enumerate(shares, 1)}
             row[f"{split}/own_activation"] = np.array(np.mean(shares))
             row[f"{split}/own_neurons"] = np.mean(
-                [part.double().mean().item() for part in own.split(neurons.sizes)]
+                [part.double().mean().item() for part in own.cpu().split(neurons.sizes)]
             )
         return row
 

@@ -4,7 +4,7 @@ With gᵢ a client's full-batch gradient and ḡ their mean, D = meanᵢ‖gᵢ 
 running means suffice. A smaller loss alone shrinks D, so D / meanᵢ‖gᵢ‖², in [0, 1], is given too.
 """
 
-from rayfl.core.tensors import Tensors, as_vector
+from rayfl.core.tensors import Tensors, as_vector, in_float64
 from rayfl.core.uploads import Totals, Upload
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 
@@ -14,7 +14,7 @@ class GradientDivergence(Diagnostic):
 
 
 def gradient_upload(gradient: Tensors) -> Upload:
-    vector = as_vector(gradient).double()
+    vector = in_float64(as_vector(gradient))
     return Upload("mean", {"vector": vector, "square": vector.square().sum()})
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from rayfl.report.canvas import FULL, Plot, bare, name_ticks, short
 from rayfl.report.looks import GREY
-from rayfl.report.methods import Findings, Run
+from rayfl.report.methods import Findings
 
 _NAMED, _MOST = 50, 250  # clients
 
@@ -19,7 +19,7 @@ def label_maps(findings: Findings) -> Iterator[Plot]:
     maps: dict[str, tuple[Figure, str]] = {}
     for run in findings.runs:
         if run.data not in maps and len(table := run.result.table("labels")):
-            maps[run.data] = _label_map(table, run)
+            maps[run.data] = label_map(table, run.result.summary["classes"])
     for number, (data, (figure, caption)) in enumerate(maps.items(), 1):
         title = "The federation's labels"
         if len(maps) > 1:
@@ -29,8 +29,8 @@ def label_maps(findings: Findings) -> Iterator[Plot]:
         yield Plot("label_map" + f"_{number}" * (number > 1), title, caption, figure)
 
 
-def _label_map(table: pa.Table, run: Run) -> tuple[Figure, str]:
-    classes, names = run.result.summary["classes"], table["client"].unique()
+def label_map(table: pa.Table, classes: list[str]) -> tuple[Figure, str]:
+    names = table["client"].unique()
     caption = f"{pc.sum(table['samples']).as_py():,} training samples of {len(classes):,} classes"
     caption += f", on {len(names):,} clients. A column is one client's mix of classes."
     if len(names) > _MOST:

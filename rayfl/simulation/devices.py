@@ -1,0 +1,98 @@
+"""Where a worker computes, and the process-wide settings that its results depend on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from rayfl.core.errors import RunError
+from rayfl.core.randomness import seeded_torch
+from rayfl.data.federation import Federation
+from rayfl.engine.choice import EngineSettings
+from rayfl.simulation.job import Job
+
+_DATA_SHARE = 0.25  # of a worker's part of its GPU's memory
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() or int(torch.backends.mps.is_available())
+
+
+def pick_device(use_gpu: bool) -> torch.device:
+    if use_gpu and torch.cuda.is_available():
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS is not deterministic
+        torch.cuda.init()  # from here on, keyed seeds reach its generator too
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if use_gpu and torch.backends.mps.is_available() else "cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def placed(federation: Federation, device: torch.device, gpu_share: float) -> Federation:
+    """With its samples on the device, if they leave room to train. Either way gives the same bits."""
+    if device.type != "cuda":  # Apple's GPU shares the host's memory
+        return federation
+    room = _DATA_SHARE * gpu_share * torch.cuda.get_device_properties(device).total_memory
+    return federation.on(device) if federation.x.nbytes <= room else federation
+
+
+@contextmanager
+def repeatable(job: Job) -> Iterator[None]:
+    """Fix the process-wide settings that results depend on, and give the caller's back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(job.engine.threads)
+        stack.enter_context(seeded_torch(job.seed, "task"))
+        yield
+
+
+@contextmanager
+def computing(engine: EngineSettings, device: torch.device) -> Iterator[None]:
+    """For one task: the device's kernels as the experiment asks, and its failures in rayfl's terms."""
+    try:
+        with ExitStack() as stack:
+            if device.type != "cpu":
+                stack.enter_context(_gpu_kernels(engine))
+            yield
+    except RuntimeError as error:
+        text = str(error).partition("\n")[0]
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate" in text:
+            cohorts = f"engine.cohort_size (now {engine.cohort_size}) or " * (engine.name == "cohort")
+            sharing = "lower runtime.actors" if device.type == "cpu" else "raise runtime.gpus_per_actor"
+            raise RunError(
+                f"{describe_device(device)} ran out of memory. To give each client actor more, {sharing}. "
+                f"Or lower {cohorts}train.batch_size, which changes the results. ({text})"
+            ) from error
+        if "does not have a deterministic implementation" in text:
+            raise RunError(
+                f"{text.partition(',')[0]} on this GPU. Set engine.deterministic: false to run it anyway; "
+                "the bits may then differ from run to run."
+            ) from error
+        raise
+
+
+@contextmanager
+def _gpu_kernels(engine: EngineSettings) -> Iterator[None]:
+    tf32, exact = engine.precision == "tf32", engine.deterministic
+    with ExitStack() as stack:
+        stack.enter_context(
+            torch.backends.cudnn.flags(
+                enabled=True, benchmark=not exact, deterministic=exact, allow_tf32=tf32
+            )
+        )
+        for owner, name, value in (
+            (torch.backends.cuda.matmul, "allow_tf32", tf32),
+            (torch.utils.deterministic, "fill_uninitialized_memory", False),
+        ):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        torch.use_deterministic_algorithms(exact)
+        yield
