@@ -101,8 +101,7 @@ was_cut_short() {
 status=130
 if start_ray; then
   echo "Ray is up at $address, on $SLURM_JOB_NUM_NODES node(s)."
-  # Ray's crash handler would abort rayfl 3 seconds after a SIGTERM, while it may still be saving.
-  RAY_DISABLE_FAILURE_SIGNAL_HANDLER=1 RAY_ADDRESS=$address rayfl "$@" &
+  RAY_ADDRESS=$address rayfl "$@" &
   run=$!
   await has_ended "$run"
   end "$run"

@@ -30,10 +30,16 @@ Out = Annotated[
 ]
 
 
+def _interrupt_once(*_: object) -> None:
+    """A scheduler may send SIGTERM several times, and the later ones must not cut the checkpoint short."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 @contextmanager
 def exit_status() -> Iterator[None]:
     """2 for bad input, 1 for a failed run, 130 for an interrupted one."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt_once)
     try:
         yield
     except (InputError, RunError) as error:

@@ -101,9 +101,11 @@ def private_ray(**options: Any) -> Iterator[None]:
 
 def _init(**options: Any) -> None:
     """`ray.init`, quietly, and leaving the caller's handling of SIGTERM in place."""
-    is_handled = callable(signal.getsignal(signal.SIGTERM))
-    with patch("ray._private.utils.set_sigterm_handler") if is_handled else nullcontext():
+    handler = signal.getsignal(signal.SIGTERM)
+    with patch("ray._private.utils.set_sigterm_handler") if callable(handler) else nullcontext():
         ray.init(logging_level=logging.ERROR, **options)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray's native one would abort the process in mid-checkpoint
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Decides whether an experiment may write to a folder, and readies the folder for it."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from rayfl.core.errors import InputError
@@ -12,6 +13,7 @@ from rayfl.experiment.yaml_files import read_mapping
 
 # These leave the federated stage as it is.
 _FREE_KEYS = ("runtime", "eval", "personalize", "rounds", "format")
+_FILE_KEYS = ("name", "root", "backbone")
 
 
 def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
@@ -24,20 +26,40 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
     if not has_progress and not folder.config.exists():
         return None  # it died while creating the folder
 
-    stored = read_mapping(folder.trained_config if folder.trained_config.exists() else folder.config)
-    changes = settings_changes(stored, prepared.experiment)
-    if has_progress and not changes:
-        changed = [name for name, digest in prepared.inputs.items() if summary.inputs.get(name) != digest]
-        changes = [f"{name}: its contents have changed" for name in changed]
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise InputError(f"{folder.path} holds a different experiment:{listed}\nChoose another --out.")
+    if changes := changes_from(folder, prepared, summary.inputs if has_progress else prepared.inputs):
+        raise InputError(f"{folder.path} holds a different experiment:{changes}\nChoose another --out.")
     return summary
 
 
-def settings_changes(stored: dict[str, Any], experiment: Experiment) -> list[str]:
+def changes_from(folder: RunFolder, prepared: Prepared, inputs: dict[str, str]) -> str:
+    """A line for each. Data and code may have moved, since their contents are compared with `inputs`."""
+    stored = read_mapping(folder.trained_config if folder.trained_config.exists() else folder.config)
+    known = {(_unplaced(name), digest) for name, digest in inputs.items()}
+    changes = settings_changes(stored, prepared.experiment, files_may_move=True) or [
+        f"{name}: its contents have changed"
+        for name, digest in prepared.inputs.items()
+        if (_unplaced(name), digest) not in known
+    ]
+    return "".join(f"\n  {change}" for change in changes)
+
+
+def _unplaced(node: Any, key: str = "name") -> Any:
+    """Settings without the folders of the files that they name."""
+    if isinstance(node, dict):
+        return {name: _unplaced(value, name) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_unplaced(item, key) for item in node]
+    is_file = key in _FILE_KEYS and isinstance(node, str) and Path(node).is_absolute()
+    return Path(node).name if is_file else node
+
+
+def settings_changes(
+    stored: dict[str, Any], experiment: Experiment, files_may_move: bool = False
+) -> list[str]:
     """The differences that a resumed run cannot take."""
     asked = experiment.to_dict()
+    if files_may_move:
+        stored, asked = _unplaced(stored), _unplaced(asked)
     changes = [
         line
         for key in asked

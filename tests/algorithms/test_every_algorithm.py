@@ -42,7 +42,8 @@ def test_the_engines_agree_to_rounding(name):
     cohort, loop = (
         simulate(changes, engine={"name": engine, "cohort_size": 3}) for engine in ("cohort", "loop")
     )
-    assert_close(cohort.state.tensors(), loop.state.tensors(), 1e-4)
+    assert_close(cohort.state.server_tensors(), loop.state.server_tensors(), 1e-4)
+    assert_close(cohort.state.clients, loop.state.clients, 1e-4)
     assert [row["train_loss"] for row in cohort.log] == pytest.approx(
         [row["train_loss"] for row in loop.log], rel=1e-4
     )

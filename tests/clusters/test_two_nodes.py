@@ -1,6 +1,7 @@
 """Runs and sweeps on two real Ray nodes, of which the worker cannot read the user's files."""
 
 import os
+import shutil
 import subprocess
 import sys
 from ipaddress import ip_address
@@ -138,6 +139,31 @@ def test_both_nodes_run_a_sweeps_trials(cluster, project, guard, run, tmp_path):
         lr: run(read_experiment(project / "experiment.yaml", {"train.lr": lr})).fingerprint
         for lr in (0.01, 0.1)
     }
+
+
+def test_a_sweep_needs_no_shared_folder_and_keeps_tunes_records_at_a_uri(cluster, project, guard, tmp_path):
+    trace, storage = tmp_path / "trace", tmp_path / "storage"
+    trace.mkdir()
+    options = f"algorithm.trace={trace}", f"storage={storage.as_uri()}"
+    status, output = finish(cluster, project, "tune", "sweep.yaml", *options, "--out", project / "out")
+    assert status == 0, output
+    assert {file.name for file in trace.iterdir()} == {"head", "worker-1"}
+    assert (guard / "refused").read_text() == f"{project}/out/sweep.yaml\n"  # all that the worker tried
+    assert len(list(storage.glob("*/*/result.json"))) == 2
+    (guard / "refused").unlink()
+
+
+def test_a_node_with_other_software_is_refused(cluster, project, guard, tmp_path):
+    impostor = guard / "torch-1.0.dist-info"  # only the worker has this folder on its path
+    impostor.mkdir()
+    (impostor / "METADATA").write_text("Name: torch\nVersion: 1.0+cpu\n")
+    try:
+        status, output = finish(cluster, project, "run", "experiment.yaml", "--out", tmp_path / "out")
+    finally:
+        shutil.rmtree(impostor)
+    assert status == 2, output
+    assert "has other software: torch is 1.0 there and" in output
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_wrong_token_is_refused(cluster, project, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from itertools import count
 
 import numpy as np
@@ -109,7 +110,13 @@ def test_changed_data_or_code_is_refused(changed, run, tmp_path):
         return small({"data.source": str(tmp_path / "data.npz"), "model": f"{tmp_path}/net.py:build"})
 
     folder = run(write(1)).path
-    assert run(write(1), out=folder).status == "finished"
+    (tmp_path / "moved").mkdir()
+    for file in ("data.npz", "net.py", "resumed_sizes.py"):
+        shutil.copy(tmp_path / file, tmp_path / "moved")
+    moved = small(
+        {"data.source": str(tmp_path / "moved/data.npz"), "model": f"{tmp_path}/moved/net.py:build"}
+    )
+    assert run(moved, out=folder).status == "finished"
     with pytest.raises(
         rayfl.InputError, match=f"{'data' if 'data' in changed else 'net.py:build'}: its cont"
     ):
