@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from rayfl.experiment.schema import Experiment as Experiment
     from rayfl.experiment.sweep_folder import SweepResult as SweepResult
     from rayfl.experiment.sweep_folder import load_sweep as load_sweep
+    from rayfl.models.tasks import Classification as Classification
+    from rayfl.models.tasks import Regression as Regression
+    from rayfl.models.tasks import Task as Task
     from rayfl.runner.run import run as run
     from rayfl.tune.commands import study as study
     from rayfl.tune.commands import sweep as sweep
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that `rayfl --help` does not wait for torch.
 _HOMES = {
     "Algorithm": "core.methods",
+    "Classification": "models.tasks",
     "Client": "core.client",
     "DivergenceError": "core.errors",
     "Experiment": "experiment.schema",
@@ -36,12 +40,14 @@ _HOMES = {
     "InputError": "core.errors",
     "Model": "core.model",
     "Personalizer": "core.methods",
+    "Regression": "models.tasks",
     "Result": "experiment.result",
     "RunError": "core.errors",
     "Server": "core.server",
     "Setup": "core.methods",
     "Step": "core.client",
     "SweepResult": "experiment.sweep_folder",
+    "Task": "models.tasks",
     "load": "experiment.result",
     "load_sweep": "experiment.sweep_folder",
     "private_ray": "distributed.connection",

@@ -17,6 +17,7 @@ methods:
   Sparse FT: {set: {personalize: sparse_ft}, space: *rates}
   LSS FT: {set: {personalize: lss_ft}, space: *rates}
   LP-FT: {set: {personalize: lp_ft}, space: *rates}
+  LP-FT, one rate: {set: {personalize: {name: lp_ft, lp_lr: null}}, space: *rates}
   LP: {set: {personalize: lp}, space: *rates}
   LoRA: {set: {personalize: lora}, space: *rates}
   Adapter: {set: {personalize: adapter}, space: *rates}

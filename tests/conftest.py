@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from functools import cache, partial
 from itertools import count
 
 import pytest
@@ -10,6 +11,7 @@ from rayfl.runner.backends import LocalBackend
 from rayfl.runner.display import Display
 from rayfl.runner.run import execute
 from rayfl.simulation.devices import gpu_count
+from tests.backbones import save_backbone
 
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -38,6 +40,12 @@ def two_actors(shared_ray):
     backend = RayBackend(ResourcePlan(actors=2, cpus=1, gpus=0))
     yield backend
     backend.close()
+
+
+@pytest.fixture(scope="session")
+def backbones(tmp_path_factory):
+    """From `gpt2`, `llama`, `t5` or `vit` to the folder of a tiny model with random weights."""
+    return cache(partial(save_backbone, tmp_path_factory.mktemp("backbones")))
 
 
 @pytest.fixture

@@ -38,6 +38,8 @@ SMALL = {
 RANDOM = {"model.dropout": 0.2, "data.augment": ["flip", {"name": "crop", "padding": 1}]}
 # Overrides for a model with no buffers.
 MLP = {"model": {"name": "mlp", "hidden": [12]}}
+# The algorithms that train a foundation model's adapters.
+ON_ADAPTERS = ("fedit", "fedlora", "feddpa_f", "feddpa_t")
 
 
 def small(*overrides, **settings):

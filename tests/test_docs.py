@@ -14,6 +14,7 @@ from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.metrics import METRICS
 from rayfl.experiment.schema import Evaluation, Runtime
 from rayfl.models import MODELS
+from rayfl.models.tasks import TASKS
 from rayfl.personalize import PERSONALIZERS
 from rayfl.simulation.conditions import Conditions
 from tests.support import simulate
@@ -36,8 +37,10 @@ def test_every_key_method_and_option_is_documented():
         for part in (rayfl.Experiment, Training, Evaluation, EngineSettings, Runtime, Conditions)
         for key in part.model_fields
     }
-    assert keys | names(MODELS) <= named_in("experiments")
-    assert names(ALGORITHMS, SERVER_OPTIMIZERS, PERSONALIZERS) <= named_in("methods", "fedpft", "fedpews")
+    assert keys | names(MODELS, TASKS) <= named_in("experiments", "feddpa")
+    assert names(ALGORITHMS, SERVER_OPTIMIZERS, PERSONALIZERS) <= named_in(
+        "methods", "fedpft", "fedpews", "feddpa"
+    )
     assert names(DIAGNOSTICS) | set(METRICS) <= named_in("metrics")
 
 

@@ -3,6 +3,10 @@
 from rayfl.algorithms.centralized import Centralized
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.algorithms.fedbn import FedBN
+from rayfl.algorithms.feddpa_f import FedDPAF
+from rayfl.algorithms.feddpa_t import FedDPAT
+from rayfl.algorithms.fedit import FedIT
+from rayfl.algorithms.fedlora import FedLoRA
 from rayfl.algorithms.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from rayfl.algorithms.fedper import FedPer
 from rayfl.algorithms.fedpews import FedPeWS
@@ -36,6 +40,10 @@ ALGORITHMS = Table(
         "fedpft_adapter": FedPFTAdapter,
         "fedpews": FedPeWS,
         "fedpews_fixed": FedPeWSFixed,
+        "fedit": FedIT,
+        "fedlora": FedLoRA,
+        "feddpa_f": FedDPAF,
+        "feddpa_t": FedDPAT,
         "local": Local,
         "centralized": Centralized,
     },

@@ -141,6 +141,36 @@ def report(
 
 
 @app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A finished run.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="NAME.pt2 for a whole program; NAME.pt or NAME.safetensors for a state dict; "
+            "a folder for the adapter of a Hugging Face model.",
+        ),
+    ],
+    overrides: Overrides = None,
+    client: Annotated[str | None, typer.Option(metavar="ID", help="Default: the global model.")] = None,
+    method: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="Default, for a client: the last.")
+    ] = None,
+) -> None:
+    """Write a model that plain PyTorch loads, or an adapter that peft loads.
+
+    \b
+    Example:
+      rayfl export runs/prox --client 3 --method lp_ft --out client3.pt2
+    """
+    with exit_status():
+        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.runner import exporting
+
+        print(*exporting.export(folder, out, client, method, parse_overrides(overrides or [])), sep="\n")
+
+
+@app.command()
 def inspect(
     experiment: ExperimentFile,
     overrides: Overrides = None,

@@ -59,7 +59,7 @@ class Client(ABC):
     """One client, for one round or one personalization."""
 
     index: int
-    round: int  # counted from 1; 0 outside the rounds
+    round: int  # counted from 1; one past the last in `conclude`, and 0 after that
     rounds: int  # in the whole run
     clients: int  # in the whole federation
     samples: int  # the size of its training set
@@ -92,6 +92,7 @@ class Client(ABC):
         mask: Tensors | None = None,
         rates: Mapping[str, float] | None = None,
         update_statistics: bool | None = None,
+        train_mode: bool | None = None,
         stream: str = "train",
         **settings: object,
     ) -> None:
@@ -106,6 +107,7 @@ class Client(ABC):
                 at every step, so `loss` may change it.
             rates: Multiples of the learning rate, by group.
             update_statistics: Overrides whether BatchNorm layers run in training mode.
+            train_mode: Overrides whether the whole model does.
             stream: Names the random stream of the batches. Fits on one stream take its epochs in turn, and
                 do not disturb another.
             settings: Any key of `training`, such as `epochs` or `lr`.
@@ -144,5 +146,8 @@ class Client(ABC):
         """The module itself, holding this client's weights, for training that `fit` cannot express."""
 
     @abstractmethod
-    def batches(self, stream: str = "train") -> Iterator[tuple[Tensor, Tensor]]:
-        """The next epoch of `stream`: the batches that `fit` would have used."""
+    def batches(self, stream: str = "train", *, plain: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        """The next epoch of `stream`: the batches that `fit` would have used.
+
+        With `plain`, all the training data instead, in its own order and without augmentation.
+        """

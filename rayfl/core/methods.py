@@ -1,6 +1,7 @@
 """The two kinds of method: algorithms run the rounds, and personalizers follow them."""
 
 from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -34,6 +35,10 @@ class Method(Component):
     def check(self, setup: Setup) -> None:
         """Raise `InputError` for a run that makes no sense."""
 
+    def deployed(self, client: Client) -> AbstractContextManager[None]:
+        """Is entered while the client's model is scored, to set up `client.model` for prediction."""
+        return nullcontext()
+
 
 class Algorithm(Method):
     """A federated algorithm."""
@@ -44,11 +49,16 @@ class Algorithm(Method):
     needs_loop: ClassVar[str | None] = None
     # Whether one stand-in client trains on the pooled data, in place of the participants.
     pools_data: ClassVar[bool] = False
+    # Whether the shared weights, beside the initial private ones, are a model too. It is `LABEL.shared`.
+    has_shared_model: ClassVar[bool] = False
 
     def check(self, setup: Setup) -> None:
         for group in self.private:
             if not setup.layout.select(group):
                 raise InputError(f"{self.name} keeps {group!r} private, but the model has nothing there")
+
+    def accept(self, personalizer: "Personalizer") -> None:
+        """Raise `InputError` for one that makes no sense after this algorithm."""
 
     def warmup(self, rounds: int) -> int:
         """How many of a run's first rounds say nothing about its final score."""
@@ -68,6 +78,16 @@ class Algorithm(Method):
     def update(self, server: Server) -> None:
         """The server's step, once the round's uploads are in."""
         server.weights = server.received["weights"]
+
+    def conclude(self, client: Client) -> None:
+        """Every client's work after the last round, on the final weights. Nothing is uploaded unasked."""
+
+    def conclude_server(self, server: Server) -> None:
+        """The server's step, once the uploads of `conclude` are in."""
+
+    @property
+    def concludes(self) -> bool:
+        return type(self).conclude is not Algorithm.conclude
 
 
 class Personalizer(Method):

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from rayfl.core.errors import InputError
 from rayfl.core.tensors import Layout
@@ -18,8 +18,8 @@ class Model:
     head: str  # the name of a submodule
     shapes: Mapping[str, Shape]  # of one sample, as it enters each submodule; "" is the whole model
     layout: Layout  # as it was before this method
-    classes: int
-    groups: dict[str, list[nn.Module | nn.Parameter]] = field(default_factory=dict)
+    classes: int  # 0 for a regression
+    groups: dict[str, list[nn.Module | Tensor]] = field(default_factory=dict)
 
     @property
     def features(self) -> int:
@@ -33,7 +33,7 @@ class Model:
             )
         return shape[0]
 
-    def group(self, name: str, *parts: nn.Module | nn.Parameter) -> None:
+    def group(self, name: str, *parts: nn.Module | Tensor) -> None:
         """Make the tensors of `parts` a group of their own, outside the body and the head."""
         self.groups.setdefault(name, []).extend(parts)
 

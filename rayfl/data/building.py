@@ -30,7 +30,8 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
     # A group is dealt and held out as one sample, for which its first row stands.
     units, firsts, unit_of = _units(dataset)
     if settings.partition is None:
-        owner, names = _natural_owners(dataset, whole)
+        # A client that has none of the chosen classes is not part of this federation.
+        owner, names = _natural_owners(dataset, settings.subsample.of_classes(whole, "data.subsample"))
     else:
         owner, names = _dealt_owners(units, settings.partition, settings.seed)
         owner = owner[unit_of]
@@ -45,6 +46,8 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
     )
     x, matched = decode(x, settings.resize, split == TRAIN)
     dataset = replace(dataset, x=x, notes=(*dataset.notes, *fitted, *matched))
+    if settings.shift and settings.source.is_text:
+        raise InputError("data.shift changes images and labels, and does not apply to text")
     if settings.augment and dataset.x.ndim != 4:
         raise InputError(f"data.augment needs images, but a sample has shape {dataset.x.shape[1:]}")
 

@@ -1,6 +1,7 @@
 """A federation: shared arrays, in which each client is a range of row numbers for each split."""
 
 import hashlib
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,11 +40,17 @@ class Federation:
     augmentations: tuple[Augmentation, ...] = ()
     encoding: dict[str, Any] | None = None  # how a table's columns became `x`, as plain data
     notes: tuple[str, ...] = ()  # what was decided in reading the source
+    answers: Array | None = None  # as text, once a language model has made `x` into int32 tokens
     resident: Tensor | None = None  # a copy of `x`, on the device that trains
 
     @property
     def clients(self) -> int:
         return len(self.names)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether a sample is still three strings: an instruction, an input and an answer."""
+        return self.x.dtype.kind == "T"
 
     @property
     def train(self) -> Rows:
@@ -69,7 +76,7 @@ class Federation:
         beat()
         x = torch.from_numpy(self.x[rows]) if self.resident is None else self.resident[torch.tensor(rows)]
         # The copy is torch's own, so its alignment, and with it the rounding of kernels, never varies.
-        x = x.to(device, torch.float32, copy=True)
+        x = x.to(device, torch.float32 if self.answers is None else x.dtype, copy=True)
         if uniform is not None:
             x = augment(x, torch.from_numpy(uniform).to(device), self.augmentations)
         if self.scale is not None:
@@ -78,6 +85,8 @@ class Federation:
 
     def class_counts(self) -> tuple[Array, Array, Array]:
         """A client, a class that it trains on, and how many samples of it."""
+        if not self.classes:
+            return (np.zeros(0, np.int64),) * 3
         owners, classes = np.repeat(np.arange(self.clients), self.train.sizes()), len(self.classes)
         pairs, counts = np.unique(owners * classes + self.y[self.train.numbers], return_counts=True)
         return pairs // classes, pairs % classes, counts
@@ -85,7 +94,8 @@ class Federation:
     def digest(self) -> str:
         """A hash of the samples and of who holds them."""
         result = hashlib.sha256(str(self.x.shape).encode())
-        for array in (self.x, self.y, *(a for rows in self.splits.values() for a in vars(rows).values())):
+        x = np.frombuffer(json.dumps(self.x.tolist()).encode(), np.uint8) if self.is_text else self.x
+        for array in (x, self.y, *(a for rows in self.splits.values() for a in vars(rows).values())):
             result.update(np.ascontiguousarray(array).data)
         return result.hexdigest()
 

@@ -48,8 +48,7 @@ class Subsample(Options):
         """`key` is where these settings stand, for messages; `stream` seeds the choice."""
         if self.classes or self.per_class:
             dataset.require_classes(f"{key}.{'classes' if self.classes else 'per_class'}")
-        if self.classes:
-            dataset = self._of_classes(dataset, key)
+        dataset = self.of_classes(dataset, key)
         kept = np.ones(len(dataset.y), bool)
         for code, split in enumerate(SPLITS):
             if (amount := getattr(self, split)) is None:
@@ -64,7 +63,9 @@ class Subsample(Options):
             kept[rows] = ranks(groups, generator(*stream, "subsample", split)) < quotas[groups]
         return dataset if kept.all() else dataset.take(kept)
 
-    def _of_classes(self, dataset: Dataset, key: str) -> Dataset:
+    def of_classes(self, dataset: Dataset, key: str) -> Dataset:
+        if not self.classes:
+            return dataset
         chosen = find_classes(self.classes, dataset.classes, f"{key}.classes")
         if len(chosen) < 2:
             raise InputError(f"{key}.classes: name at least two")

@@ -23,6 +23,10 @@ def epoch(rows: Array, batch_size: int, draws: int, random: np.random.Generator)
     return [Batch(order[a:b], None if uniform is None else uniform[a:b]) for a, b in pairwise(bounds)]
 
 
+def in_order(rows: Array, batch_size: int) -> list[Batch]:
+    return [Batch(rows[start : start + batch_size], None) for start in range(0, len(rows), batch_size)]
+
+
 def padded(batches: list[Batch]) -> Batch:
     """Several clients' batches end to end, each lengthened to the longest by repeating its own rows."""
     width = max(len(batch.rows) for batch in batches)

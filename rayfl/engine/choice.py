@@ -49,14 +49,15 @@ def choose_engine(
     examples: Tensor,
     participants: int,
     batch_size: int,
+    needs_loop: str | None = None,
 ) -> tuple[EngineSettings, str]:
-    """The settings with nothing left open, and the reason for the choice."""
+    """The settings with nothing left open, and the reason for the choice. `needs_loop` is the model's."""
     name, reason = settings.name, "as the experiment asks"
     if name != "loop":
         problem = algorithm.needs_loop if name == "auto" else None
         if problem:
             name, reason = "loop", f"{algorithm.name} gains nothing from cohorts: {problem}"
-        elif problem := obstacle(network, examples):
+        elif problem := needs_loop or obstacle(network, examples):
             if name == "cohort":
                 raise InputError(f"engine: cohort cannot run this model: {problem}. Use auto or loop.")
             name, reason = "loop", f"the model cannot run in cohorts: {problem}"

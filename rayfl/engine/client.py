@@ -16,7 +16,7 @@ from rayfl.core.tensors import State, Tensors, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.core.uploads import Upload, UploadKind
 from rayfl.data.dataset import Array
-from rayfl.engine.batching import Batch, epoch
+from rayfl.engine.batching import Batch, epoch, in_order
 from rayfl.engine.contract import Fit, Submit
 from rayfl.engine.engine import Engine
 from rayfl.engine.passes import gradient_of, outputs_of
@@ -111,6 +111,7 @@ class EngineClient(Client):
         mask: Tensors | None = None,
         rates: Mapping[str, float] | None = None,
         update_statistics: bool | None = None,
+        train_mode: bool | None = None,
         stream: str = "train",
         **settings: object,
     ) -> None:
@@ -130,6 +131,8 @@ class EngineClient(Client):
             update_statistics = False  # one sample has no batch statistics: use the running ones
         body, head = (not self.layout.groups[part].isdisjoint(trained) for part in ("body", "head"))
         mode = Mode(body or not groups, head or not groups, update_statistics)
+        if train_mode is not None:
+            mode = Mode(train_mode, train_mode, update_statistics)
         seed = seed_of(*self._key, "model", stream, self._epochs[stream] - training.epochs)
 
         factors = {name: rate for group, rate in (rates or {}).items() for name in self.layout.select(group)}
@@ -181,9 +184,10 @@ class EngineClient(Client):
             self._set(self._weights)
         return self._engine.network.module
 
-    def batches(self, stream: str = "train") -> Iterator[tuple[Tensor, Tensor]]:
-        for batch in self._done_in_time(self._epoch(stream, self.training.batch_size)):
-            yield self._engine.samples(batch)
+    def batches(self, stream: str = "train", *, plain: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        size = self.training.batch_size
+        batches = in_order(self._rows, size) if plain else self._done_in_time(self._epoch(stream, size))
+        yield from map(self._engine.samples, batches)
 
     def _refuse_inside_fit(self) -> None:
         if self._is_fitting:

@@ -9,18 +9,15 @@ from torch import Tensor
 from rayfl.core.client import Output
 from rayfl.core.tensors import Tensors
 from rayfl.data.dataset import Array
-from rayfl.engine.batching import Batch
+from rayfl.engine.batching import in_order
 from rayfl.engine.contract import Samples
 from rayfl.engine.optimizer import gradients_of
 from rayfl.models.network import EVALUATION, Network
 
-_BATCH_SIZE = 256
-
 
 def _batches(network: Network, samples: Samples, rows: Array) -> Iterator[tuple[Tensor, Tensor]]:
     network.set_mode(EVALUATION)
-    for start in range(0, len(rows), _BATCH_SIZE):
-        yield samples(Batch(rows[start : start + _BATCH_SIZE], None))
+    yield from map(samples, in_order(rows, network.pass_size))
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """Metrics of A[i, j], the score of client i's model on client j's data.
 
-Clients count equally, except in `pooled` and `loss`. A client without data in the split is left out.
+Clients count equally, except in `pooled` and `loss`. A client without a score in the split is left out.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,11 @@ OWN_METRICS = ("local", "c_std", "worst_tenth", "pooled", "loss")
 CROSS_METRICS = ("global", "worst", "overall", "cross_std", "average", "three_way")
 METRICS = OWN_METRICS + CROSS_METRICS
 # The metrics that are shares, and so are shown as percentages.
-SHARES = {*METRICS, "probe", "match", "mismatch", "own_activation", "own_neurons"} - {"loss"}
+SHARES = {
+    *(set(METRICS) - {"loss"}),
+    *("accuracy", "balanced_accuracy", "f1", "auroc", "r2", "rouge1", "exact_match"),
+    *("probe", "match", "mismatch", "own_activation", "own_neurons", "weight_auroc"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Scores:
     panel: Array  # the clients j that `cross` covers; empty if only own scores were taken
     cross: Array  # A[:, panel]; a single row where all clients have the same model
     counted: Array  # whether client i's model counts in the metrics
-    further: dict[str, Array] = field(default_factory=dict)  # each client's diagnostics
+    further: dict[str, Array] = field(default_factory=dict)  # the task's other metrics, and the diagnostics
 
     def on_others(self) -> tuple[Array, Array]:
         """Each model's mean and lowest score on the panel's other clients; NaN if there are none."""
@@ -39,7 +43,7 @@ class Scores:
 
     def metrics(self) -> dict[str, float]:
         """Every metric that these scores define."""
-        present = (self.samples > 0) & self.counted
+        present = ~np.isnan(self.own) & self.counted
         if not present.any():
             return {}
         own, samples = self.own[present], self.samples[present]
@@ -53,14 +57,16 @@ class Scores:
         mean, lowest = self.on_others()
         if not np.isnan(mean[self.counted]).all():
             # The panel's mean stands for all the other clients.
-            holders = np.count_nonzero(self.samples)
+            holders = np.count_nonzero(~np.isnan(self.own))
             rows = np.where(present, (self.own + (holders - 1) * np.nan_to_num(mean)) / holders, mean)
-            spreads = np.broadcast_to(np.nanstd(self.cross, axis=1), self.own.shape)
+            spreads = np.broadcast_to(
+                np.ma.masked_invalid(self.cross).std(axis=1).filled(np.nan), self.own.shape
+            )
             columns = {"global": mean, "worst": lowest, "overall": rows, "cross_std": spreads}
             metrics |= {name: np.nanmean(column[self.counted]) for name, column in columns.items()}
             metrics["average"] = (metrics["local"] + metrics["global"]) / 2
             metrics["three_way"] = (metrics["local"] + metrics["overall"] + metrics["worst"]) / 3
         for name, column in self.further.items():
-            if len(values := column[present & np.isfinite(column)]):
+            if len(values := column[self.counted & np.isfinite(column)]):
                 metrics[name] = values.mean()
         return {name: float(value) for name, value in metrics.items() if np.isfinite(value)}

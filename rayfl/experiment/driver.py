@@ -1,6 +1,5 @@
 """Carries a prepared experiment to its end, in whichever process calls it, and writes the run folder."""
 
-import json
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -20,9 +19,9 @@ from rayfl.experiment.tensorboard_log import TensorBoardLog
 from rayfl.simulation.checkpoints import load_tensors, save_tensors
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import Executor
-from rayfl.simulation.rounds import play_round
+from rayfl.simulation.rounds import conclude, play_round
 from rayfl.simulation.scoring import Scoring
-from rayfl.simulation.state import RunState, short_hash
+from rayfl.simulation.state import RunState
 from rayfl.simulation.storage import DamagedFileError, writing
 
 
@@ -58,10 +57,14 @@ class Driver:
         ):
             yield from self._restore()
             yield from self._train(board)
+            yield from self._conclude()
             self._save_model()
             self._summary.training = training_measures(self._log, self._experiment.eval.target)
             recorder = Recorder(self._job, self._state, self._folder)
-            for personalizer in (None, *self._experiment.personalize):
+            yield from self._score(None, recorder, board)
+            if self._job.algorithm.has_shared_model:
+                yield from self._score(None, recorder, board, shared=True)
+            for personalizer in self._experiment.personalize:
                 yield from self._score(personalizer, recorder, board)
         self._summary.status = "finished"
         self._folder.write_summary(self._summary)
@@ -69,7 +72,7 @@ class Driver:
     def _restore(self) -> Iterator[Event]:
         warnings: list[str] = []
         checkpoints, budget = self._folder.checkpoints, self._experiment.runtime.state_memory
-        self._state, self._log = checkpoints.restore(warnings.append, budget) or (
+        self._state, self._log = checkpoints.restore(warnings.append, budget, self._job.rounds) or (
             RunState.first(self._job, checkpoints.new_store(self._job.federation.clients, budget)),
             [],
         )
@@ -80,7 +83,8 @@ class Driver:
 
     def _train(self, board: TensorBoardLog) -> Iterator[Event]:
         job, state = self._job, self._state
-        if self._log and self._is_evaluated(state.round) and not any("/" in key for key in self._log[-1]):
+        is_unscored = self._log and not state.is_concluded and not any("/" in key for key in self._log[-1])
+        if is_unscored and self._is_evaluated(state.round):
             self._log[-1] |= self._evaluate()  # it was stopped between the round and its evaluation
         for row in self._log:
             board.add(row["round"], row)
@@ -104,6 +108,14 @@ class Driver:
                 if is_evaluated:
                     yield Evaluated(row)
         self._checkpoint()
+
+    def _conclude(self) -> Iterator[Event]:
+        if self._job.algorithm.concludes and not self._state.is_concluded:
+            yield Progress("conclude", 0, 1)
+            exclusions = conclude(self._job, self._state, self._executor)
+            self._folder.checkpoints.save(self._state, self._log)
+            yield from (Notice(f"{why}. It keeps the state that it had.") for why in exclusions)
+            yield Progress("conclude", 1, 1)
 
     def _is_evaluated(self, round: int) -> bool:
         every = self._experiment.eval.every
@@ -149,11 +161,17 @@ class Driver:
         )
 
     def _score(
-        self, personalizer: Personalizer | None, recorder: Recorder, board: TensorBoardLog
+        self,
+        personalizer: Personalizer | None,
+        recorder: Recorder,
+        board: TensorBoardLog,
+        shared: bool = False,
     ) -> Iterator[Event]:
         experiment, federation = self._experiment, self._job.federation
-        label = (personalizer or experiment.algorithm).title
-        path = self._folder.scores / f"{self._scores_key(personalizer)}.safetensors"
+        label = (personalizer or experiment.algorithm).title + ".shared" * shared
+        path = (
+            self._folder.scores / f"{self._prepared.scores_key(self._summary.fingerprint, label)}.safetensors"
+        )
         sheet = None
         try:
             if path.exists():
@@ -161,9 +179,8 @@ class Driver:
         except DamagedFileError as error:
             yield Notice(f"{error}. Scoring {label} again.")
         panel = choose_panel(federation.clients, experiment.eval.panel, experiment.data.seed)
-        scoring = Scoring(
-            self._job, label if personalizer else None, panel, experiment.eval.diagnostics, sheet
-        )
+        diagnostics = () if shared else experiment.eval.diagnostics
+        scoring = Scoring(self._job, label if personalizer else None, panel, diagnostics, sheet, shared)
 
         def save() -> None:
             if scoring.done:
@@ -189,14 +206,3 @@ class Driver:
                 board.add(self._state.round, {f"final/{name}/{split}/{key}": v for key, v in metrics.items()})
         self._summary.results |= results
         self._folder.write_summary(self._summary)
-
-    def _scores_key(self, personalizer: Personalizer | None) -> str:
-        """A hash of all that determines a method's scores."""
-        parts: list[object] = [self._summary.fingerprint, self._prepared.inputs, self._experiment.eval.panel]
-        parts += [diagnostic.to_dict() for diagnostic in self._experiment.eval.diagnostics]
-        if personalizer:
-            parts += [
-                personalizer.to_dict() | {"label": None},
-                self._prepared.personalizer_code[personalizer.title],
-            ]
-        return short_hash(json.dumps(parts).encode())

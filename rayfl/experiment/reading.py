@@ -77,6 +77,8 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
         return f"{absolute(file)}:{name}" if file.endswith(".py") else text
     if keys[-3:] == ("data", "source", "root") or (source and source["option"] == ".root"):
         return absolute(text)
+    if keys == ("model", "backbone") and (text.startswith((".", "~", "/")) or (base / text).is_dir()):
+        return absolute(text)
     if source and text not in SOURCES.entries:
         looks_like_a_path = "/" in text or Path(text).suffix or (base / text).exists()
         return absolute(text) if looks_like_a_path else text

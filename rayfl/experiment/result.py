@@ -1,13 +1,17 @@
 """A run folder, opened for reading."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from torch import nn
 
+from rayfl.core.errors import failures_as_run_errors
 from rayfl.experiment.folder import RunFolder, read_table
+from rayfl.experiment.restoring import restore_model
 from rayfl.experiment.summary import Results, Status
 
 
@@ -32,6 +36,23 @@ class Result:
                 name, folder.diagnostics / f"{name}.parquet"
             )
         )
+
+    def model(
+        self,
+        client: str | int | None = None,
+        method: str | None = None,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> nn.Module:
+        """A finished run's model, in evaluation mode. Unlike all else here, it needs the run's data and code.
+
+        Args:
+            client: The id of the client whose own model is wanted. By default, the global model.
+            method: A label of `results`. By default, for a client, the last one.
+            overrides: Where the data or the code is now, as in `{"data.source": ...}`.
+        """
+        with failures_as_run_errors():
+            return restore_model(RunFolder(self.path), client, method, overrides).module
 
 
 def load(path: str | os.PathLike[str]) -> Result:

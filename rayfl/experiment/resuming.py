@@ -60,6 +60,7 @@ def settings_changes(
     asked = experiment.to_dict()
     if files_may_move:
         stored, asked = _unplaced(stored), _unplaced(asked)
+    stored, asked = ({**settings, "task": _trained_for(settings, experiment)} for settings in (stored, asked))
     changes = [
         line
         for key in asked
@@ -74,6 +75,12 @@ def settings_changes(
         elif experiment.algorithm.warmup(rounds) != experiment.algorithm.warmup(experiment.rounds):
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (the warmup depends on it)")
     return changes
+
+
+def _trained_for(settings: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """The task, without what only the final scores depend on."""
+    task = {k: v for k, v in settings.get("task", {}).items() if k not in experiment.task.scoring_options}
+    return task | {"metrics": task.get("metrics", [])[:1]}
 
 
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:

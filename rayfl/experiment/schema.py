@@ -1,8 +1,18 @@
 """The experiment: every setting of a run, typed and with a default."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.core.errors import InputError
@@ -14,8 +24,10 @@ from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Metrics
 from rayfl.evaluation.diagnostics.gradient_divergence import GradientDivergence
+from rayfl.evaluation.metrics import METRICS
 from rayfl.models import MODELS
 from rayfl.models.architecture import Architecture
+from rayfl.models.tasks import TASKS, Task
 from rayfl.personalize import PERSONALIZERS
 from rayfl.simulation.conditions import Conditions
 from rayfl.simulation.job import OnDivergence
@@ -68,6 +80,7 @@ class Experiment(Options):
     format: Literal[1] = 1
     seed: NonNegativeInt = 0
     data: DataSettings = Field({}, validate_default=True)
+    task: Annotated[Task, TASKS.validator()] = Field(None, validate_default=True)
     model: Annotated[Architecture, MODELS.validator("mlp")] = Field("mlp", validate_default=True)
     algorithm: Annotated[Algorithm, ALGORITHMS.validator("fedavg")] = Field("fedavg", validate_default=True)
     rounds: NonNegativeInt = 100
@@ -91,11 +104,18 @@ class Experiment(Options):
             }
         return given
 
+    @field_validator("task", mode="before")
+    @classmethod
+    def _task_follows_the_data(cls, given: Any, info: ValidationInfo) -> Any:
+        usual = "generation" if "data" in info.data and info.data["data"].source.is_text else "classification"
+        return {"name": usual, **(given or {})} if given is None or isinstance(given, Mapping) else given
+
     @model_validator(mode="after")
     def _is_unambiguous(self) -> Self:
         if self.clients_per_round is not None and self.participation is not None:
             raise InputError("clients_per_round and participation say the same thing; keep one")
         labels = [self.algorithm.title, *(personalizer.title for personalizer in self.personalize)]
+        labels += [f"{labels[0]}.shared"] * self.algorithm.has_shared_model
         labels += [f"{label}.new" for label in labels] if self.new_clients else []
         for label in labels:
             if labels.count(label) > 1:
@@ -104,6 +124,12 @@ class Experiment(Options):
                     "as in {name: ft, label: ft_slow}."
                 )
         return self
+
+    @property
+    def metrics(self) -> list[str]:
+        """All that its results may hold."""
+        measured = (name for diagnostic in self.eval.diagnostics for name in diagnostic.metrics)
+        return [*METRICS, *self.task.metrics[1:], *measured]
 
     def participants(self, clients: int) -> int:
         """How many of `clients` take part in a round."""

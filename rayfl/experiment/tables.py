@@ -80,5 +80,5 @@ def matrix_table(scores: ScoresByLabel, federation: Federation) -> pa.Table | No
 def labels_table(federation: Federation) -> pa.Table:
     """How many training samples each client has of each class that it holds."""
     clients, classes, counts = federation.class_counts()
-    labels = np.array(federation.classes)[classes]
+    labels = np.array(federation.classes, str)[classes]
     return pa.table({"client": federation.names[clients], "label": labels, "samples": counts})

@@ -3,6 +3,7 @@
 from rayfl.core.options import Table
 from rayfl.core.user_code import is_reference
 from rayfl.models.architecture import Architecture
+from rayfl.models.foundation.architecture import HuggingFaceModel
 from rayfl.models.own import OwnModel
 from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
@@ -19,6 +20,7 @@ MODELS = Table(
         "resnet10": ResNet10,
         "resnet18": ResNet18,
         "timm": Timm,
+        "hf": HuggingFaceModel,
     },
     other=lambda name: OwnModel if is_reference(name) else None,
 )

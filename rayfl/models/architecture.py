@@ -3,8 +3,9 @@
 import math
 from abc import abstractmethod
 from collections import OrderedDict
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
+from numpy.typing import NDArray
 from torch import nn
 
 from rayfl.core.errors import InputError
@@ -15,6 +16,18 @@ Norm = Literal["batch", "group"]
 
 
 class Architecture(Component):
+    needs_loop: ClassVar[str | None] = None  # why it gains nothing from cohorts
+    examples: ClassVar[int] = 9  # how many samples it is tried on before a run
+
+    @property
+    def pass_size(self) -> int:
+        """The samples in a batch that trains nothing."""
+        return 256
+
+    def tokenized(self, texts: NDArray[Any], new_tokens: int) -> tuple[NDArray[Any], list[str]]:
+        """Samples for rows of instruction, input and answer; and notices for the user."""
+        raise InputError(f"model: the data is text, which {self.name} cannot take. Set model: hf.")
+
     @abstractmethod
     def build(self, shape: Shape, classes: int) -> nn.Module:
         """A freshly initialized module for samples of `shape`."""

@@ -2,6 +2,7 @@
 
 import copy
 import traceback
+from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
 
@@ -14,17 +15,22 @@ from rayfl.core.randomness import seeded_torch
 from rayfl.models.architecture import Architecture
 from rayfl.models.network import Network, layout_of
 from rayfl.models.survey import survey
+from rayfl.models.tasks import Classification, Task
 
 M = TypeVar("M", bound=Method)
 # What a wrong shape or type raises. Any other error is a slip in the model's code, and gets its traceback.
 _MISFITS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
-def build_network(architecture: Architecture, examples: Tensor, classes: int, seed: int) -> Network:
+def build_network(
+    architecture: Architecture, examples: Tensor, classes: int, seed: int, task: Task | None = None
+) -> Network:
+    task = task or Classification()
+    outputs = task.outputs(classes)
     shape = tuple(examples.shape[1:])
     name = architecture.name
     with seeded_torch(seed, "model"):
-        module = architecture.build(shape, classes).cpu()
+        module = architecture.build(shape, outputs).cpu()
         try:
             output, found = survey(module, examples)  # this also initializes lazy layers
         except _MISFITS as error:
@@ -33,16 +39,20 @@ def build_network(architecture: Architecture, examples: Tensor, classes: int, se
                 f"{type(error).__name__}{_place(error)}: {error}"
             ) from error
 
-    if not isinstance(output, Tensor) or output.shape != (len(examples), classes):
+    fitting = [(len(examples), outputs), *[(len(examples),)] * (outputs == 1)]
+    if not isinstance(output, Tensor) or output.shape not in fitting:
         given = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        wanted = (
+            f"of {classes} classes it must return logits" if outputs == classes else "it must return a tensor"
+        )
         raise InputError(
-            f"model: {name} does not fit the data. For {len(examples)} samples of {classes} classes it "
-            f"must return logits of shape {(len(examples), classes)}, but it returned {given}."
+            f"model: {name} does not fit the data. For {len(examples)} samples {wanted} of shape "
+            f"{fitting[0]}, but it returned {given}."
         )
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError(f"model: {name} has no parameter to train")
     head = _head(module, architecture.head_name(), found.order)
-    return Network(module, head, layout_of(module, head, found, {}), found)
+    return Network(module, head, layout_of(module, head, found, {}), found, task, architecture.pass_size)
 
 
 def prepare_method(
@@ -73,7 +83,8 @@ def prepare_method(
     for group, tensors in groups.items():
         if not all(id(tensor) in names for tensor in tensors):
             raise RunError(f"after {method.title}'s prepare, part of the group {group!r} is not in the model")
-    prepared = Network(model.module, model.head, layout_of(model.module, model.head, found, groups), found)
+    layout = layout_of(model.module, model.head, found, groups)
+    prepared = replace(network, module=model.module, head=model.head, layout=layout, survey=found)
     return method, prepared, {name: names[id(tensor)] for name, tensor in old.items() if id(tensor) in names}
 
 

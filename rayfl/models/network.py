@@ -1,6 +1,7 @@
 """A module together with what rayfl knows about it: its head, and the role of each tensor."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from rayfl.core.client import Output
 from rayfl.core.tensors import Layout, Role, Tensors, is_within
 from rayfl.models.survey import Survey
-from rayfl.models.tasks import Classification
+from rayfl.models.tasks import Task
 
 
 class Mode(NamedTuple):
@@ -25,15 +26,16 @@ class Mode(NamedTuple):
 TRAINING, EVALUATION = Mode(True, True), Mode(False, False)
 
 
+@dataclass(eq=False)
 class Network:
     """One live module, which every client of an actor loads its weights into in turn."""
 
-    def __init__(self, module: nn.Module, head: str, layout: Layout, survey: Survey) -> None:
-        self.module = module
-        self.head = head
-        self.layout = layout
-        self.survey = survey
-        self.task = Classification()
+    module: nn.Module
+    head: str
+    layout: Layout
+    survey: Survey
+    task: Task
+    pass_size: int  # the samples in a batch that trains nothing
 
     def tail(self, name: str) -> "Network | None":
         """One of the survey's tails alone, on the same live tensors and under the same names."""
@@ -42,9 +44,7 @@ class Network:
         if any(is_within(alias, name) != is_within(first, name) for alias, first in self.aliases().items()):
             return None  # a tensor is tied to one outside
         roles = {tensor: role for tensor, role in self.layout.roles.items() if is_within(tensor, name)}
-        return Network(
-            _Path(name, self.module.get_submodule(name)), self.head, Layout(roles, {}), self.survey
-        )
+        return replace(self, module=_Path(name, self.module.get_submodule(name)), layout=Layout(roles, {}))
 
     def tensors(self) -> Tensors:
         """The live tensors. A tied one appears once, under its first name."""

@@ -9,6 +9,7 @@ from rayfl.personalize.lora import LoraTune
 from rayfl.personalize.lp import LinearProbe
 from rayfl.personalize.lp_ft import ProbeThenTune
 from rayfl.personalize.lss_ft import LssFineTune
+from rayfl.personalize.mix import Remix
 from rayfl.personalize.proximal_ft import ProximalFineTune
 from rayfl.personalize.soup_ft import SoupFineTune
 from rayfl.personalize.sparse_ft import SparseFineTune
@@ -27,5 +28,6 @@ PERSONALIZERS = Table(
         "lora": LoraTune,
         "adapter": AdapterTune,
         "adapt": Adapt,
+        "mix": Remix,
     },
 )

@@ -16,6 +16,7 @@ from rayfl.core.methods import Personalizer
 from rayfl.core.model import Model
 from rayfl.core.options import one_or_many
 from rayfl.models.adapters import Lora
+from rayfl.models.foundation.adapted import Adapted
 
 _ATTENTION = ("qkv", "query", "value", "q_proj", "v_proj")
 
@@ -28,6 +29,10 @@ class LoraTune(Personalizer):
     layers: Annotated[tuple[str, ...], one_or_many] = ()  # names, or their last parts
 
     def prepare(self, model: Model) -> None:
+        if isinstance(model.module, Adapted):
+            raise InputError(
+                "the model hf has low-rank adapters already. To tune them, use ft in place of lora."
+            )
         body = {
             name: layer
             for name, layer in model.module.named_modules()

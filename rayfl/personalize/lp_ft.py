@@ -18,7 +18,7 @@ class ProbeThenTune(Personalizer):
     """Trains the head, then the whole model."""
 
     lp_epochs: NonNegativeInt = 5
-    lp_lr: NonNegativeFloat = 0.01
+    lp_lr: NonNegativeFloat | None = 0.01  # None: `lr`, so that one search covers both phases
     update_statistics: bool = True  # while fine-tuning
 
     @model_validator(mode="after")
@@ -30,5 +30,5 @@ class ProbeThenTune(Personalizer):
         return self
 
     def personalize(self, client: Client) -> None:
-        client.fit("head", epochs=self.lp_epochs, lr=self.lp_lr)
+        client.fit("head", epochs=self.lp_epochs, lr=self.lr if self.lp_lr is None else self.lp_lr)
         client.fit(epochs=self.epochs - self.lp_epochs, update_statistics=self.update_statistics)

@@ -16,10 +16,11 @@ from rayfl.report.plots.heat_maps import heat_maps
 from rayfl.report.plots.parameters import parameters
 from rayfl.report.plots.scores import differences
 from rayfl.report.study_table import study_table, winners_table
-from rayfl.report.table import COLUMNS, ResultTable, result_table
+from rayfl.report.table import ADAPTER_COLUMNS, COLUMNS, ResultTable, matrix_tables, result_table
 
 _MEANINGS = {
     **dict(COLUMNS.values()),
+    **dict(ADAPTER_COLUMNS.values()),
     "Worst tenth": "Local, over the tenth of clients with the lowest",
     "Pooled": "Local, with clients weighted by their samples",
     "Overall": "every model on every client's data",
@@ -79,11 +80,17 @@ def _add_run(page: Contents, run: Result) -> None:
         f"{page.findings.runs[0].names[0]}, {run.summary['rounds']} of {run.config['rounds']} rounds"
     )
     splits = [split for split in SPLITS if any(split in splits for splits in run.results.values())]
-    shown = [result_table(run.results, split) for split in splits]
+    shown = [result_table(run, split) for split in splits]
+    matrices = [table for split in splits[:1] for table in matrix_tables(run, split)]
     note = _key(shown, page.findings)
     if shown and run.config["new_clients"]:
         note += f" Rows that end in .new are the {run.config['new_clients']} clients that joined afterwards."
-    page.sections.append(Section("Results", shown, _drawn(plots.SCORES, page.findings), note, is_paired=True))
+    if any(label.endswith(".shared") for label in run.results):
+        note += (
+            " The row that ends in .shared is the algorithm's shared model, without any client's own part."
+        )
+    drawn = _drawn(plots.SCORES, page.findings)
+    page.sections.append(Section("Results", shown, drawn, note, matrices, is_paired=True))
 
 
 def _add_sweep(page: Contents, sweep: SweepResult) -> None:

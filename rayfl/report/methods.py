@@ -16,6 +16,7 @@ from rayfl.data.dataset import Array
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.result import Result
 from rayfl.report.looks import Look
+from rayfl.report.table import score_title
 
 SPLIT_NAMES = {"val": "validation", "test": "test"}
 
@@ -138,11 +139,12 @@ class Findings:
         self.methods = [replace(method, look=Look(number)) for number, method in enumerate(methods)]
         self.split, self.metric = split, metric
         self.runs = list(dict.fromkeys(run for method in methods for run in method.runs))
+        self.score = score_title(self.runs[0].result.config) if self.runs else "score"
         self.has_seeds = any(len(method.runs) > 1 for method in methods)
 
     def accuracy(self, metric: str = "local") -> str:
         """An axis's label."""
-        return f"{metric.capitalize()} {SPLIT_NAMES[self.split]} accuracy (%)"
+        return f"{metric.capitalize()} {SPLIT_NAMES[self.split]} {self.score} (%)"
 
     def having(self, column: str) -> list[Method]:
         return [method for method in self.methods if len(method.values(column))]

@@ -9,9 +9,9 @@ from rayfl.report.gathering import Stored, gather, kind_of, names_of
 from rayfl.report.methods import SPLIT_NAMES, Findings
 from rayfl.report.plots.search_space import Row, space_of, value_text
 from rayfl.report.study_table import cell_of, shown
-from rayfl.report.table import COLUMNS, ResultTable
+from rayfl.report.table import ResultTable, score_columns
 
-_SCORES = {name: heading for name, (heading, _) in COLUMNS.items()} | {
+_SCORES = {
     "worst_tenth": "Worst tenth",
     "pooled": "Pooled",
     "new/local": "New clients",
@@ -25,13 +25,17 @@ _DIAGNOSTICS = {
     "cosine": "Cosine",
     "own_activation": "Own activation (%)",
     "own_neurons": "Own neurons (%)",
+    "own_weight": "Own weight",
+    "other_weight": "Other weight",
+    "weight_auroc": "Weight AUROC (%)",
     "training/relative_gradient_divergence": "Relative gradient divergence",
 }
 
 
 def scores_table(findings: Findings) -> Iterator[ResultTable]:
-    title = f"{SPLIT_NAMES[findings.split].capitalize()} accuracy (%)"
-    for table in _measures(findings, _SCORES, title, everyone=True):
+    title = f"{SPLIT_NAMES[findings.split].capitalize()} {findings.score} (%)"
+    columns = score_columns(findings.runs[0].result.config) if findings.runs else {}
+    for table in _measures(findings, columns | _SCORES, title, everyone=True):
         if findings.has_seeds or any(set(method.statuses) != {"finished"} for method in findings.methods):
             seeds = [", ".join(f"{n} {status}" for status, n in m.statuses.items()) for m in findings.methods]
             rows = [[*row, text] for row, text in zip(table.rows, seeds, strict=True)]

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 
 from rayfl.evaluation.metrics import SHARES
 from rayfl.experiment.sweep_folder import SweepResult
-from rayfl.report.table import COLUMNS, ResultTable
+from rayfl.report.table import COLUMNS, ResultTable, capitalized, metric_title
 from rayfl.simulation.storage import write_text
 
 _LATEX = {
@@ -141,7 +141,7 @@ def heading_of(column: str) -> str:
     words = [word for word in where if word not in ("test", "training")]
     return " ".join(
         [
-            COLUMNS[name][0] if name in COLUMNS else name.replace("_", " ").capitalize(),
+            COLUMNS[name][0] if name in COLUMNS else capitalized(metric_title(name)),
             *(f"({w})" for w in words),
         ]
     )

@@ -11,7 +11,7 @@ from rayfl.experiment.events import Event, Notice, Progress
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.result import Result
-from rayfl.report.table import ResultTable, main_split, result_table
+from rayfl.report.table import ResultTable, main_split, matrix_tables, result_table
 
 
 class Display:
@@ -29,9 +29,12 @@ class Display:
         federation, engine = job.federation, job.engine
         sizes = " / ".join(f"{len(rows.numbers):,} {split}" for split, rows in federation.splits.items())
         parameters = sum(job.initial[name].numel() for name in job.network.layout.parameters())
+        rest = f"head {job.network.head!r}"
+        if backbone := prepared.inputs.get("backbone") and getattr(experiment.model, "backbone", None):
+            rest = f"beside the frozen {backbone}"
         cohorts = f", up to {engine.cohort_size} clients at once" if engine.name == "cohort" else ""
         self.line("Data", f"{experiment.data.source.name}: {federation.clients:,} clients, {sizes} samples")
-        self.line("Model", f"{experiment.model.title}: {parameters:,} parameters, head {job.network.head!r}")
+        self.line("Model", f"{experiment.model.title}: {parameters:,} parameters, {rest}")
         self.line(
             "Training", f"{experiment.algorithm.title}: {job.rounds} rounds of {job.participants} clients"
         )
@@ -74,6 +77,8 @@ class Display:
         self._console.print(table)
 
     def conclude(self, result: Result) -> None:
-        self.table(result_table(result.results, main_split(result.results)))
+        split = main_split(result.results)
+        for table in (*matrix_tables(result, split), result_table(result, split)):
+            self.table(table)
         self.line("Report", RunFolder(result.path).report)
         self.line("Bits", f"fingerprint {result.fingerprint}")

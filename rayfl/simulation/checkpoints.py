@@ -23,6 +23,7 @@ from rayfl.simulation.state import Broadcast, RunState
 from rayfl.simulation.storage import FORMAT, PARTIAL_SUFFIX, DamagedFileError, atomically
 from rayfl.simulation.store import ClientStore
 
+_CONCLUDED = "_concluded"  # such a name sorts after that of its round
 Log = list[dict[str, Any]]  # a row for each round
 
 
@@ -63,14 +64,17 @@ class Checkpoints:
 
     def files(self) -> list[Path]:
         """All that a copy needs, with the files that others refer to first."""
-        return [*sorted(self._clients.glob("*.states")), *self.paths()[:1]]
+        paths = self.paths()
+        count = 2 if paths and paths[0].stem.endswith(_CONCLUDED) else 1
+        return [*sorted(self._clients.glob("*.states")), *paths[:count][::-1]]
 
     def new_store(self, clients: int, budget: float) -> ClientStore:
         return ClientStore(clients, Segments(self._clients), budget)
 
     def save(self, state: RunState, log: Log) -> None:
         """The log goes in the same file, so the two always end at the same round."""
-        index, path = state.clients.flush(), self._folder / f"round-{state.round:08d}.safetensors"
+        index, name = state.clients.flush(), f"round-{state.round:08d}{_CONCLUDED * state.is_concluded}"
+        path = self._folder / f"{name}.safetensors"
         encoded = np.frombuffer(bytearray(json.dumps(log).encode()), np.uint8)
         arrays = {"visits": state.visits, "last_visit": state.last_visit, "clients": index, "log": encoded}
         save_tensors(path, state.server_tensors() | {k: torch.from_numpy(a) for k, a in arrays.items()})
@@ -82,10 +86,14 @@ class Checkpoints:
             other.unlink()
         state.clients.segments.keep_only(set().union(*kept.values()))
 
-    def restore(self, warn: Callable[[str], None], budget: float = math.inf) -> tuple[RunState, Log] | None:
-        """The newest checkpoint that is whole, if there are any."""
+    def restore(
+        self, warn: Callable[[str], None], budget: float = math.inf, rounds: int = 0
+    ) -> tuple[RunState, Log] | None:
+        """The newest checkpoint that is whole, if there are any. It has not concluded short of `rounds`."""
         problems = []
         for path in self.paths():
+            if (is_concluded := path.stem.endswith(_CONCLUDED)) and path.name < f"round-{rounds:08d}":
+                continue
             try:
                 parts = unflatten(load_tensors(path))
                 visits, last_visit, index = (parts[k].numpy() for k in ("visits", "last_visit", "clients"))
@@ -99,7 +107,8 @@ class Checkpoints:
                 warn(f"{problem}. Going back to round {len(log)}.")
             self._last_good = {path: _segments_of(index)}
             broadcast = Broadcast(parts.get("weights", {}), parts.get("broadcast", {}))
-            return RunState(len(log), broadcast, parts.get("server", {}), visits, last_visit, clients), log
+            server = parts.get("server", {})
+            return RunState(len(log), broadcast, server, visits, last_visit, clients, is_concluded), log
         if problems:
             listed = "; ".join(dict.fromkeys(problems))
             raise InputError(f"{listed}. To train from the start, delete {self._folder}.")

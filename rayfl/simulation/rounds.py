@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,11 +43,8 @@ def play_round(
     total, outcome = PartialSum(), _Outcome(state.broadcast, state.server, 0, {})
     included = participants
     if len(participants):  # if all have dropped out, the round passes and nothing changes
-        total = _train(job, state, executor, participants, stragglers, measures_gradients)
-        if not len(included := np.setdiff1d(participants, list(total.excluded))):
-            first = total.excluded[min(total.excluded)]
-            raise DivergenceError(f"every participant diverged; {first}. Lower train.lr.")
-        outcome = _outcome(state, _update_server(job, state, total.totals, round, included))
+        total, included = _train(job, state, executor, participants, stragglers, measures_gradients)
+        outcome = _outcome(state, _update_server(job, state, total.totals, included, job.algorithm.update))
 
     returning = included[state.visits[included] > 0]
     staleness = float(np.mean(round - state.last_visit[returning])) if len(returning) else None
@@ -77,6 +75,18 @@ def play_round(
     )
 
 
+def conclude(job: Job, state: RunState, executor: Executor) -> list[str]:
+    """The algorithm's work after the last round, on every client that could have taken part."""
+    state.clients.discard_drafts()
+    total, included = _train(job, state, executor, np.sort(job.eligible), {}, False, concludes=True)
+    outcome = _outcome(
+        state, _update_server(job, state, total.totals, included, job.algorithm.conclude_server)
+    )
+    state.broadcast, state.server, state.is_concluded = outcome.broadcast, outcome.server, True
+    state.clients.commit()
+    return [total.excluded[client] for client in sorted(total.excluded)]
+
+
 def _train(
     job: Job,
     state: RunState,
@@ -84,18 +94,19 @@ def _train(
     participants: Array,
     stragglers: dict[int, float],
     measures_gradients: bool,
-) -> PartialSum:
-    """The participants' sum. Their new states become drafts as they arrive."""
+    concludes: bool = False,
+) -> tuple[PartialSum, Array]:
+    """The participants' sum, and those who are in it. Their new states become drafts as they arrive."""
     tree = _plan(job, participants)
     # Before any client has trained, a state is taken to be as large as the model.
-    state_bytes = state.clients.largest if state.round else size_in_bytes(job.initial)
+    state_bytes = state.clients.largest if state.round and not concludes else size_in_bytes(job.initial)
     fewest = task_count(len(participants), state_bytes)
     depth = max(tree.cut_depth(executor.workers), math.ceil(math.log2(fewest)))
 
     def task(part: Tree) -> TrainTask:
         saved = state.saved_by((0,) if job.algorithm.pools_data else part.clients)
         slow = {client: stragglers[client] for client in part.clients if client in stragglers}
-        return TrainTask(state.round + 1, part, saved, measures_gradients, slow)
+        return TrainTask(state.round + 1, part, saved, measures_gradients, slow, concludes)
 
     def receive(_: Tree) -> PartialSum:
         result = next(results)
@@ -104,7 +115,11 @@ def _train(
         return result
 
     results = executor.map(map(task, tree.cut(depth)), state.broadcast)
-    return tree.fold(receive, PartialSum.add, depth)
+    total = tree.fold(receive, PartialSum.add, depth)
+    if not len(included := np.setdiff1d(participants, list(total.excluded))):
+        first = total.excluded[min(total.excluded)]
+        raise DivergenceError(f"every participant diverged; {first}. Lower train.lr.")
+    return total, included
 
 
 def _plan(job: Job, participants: Array) -> Tree:
@@ -115,9 +130,11 @@ def _plan(job: Job, participants: Array) -> Tree:
     return Tree.balanced({cohort: int(train.sizes(np.array(cohort)).sum()) for cohort in cohorts})
 
 
-def _update_server(job: Job, state: RunState, totals: Totals, round: int, participants: Array) -> Server:
+def _update_server(
+    job: Job, state: RunState, totals: Totals, participants: Array, update: Callable[[Server], None]
+) -> Server:
     """The algorithm's update, made on copies."""
-    weights = copied(state.broadcast.weights)
+    weights, round = copied(state.broadcast.weights), state.round + 1
     server = Server(
         layout=job.network.layout,
         clients=job.federation.clients,
@@ -132,7 +149,7 @@ def _update_server(job: Job, state: RunState, totals: Totals, round: int, partic
     )
     seed_torch(seed_of(job.seed, round, "server"))
     seed_python(seed_of(job.seed, round, "server"))
-    job.algorithm.update(server)
+    update(server)
     if {n: t.shape for n, t in server.weights.items()} != {n: t.shape for n, t in weights.items()}:
         raise RunError(f"{job.algorithm.name} changed the names or shapes of the server's weights")
     return server

@@ -28,6 +28,7 @@ class RunState:
     visits: Array  # the rounds that each client has taken part in
     last_visit: Array  # the last of them, or 0
     clients: ClientStore
+    is_concluded: bool = False  # whether the algorithm's `conclude` has followed the last round
 
     @classmethod
     def first(cls, job: Job, clients: ClientStore | None = None) -> "RunState":

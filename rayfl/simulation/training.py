@@ -55,10 +55,12 @@ class TrainTask:
     saved: dict[int, Tensors]
     measures_gradients: bool = False
     stragglers: dict[int, float] = field(default_factory=dict)
+    concludes: bool = False
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
-        occasion = worker.occasion(broadcast, self.round, job.training.in_round(self.round, job.rounds))
+        training = job.training.in_round(self.round, job.rounds) if not self.concludes else job.training
+        occasion = worker.occasion(broadcast, self.round, training)
         occasion = replace(occasion, keeps_gradient=self.measures_gradients, stragglers=self.stragglers)
         result = self.tree.fold(lambda leaf: self._checked(worker, occasion, leaf.clients), PartialSum.add)
         result.totals.move_to_cpu()
@@ -83,7 +85,7 @@ class TrainTask:
 
         def upload(client: EngineClient) -> None:
             """Straight away, while the client's weights are in the cache."""
-            if "weights" not in client.uploads:
+            if not self.concludes and "weights" not in client.uploads:
                 client.send_mean("weights", client.shared, algorithm.weight(client))
             if checks_each and (fault := _fault(client)):
                 who = f"client {job.federation.names[client.index]}"
@@ -96,7 +98,7 @@ class TrainTask:
             clients = [worker.pooled_client(occasion, cohort, self.saved)]
         else:
             clients = worker.clients(occasion, cohort, self.saved)
-        worker.run(algorithm.train, occasion, clients, then=upload)
+        worker.run(algorithm.conclude if self.concludes else algorithm.train, occasion, clients, then=upload)
         return result
 
 

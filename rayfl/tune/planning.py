@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from rayfl.core.errors import InputError, RunError, suggest
-from rayfl.data.building import build_federation
 from rayfl.data.federation import Federation
 from rayfl.data.settings import DataSettings
 from rayfl.evaluation.metrics import METRICS
 from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.preparation import Prepared, prepare
+from rayfl.experiment.preparation import Prepared, build_data, prepare
 from rayfl.experiment.reading import read_experiment
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.summary import Summary
@@ -21,7 +20,7 @@ from rayfl.simulation.storage import write_text
 from rayfl.tune.reading import experiment_of
 from rayfl.tune.schema import Sweep
 from rayfl.tune.space import Point, describe
-from rayfl.tune.trial import final_results, metric_names, trial_key, without_final_diagnostics
+from rayfl.tune.trial import final_results, trial_key, without_final_diagnostics
 
 Status = Literal["pending", "finished", "diverged", "failed", "stopped"]
 _STOPPED = "stopped"  # a file in the folder of a trial that the scheduler ended. It holds the round.
@@ -114,14 +113,19 @@ class Planner:
         experiment = experiment_of(self._sweep, label, point)
         if seed is not None:
             return experiment.model_copy(update={"seed": seed})
-        needs_diagnostics = self._sweep.metric.removeprefix("val/") not in METRICS
+        needs_diagnostics = self._sweep.metric.removeprefix("val/") not in (
+            *METRICS,
+            *experiment.task.metrics,
+        )
         return experiment if needs_diagnostics else without_final_diagnostics(experiment)
 
     def prepare(self, experiment: Experiment) -> Prepared:
-        prepared = prepare(experiment, self._federation(_Data(experiment.data)))
+        prepared = prepare(
+            experiment, self._federation(_Data(experiment.data, experiment.task.numeric, experiment))
+        )
         for digests in (prepared.inputs, *prepared.personalizer_code.values()):
             for name, digest in digests.items():
-                if name != "data" and self._code.setdefault(name, digest) != digest:
+                if name not in ("data", "backbone") and self._code.setdefault(name, digest) != digest:
                     raise RunError(
                         f"{name} was edited during the sweep, so its trials cannot be compared. Run the "
                         "same command: with the edit undone it goes on, and otherwise it starts afresh."
@@ -130,7 +134,7 @@ class Planner:
 
     def _check_metric(self, prepared: Prepared) -> None:
         require_validation_data(prepared)
-        known = metric_names(prepared.experiment.eval.diagnostics)
+        known = prepared.experiment.metrics
         if (name := self._sweep.metric.removeprefix("val/")) not in known:
             raise InputError(f"metric: the experiment measures no {name!r}. {suggest(name, known)}")
 
@@ -145,11 +149,12 @@ class _Data:
     """Settings as a cache key."""
 
     settings: DataSettings
+    numeric: bool
+    experiment: Experiment = field(compare=False)
 
     def __hash__(self) -> int:
         return hash(json.dumps(self.settings.to_dict()))
 
 
 def _build(data: _Data) -> tuple[Federation, str]:
-    federation = build_federation(data.settings)
-    return federation, federation.digest()
+    return build_data(data.experiment)

@@ -15,7 +15,6 @@ from rayfl.tune.reading import experiment_of
 from rayfl.tune.schema import Sweep, dotted
 from rayfl.tune.searches import SEARCHES, random_points
 from rayfl.tune.space import describe
-from rayfl.tune.trial import metric_names
 
 # These decide which trials a method gets, so a folder holds one value of each.
 _FOLDER_KEYS = ("metric", "mode", "search", "scheduler", "space", "trials")
@@ -133,7 +132,7 @@ def _check_columns(sweep: Sweep, trials: list[Trial]) -> None:
     for trial in trials:
         experiment = experiment_of(sweep, trial.label, trial.point)
         splits = [*trial.splits, *(f"new/{split}" for split in trial.splits if experiment.new_clients)]
-        known |= {f"{split}/{name}" for split in splits for name in metric_names(experiment.eval.diagnostics)}
+        known |= {f"{split}/{name}" for split in splits for name in experiment.metrics}
     for column in sweep.columns:
         if column not in known:
             raise InputError(f"columns: the experiment measures no {column!r}. {suggest(column, known)}")

@@ -18,11 +18,12 @@ from rayfl.tune.space import Space
 _FIXED_KEYS = {
     "runtime": "it changes no result",
     "eval": "it changes no model",
+    "task.metrics": "all trials must be scored alike",
     "seed": "all methods are tuned on the experiment's seed, and a study's seeds are `seeds`",
     "data.seed": "every trial must see one split, or it would be tuned on another's test rows",
     "data.split": "every trial must see one split, or it would be tuned on another's test rows",
 }
-_LOWER_IS_BETTER = ("val/loss", "val/c_std", "val/cross_std")
+_LOWER_IS_BETTER = ("val/loss", "val/c_std", "val/cross_std", "val/rmse", "val/mae")
 
 
 def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from rayfl.runner.backends import LocalBackend
 from rayfl.simulation.allocator import keep_freed_memory
 from rayfl.tune.planning import require_validation_data
 from rayfl.tune.reading import trial_experiment
-from rayfl.tune.trial import Work, final_results, metric_names, trial_key
+from rayfl.tune.trial import Work, final_results, trial_key
 
 # The percentage of a trial's rounds after its warmup that it has played. ASHA judges only results with it.
 PROGRESS = "progress"
@@ -71,7 +71,7 @@ def run_and_report(work: Work, plan: ResourcePlan, home: str | None = None) -> N
     keep_freed_memory()
     sys.unraisablehook = _unless_exiting
     experiment = work.prepared.experiment
-    unknown = {f"val/{name}": math.nan for name in metric_names(experiment.eval.diagnostics)}
+    unknown = {f"val/{name}": math.nan for name in experiment.metrics}
     is_alone = plan.actors == 1 and home is None
     try:
         with closing(work.run(LocalBackend(plan.gpus) if is_alone else _pool_backend(plan))) as events:

@@ -2,14 +2,12 @@
 
 import json
 import shutil
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rayfl.core.errors import DivergenceError, failures_as_run_errors
-from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
-from rayfl.evaluation.metrics import METRICS
 from rayfl.experiment.events import Event
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
@@ -60,10 +58,6 @@ class Work:
             with shorter.locked(wait=True):
                 for path in shorter.checkpoints.files():
                     _share(path, stage.path / path.relative_to(shorter.path))
-
-
-def metric_names(diagnostics: Iterable[Diagnostic]) -> list[str]:
-    return [*METRICS, *(name for diagnostic in diagnostics for name in diagnostic.metrics)]
 
 
 def final_results(experiment: Experiment, summary: Summary) -> dict[str, float]:

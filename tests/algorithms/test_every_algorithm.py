@@ -3,7 +3,7 @@
 import pytest
 
 from rayfl.algorithms import ALGORITHMS
-from tests.support import RANDOM, assert_close, simulate, small
+from tests.support import ON_ADAPTERS, RANDOM, assert_close, simulate, small
 
 # Adaptive servers divide by nearly zero at first, which would magnify rounding.
 SETTINGS = {
@@ -12,7 +12,8 @@ SETTINGS = {
 SETTINGS["fedpews"] = {"algorithm.warmup_rounds": 2}
 SETTINGS["fedpews_fixed"] = {"algorithm.warmup_rounds": 2, "model.channels": [8]}
 
-pytestmark = pytest.mark.parametrize("name", ALGORITHMS.entries)
+# Those on adapters need another model and have no cohorts: test_feddpa.py has the same tests for them.
+pytestmark = pytest.mark.parametrize("name", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
 
 
 def overrides(name):

@@ -5,9 +5,9 @@ import pytest
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.personalize import PERSONALIZERS
-from tests.support import RANDOM, assert_close, simulate, small
+from tests.support import ON_ADAPTERS, RANDOM, assert_close, simulate, small
 
-NAMES = list(PERSONALIZERS.entries)
+NAMES = [name for name in PERSONALIZERS.entries if name != "mix"]  # which trains nothing
 
 
 def method(name, epochs=2):
@@ -58,7 +58,7 @@ def test_it_fits_the_clients_training_data(name, personalized):
     assert after < 0.95 * loss()
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.entries)
+@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
 def test_those_that_change_the_model_follow_any_algorithm(algorithm):
     changes = {
         "model.channels": [8],

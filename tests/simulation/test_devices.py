@@ -12,7 +12,8 @@ from rayfl.personalize import PERSONALIZERS
 from rayfl.simulation.checkpoints import load_tensors
 from rayfl.simulation.devices import computing, pick_device
 from rayfl.simulation.executor import LocalExecutor
-from tests.support import MLP, RANDOM, assert_close, assert_same_bits, simulate, small
+from tests.backbones import adapting
+from tests.support import MLP, ON_ADAPTERS, RANDOM, assert_close, assert_same_bits, simulate, small
 
 ON_GPU = {"runtime.gpus_per_actor": None}
 
@@ -99,13 +100,16 @@ def test_a_gpu_agrees_with_the_cpu(precision, run):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("algorithm", ALGORITHMS.entries)
-def test_every_algorithm_runs_on_a_gpu(algorithm, run):
-    assert run(small(ON_GPU, algorithm=algorithm)).status == "finished"
+def test_every_algorithm_runs_on_a_gpu(algorithm, run, backbones):
+    if algorithm not in ON_ADAPTERS:
+        assert run(small(ON_GPU, algorithm=algorithm)).status == "finished"
+    for kind in ("vit", "gpt2", "t5") if algorithm in ON_ADAPTERS else ():
+        assert run(small(adapting(backbones(kind)), ON_GPU, algorithm=algorithm)).status == "finished"
 
 
 @pytest.mark.gpu
 def test_every_personalizer_and_diagnostic_runs_on_a_gpu(run):
-    names = [name for name in PERSONALIZERS.entries if name != "adapt"]
+    names = [name for name in PERSONALIZERS.entries if name not in ("adapt", "mix")]
     diagnostics = ["distortion", "epochs", "mismatch", "cosine", "gradient_divergence", "tsne"]
     result = run(small(ON_GPU, {"eval.diagnostics": diagnostics}, personalize=names))
     assert list(result.results) == ["fedavg", *names]

@@ -30,8 +30,12 @@ SMALLER = {
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_a_small_form_runs_and_every_full_trial_is_valid(tune, file):
-    result = tune(file, overrides=SMALL | SMALLER[file.stem])
+def test_a_small_form_runs_and_every_full_trial_is_valid(tune, file, backbones):
+    if file.stem == "feddpa":
+        smaller = {"model.backbone": str(backbones("gpt2")), "data.source.samples": 10, "rounds": 1}
+        result = tune(file, overrides=smaller | {"runtime.backend": "local", "trials": 1})
+    else:
+        result = tune(file, overrides=SMALL | SMALLER[file.stem])
     assert set(rows(result.trials, "status")) == {"finished"}
     full = read_sweep(file)
     assert list(result.best) == list(full.methods)

@@ -8,12 +8,14 @@ from rayfl.core.user_code import is_reference
 from rayfl.data.sources.annotated import CelebA, CheXpert
 from rayfl.data.sources.files import FileSource
 from rayfl.data.sources.hugging_face import PREFIX, HuggingFace
+from rayfl.data.sources.instructions import InstructionFiles, holds_instructions
 from rayfl.data.sources.joined import Join
 from rayfl.data.sources.published import Cifar10, Cifar100, FashionMnist, Mnist
 from rayfl.data.sources.python import OBJECT_NAME, FunctionSource, ObjectSource, as_source
 from rayfl.data.sources.small_images import MedMnist, Svhn, TinyImageNet, Usps
 from rayfl.data.sources.source import Source
 from rayfl.data.sources.toys import Digits, FedPewsClusters, Synthetic
+from rayfl.data.sources.word_games import WordGames
 
 
 def _own(name: str) -> type[Source] | None:
@@ -24,7 +26,9 @@ def _own(name: str) -> type[Source] | None:
     if is_reference(name):
         return FunctionSource
     path = Path(name)
-    return FileSource if path.is_absolute() or path.suffix or "/" in name else None
+    if not (path.is_absolute() or path.suffix or "/" in name):
+        return None
+    return InstructionFiles if holds_instructions(path) else FileSource
 
 
 SOURCES = Table(
@@ -34,6 +38,7 @@ SOURCES = Table(
         "digits": Digits,
         "synthetic": Synthetic,
         "fedpews_clusters": FedPewsClusters,
+        "word_games": WordGames,
         "mnist": Mnist,
         "fashion_mnist": FashionMnist,
         "cifar10": Cifar10,

@@ -64,6 +64,7 @@ def gather(
 
 class Source(Component):
     has_columns: ClassVar[bool] = False
+    is_text: ClassVar[bool] = False
     size: ClassVar[Size | None] = None  # the default of `data.resize`
 
     @property

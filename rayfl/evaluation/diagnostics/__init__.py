@@ -7,6 +7,7 @@ from rayfl.evaluation.diagnostics.epochs import Epochs
 from rayfl.evaluation.diagnostics.features import Cosine, Distortion
 from rayfl.evaluation.diagnostics.gradient_divergence import GradientDivergence
 from rayfl.evaluation.diagnostics.mismatch import Mismatch
+from rayfl.evaluation.diagnostics.mixing import Mixing
 from rayfl.evaluation.diagnostics.tsne import Tsne
 
 DIAGNOSTICS = Table(
@@ -20,6 +21,7 @@ DIAGNOSTICS = Table(
         "gradient_divergence": GradientDivergence,
         "tsne": Tsne,
         "activations": Activations,
+        "mixing": Mixing,
     },
     other=lambda name: None,
 )

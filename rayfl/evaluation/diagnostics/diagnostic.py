@@ -1,7 +1,7 @@
 """The contract of a diagnostic, and the client that it looks at."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import pyarrow as pa
 import torch
@@ -61,6 +61,7 @@ class Subject:
 
 class Diagnostic(Component):
     metrics: ClassVar[tuple[str, ...]] = ()  # that it adds to the results
+    needs: ClassVar[Literal["classes", "features"] | None] = None  # which a task may lack
 
     def check(self, network: Network) -> None:
         """Raise `InputError` for a model that the diagnostic cannot measure."""

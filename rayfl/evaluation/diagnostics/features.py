@@ -14,6 +14,7 @@ class Distortion(Diagnostic):
     """How far personalization moves the features: mean ‖φ_G(x) − φᵢ(x)‖, also over mean ‖φ_G(x)‖."""
 
     metrics = ("distortion", "relative_distortion")
+    needs = "features"
 
     def measure(self, subject: Subject) -> Sheet:
         row = {}
@@ -29,6 +30,7 @@ class Cosine(Metrics):
     """The mean cosine between a sample's features and its class's row of the head's weight."""
 
     metrics = ("cosine",)
+    needs = "classes"
 
     def check(self, network: Network) -> None:
         if not isinstance(head := network.module.get_submodule(network.head), nn.Linear):

@@ -16,17 +16,24 @@ from torch.nn import functional
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator
 from rayfl.core.training import Training
+from rayfl.data.dataset import Array
 from rayfl.engine.batching import epoch
 from rayfl.engine.optimizer import Optimizer, gradients_of
 from rayfl.evaluation.diagnostics.diagnostic import Metrics, Subject
 from rayfl.evaluation.sheet import Sheet
 from rayfl.models.network import Network
+from rayfl.models.tasks import Classification
+
+
+def _accuracy(logits: Tensor, y: Tensor) -> Array:
+    return Classification().accuracy(logits, y).cpu().numpy().mean()
 
 
 class Mismatch(Metrics):
     """Probe and match accuracy, and how much the match gains."""
 
     metrics = ("probe", "match", "mismatch")
+    needs = "classes"
     epochs: NonNegativeInt = 50
     lr: PositiveFloat = 0.01
     batch_size: PositiveInt = 100
@@ -52,10 +59,8 @@ class Mismatch(Metrics):
         for split in subject.splits:
             (logits, features), y = subject.outputs(split)
             for name, classify in classifiers.items():
-                row[f"{split}/{name}"] = network.task.scores(classify(features), y).cpu().numpy().mean()
-            row[f"{split}/mismatch"] = (
-                row[f"{split}/match"] - network.task.scores(logits, y).cpu().numpy().mean()
-            )
+                row[f"{split}/{name}"] = _accuracy(classify(features), y)
+            row[f"{split}/mismatch"] = row[f"{split}/match"] - _accuracy(logits, y)
         return row
 
     @torch.enable_grad()

@@ -13,6 +13,7 @@ from rayfl.evaluation.sheet import Sheet
 class Tsne(Diagnostic):
     """Two coordinates for each of the first `samples` held-out samples of the first `clients` clients."""
 
+    needs = "classes"
     clients: PositiveInt = 10
     samples: PositiveInt = 60
 

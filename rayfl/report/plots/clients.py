@@ -73,8 +73,8 @@ def gains(findings: Findings) -> Iterator[Plot]:
     grid[0].set_ylim(1.05 * np.nanmin(changes), 1.05 * np.nanmax(changes))
     figure.supylabel("Change (points)", fontsize=9.5)
     caption = (
-        f"A bar for each client, in order: its {SPLIT_NAMES[findings.split]} accuracy with the method, less "
-        "that with the model named above the panel."
+        f"A bar for each client, in order: its {SPLIT_NAMES[findings.split]} {findings.score} with the "
+        "method, less that with the model named above the panel."
     ) + " Both are means over the seeds." * findings.has_seeds
     yield Plot("personalization_gains", "Who gains from personalization, and who loses", caption, figure)
 

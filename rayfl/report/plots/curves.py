@@ -11,6 +11,7 @@ from rayfl.report.looks import GREY, INK, SHADE, Drawn
 from rayfl.report.methods import Findings, Stage, numbers
 from rayfl.report.plots.series import BAND_NOTE, Series
 from rayfl.report.study_table import scale_of
+from rayfl.report.table import capitalized
 
 _MASKS = {
     "neuron_density": "Neurons a client keeps (%)",
@@ -49,7 +50,7 @@ def accuracy(findings: Findings) -> Iterator[Plot]:
     for stage, _ in curves:
         if len(stage.methods) > 1:
             caption += f" One curve stands for {', '.join(method.label for method in stage.methods)}."
-    yield Plot("accuracy_curves", "Accuracy over the rounds", caption, figure)
+    yield Plot("accuracy_curves", f"{capitalized(findings.score)} over the rounds", caption, figure)
 
 
 def against_bytes(findings: Findings) -> Iterator[Plot]:
@@ -81,8 +82,9 @@ def against_bytes(findings: Findings) -> Iterator[Plot]:
         axes.set_xscale("log")
         log_ticks(axes.xaxis)
     legend(figure, entries)
-    caption = "Accuracy against all that the server and the participants have sent each other."
-    yield Plot("accuracy_vs_bytes", "Accuracy against communication", caption + _band_note(curves), figure)
+    score = capitalized(findings.score)
+    caption = f"{score} against all that the server and the participants have sent each other."
+    yield Plot("accuracy_vs_bytes", f"{score} against communication", caption + _band_note(curves), figure)
 
 
 def loss(findings: Findings) -> Iterator[Plot]:

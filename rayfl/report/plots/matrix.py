@@ -9,6 +9,9 @@ import pyarrow.compute as pc
 from rayfl.data.dataset import Array
 from rayfl.report.canvas import Plot, bare, name_ticks, panels, short
 from rayfl.report.methods import SPLIT_NAMES, Findings, Method, numbers, over_seeds, where
+from rayfl.report.table import capitalized
+
+_NUMBERED = 8  # clients
 
 
 def cross_client(findings: Findings) -> Iterator[Plot]:
@@ -24,8 +27,19 @@ def cross_client(findings: Findings) -> Iterator[Plot]:
         axes.set_title(short(method.label, 24))
         bare(axes)
         for axis in (axes.xaxis, axes.yaxis):
-            name_ticks(axis, names, 6, limit=8)
-    figure.colorbar(image, ax=grid, label="Accuracy (%)", pad=0.02, aspect=25)
+            name_ticks(axis, names, 8, limit=12)
+        for (row, column), score in np.ndenumerate(scores) if len(names) <= _NUMBERED else ():
+            ink = "white" if score < (lowest + highest) / 2 else "black"
+            axes.text(
+                column,
+                row,
+                f"{score:.0f}" * np.isfinite(score).item(),
+                c=ink,
+                ha="center",
+                va="center",
+                size=8,
+            )
+    figure.colorbar(image, ax=grid, label=f"{capitalized(findings.score)} (%)", pad=0.02, aspect=25)
     grid[0].set_ylabel("Model of client")
     figure.supxlabel("Data of client", fontsize=9.5)
     caption = (

@@ -51,7 +51,7 @@ def local_vs_global(findings: Findings) -> Iterator[Plot]:
         axis.set_view_interval(middle - _LEAST_SPAN / 2, middle + _LEAST_SPAN / 2)  # it only widens
     split = SPLIT_NAMES[findings.split]
     caption = f"Each client's model on its own {split} data (up), and on the other clients' (right)."
-    yield Plot("local_vs_global", "Local against global accuracy", caption + note, figure)
+    yield Plot("local_vs_global", f"Local against global {findings.score}", caption + note, figure)
     if len(personal) > 2 and _extent(personal) < _extent(methods) / 3:
         caption = "The same, without the methods that give all clients one model." + note
         yield Plot("local_vs_global_close", "The personal models, closer", caption, plane(personal, *axes))

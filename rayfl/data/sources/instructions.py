@@ -1,0 +1,144 @@
+"""Instructions and their answers, from JSON and JSON Lines. The classes of such a source are its tasks."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rayfl.core.errors import InputError, reading, suggest
+from rayfl.data import limits
+from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Dataset
+from rayfl.data.parts import distinct
+from rayfl.data.sources.source import Columns, Source
+
+_SUFFIXES = (".json", ".jsonl")
+_SPLIT_WORDS = SPLIT_WORDS | {"training": TRAIN, "dev": SPLIT_WORDS["val"]}
+_BLANK, _GAP = re.compile(r"\s*"), re.compile(r"\s*,?\s*")
+Record = dict[str, Any]
+
+
+def text_dataset(
+    texts: Sequence[Sequence[str]], tasks: Sequence[str], split: Sequence[int], clients: Sequence[str]
+) -> Dataset:
+    """`texts` has an instruction, an input and an answer for each sample."""
+    names, y = distinct(np.array(tasks))
+    x = np.array(texts, np.dtypes.StringDType())
+    return Dataset(x, y.astype(np.int64), tuple(map(str, names)), np.array(split, np.int8), np.array(clients))
+
+
+def holds_instructions(path: Path) -> bool:
+    """LEAF's files are JSON too, but each is one object, and none is an array or has an `instruction`."""
+    if path.is_dir():
+        return any(map(holds_instructions, _files(path)[:1]))
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return path.suffix.lower() == ".jsonl"
+    with reading(path, "JSON"), path.open("rb") as file:
+        start = file.read(4096)
+    text = start.decode(json.detect_encoding(start), errors="ignore").lstrip()
+    return text.startswith("[") or bool(re.search(r'"instruction"\s*:', text, re.IGNORECASE))
+
+
+class InstructionFiles(Source):
+    """A file, or a folder in which, or one level below which, each file's name says its split."""
+
+    has_columns = is_text = True
+
+    @property
+    def has_clients(self) -> bool:
+        return True
+
+    def accept(self, columns: Columns) -> None:
+        if unused := [key for key, _ in columns.named() if key not in ("label", "client", "split")]:
+            raise InputError(f"{unused[0]} does not apply to instructions, whose fields have fixed names")
+
+    def load(self, columns: Columns, seed: int) -> Dataset:
+        home = Path(self.name)
+        if not home.exists():
+            raise InputError(
+                f"data.source: there is no file {home}. Paths in an experiment are relative to it."
+            )
+        files = {path: _split_of(path, home) for path in _files(home)} if home.is_dir() else {home: TRAIN}
+        if TRAIN not in files.values():
+            raise InputError(f"data.source: {home} has no JSON file with `train` or `training` in its name")
+        limits.require_room(sum(path.stat().st_size for path in files), home)
+        found = [(place, record, files[path]) for path in files for place, record in _records(path)]
+        if not found:
+            raise InputError(f"data.source: {home} holds no records")
+
+        def first_of(*fields: str | None) -> str | None:
+            return next((name for name in fields if any(name in record for _, record, _ in found)), None)
+
+        task = columns.label or first_of("category", "task")
+        client = columns.client or first_of("client", task)
+        texts, tasks, splits, clients = [], [], [], []
+        for place, record, split in found:
+            texts.append([_field(record, name, place) for name in ("instruction", "input", "output")])
+            tasks.append(_field(record, task, place) if task else "all")
+            clients.append(_field(record, client, place) if client else "all")
+            if columns.split and (word := _field(record, columns.split, place).lower()) not in _SPLIT_WORDS:
+                raise InputError(f"{place} has the split {word!r}; use train, val or test")
+            splits.append(_SPLIT_WORDS[word] if columns.split else split)
+        return text_dataset(texts, tasks, splits, clients)
+
+
+def _files(folder: Path) -> list[Path]:
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    visible = (path for path in paths if not any(p.startswith(".") for p in path.relative_to(folder).parts))
+    return sorted(path for path in visible if path.suffix.lower() in _SUFFIXES and path.is_file())
+
+
+def _split_of(path: Path, home: Path) -> int:
+    for name in (path.stem, path.relative_to(home).parent.name):
+        if (
+            len(splits := {_SPLIT_WORDS[w] for w in re.findall("[a-z]+", name.lower()) if w in _SPLIT_WORDS})
+            == 1
+        ):
+            return splits.pop()
+    raise InputError(
+        f"{path}: its name must have just one of the words train, val and test. Or move it away."
+    )
+
+
+def _records(path: Path) -> Iterator[tuple[str, Record]]:
+    """Each with its file and line, from an array or from values one after another."""
+    with reading(path, "text"):
+        text = (content := path.read_bytes()).decode(json.detect_encoding(content))
+    text, decoder = re.sub("\r\n?", "\n", text).rstrip(), json.JSONDecoder()
+    position = len(text) - len(text.lstrip())
+    end, line, counted = len(text), 1, 0
+    if text.startswith("[", position):
+        if not text.endswith("]"):
+            raise InputError(
+                f"{path}, line {text.count(chr(10)) + 1}: the array never ends. Is it cut short?"
+            )
+        position, end = _BLANK.match(text, position + 1).end(), end - 1  # type: ignore[union-attr]
+    while position < end:
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            record, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {line}: not valid JSON ({error.msg}, in line {error.lineno})"
+            ) from error
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, line {line}: a record must be an object, not {type(record).__name__}")
+        yield f"{path}, line {line}", {key.strip().lower(): value for key, value in record.items()} | record
+        position = _GAP.match(text, position).end()  # type: ignore[union-attr]
+
+
+def _field(record: Record, name: str, place: str) -> str:
+    value = record.get(name)
+    if isinstance(value, dict | list):
+        raise InputError(f"{place}: {name} must be text, not a {type(value).__name__}")
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if name != "input" and not text.strip():
+        hint = "" if name in record else f" {suggest(name, record)}"
+        raise InputError(f"{place}: the record has no {name}.{hint}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place}: {name} holds half of a surrogate pair") from error
+    return text

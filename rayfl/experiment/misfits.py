@@ -1,0 +1,43 @@
+"""Parts of an experiment that are sound by themselves, but do not fit the model."""
+
+import torch
+from torch import Tensor
+
+from rayfl.core.errors import InputError
+from rayfl.core.methods import Setup
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
+from rayfl.evaluation.metrics import METRICS
+from rayfl.models.network import Network
+from rayfl.models.tasks import TASKS, Generation
+
+
+@torch.no_grad()
+def check_task(network: Network, examples: Tensor, y: Tensor) -> None:
+    """A slip in the user's own should not wait for the first evaluation."""
+    if (task := network.task).name not in TASKS.entries and not isinstance(task, Generation):
+        output = network.module(examples.clone())
+        if (shape := tuple(task.losses(output, y).shape)) != (len(y),):
+            raise InputError(
+                f"task: {task.title}.losses must give a loss for each of the {len(y)} samples, but gave the "
+                f"shape {shape}. PyTorch's losses do that with reduction='none'."
+            )
+        for name in task.metrics:
+            if name in METRICS:
+                raise InputError(f"task: rayfl has a metric {name!r} already. Give yours another name.")
+            getattr(task, name)(output, y)
+
+
+def check_diagnostic(diagnostic: Diagnostic, network: Network) -> None:
+    task = network.task
+    if diagnostic.needs and (
+        isinstance(task, Generation) or (diagnostic.needs == "classes" and task.numeric)
+    ):
+        raise InputError(
+            f"the diagnostic {diagnostic.name} needs {diagnostic.needs}, which {task.title} lacks"
+        )
+    diagnostic.check(network)
+
+
+def check_batch_size(key: str, setup: Setup) -> None:
+    if setup.training.batch_size == 1 and setup.layout.select("batchnorm"):
+        raise InputError(f"{key}.batch_size is 1, but the model's BatchNorm layers need at least 2")

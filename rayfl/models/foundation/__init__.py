@@ -1,0 +1,1 @@
+"""Frozen Hugging Face models with low-rank adapters."""

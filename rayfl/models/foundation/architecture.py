@@ -1,0 +1,113 @@
+"""The model `hf`: a frozen Hugging Face backbone, of which only low-rank adapters train (Hu et al., 2022)."""
+
+from typing import Annotated, Any, Literal
+
+from numpy.typing import NDArray
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from torch import nn
+
+from rayfl.core.errors import InputError, suggest
+from rayfl.core.model import Shape
+from rayfl.core.options import one_or_many
+from rayfl.models.architecture import Architecture
+from rayfl.models.foundation.language import LanguageModel
+from rayfl.models.foundation.layers import AdaptedLinear, LowRank, Mix, Mixed
+from rayfl.models.foundation.loading import Origin, load_backbone, load_config, load_tokenizer
+from rayfl.models.foundation.prompts import PADDING, TEMPLATE, Prompter, checked_template
+from rayfl.models.foundation.vision import VisionModel
+
+_QKV = "c_attn"  # GPT-2's queries, keys and values, side by side
+_ATTENTION = ("q", "v", "q_proj", "v_proj", "query", "value", _QKV, "qkv_proj", "query_key_value")
+
+
+class HuggingFaceModel(Architecture):
+    """A language model for text, or a vision transformer with a new head for images."""
+
+    needs_loop = "its frozen backbone is shared already, and is nearly all of the work"
+    examples = 2
+
+    backbone: str = "distilbert/distilgpt2"  # a name on the hub, or a folder
+    rank: PositiveInt = 8
+    alpha: PositiveFloat = 16.0  # an adapter's output is scaled by alpha / rank
+    dropout: float = Field(0.05, ge=0, lt=1)
+    layers: Annotated[tuple[str, ...], one_or_many] = ()  # ends of names; default: queries and values
+    template: Annotated[str, AfterValidator(checked_template)] = TEMPLATE
+    prompt_tokens: int = Field(512, ge=2)
+    size: PositiveInt | None = None  # of an image's side; default: the backbone's own
+    eval_batch_size: PositiveInt = 32
+    dtype: Literal["float32", "bfloat16"] = "float32"  # of the backbone; adapters are float32
+    trust_remote_code: bool = False
+
+    @property
+    def pass_size(self) -> int:
+        return self.eval_batch_size
+
+    def head_name(self) -> str | None:
+        return "head" if self._takes_images() else None
+
+    def tokenized(self, texts: NDArray[Any], new_tokens: int) -> tuple[NDArray[Any], list[str]]:
+        if self._takes_images():
+            raise InputError(f"model.backbone: {self.backbone} takes images, but the data is text")
+        x, cut = self._prompter().encode(texts.tolist())
+        config, (prompts, answers) = load_config(self._origin()), (x != PADDING).sum(2).T
+        longest = answers.clip(min=new_tokens) + (0 if config.is_encoder_decoder else prompts.max())
+        need, room = max(longest.max(), prompts.max()), getattr(config, "max_position_embeddings", None)
+        if room and need > room:
+            raise InputError(
+                f"model: {self.backbone} takes {room} tokens, but a prompt has up to {prompts.max()} and an "
+                f"answer up to {answers.clip(min=new_tokens).max()}. Lower model.prompt_tokens or "
+                "task.max_new_tokens: an answer in the data is never cut."
+            )
+        notice = f"{cut} of {len(x)} prompts lose their middle, to fit {self.prompt_tokens} tokens."
+        return x, [notice] * bool(cut)
+
+    def build(self, shape: Shape, classes: int) -> nn.Module:
+        is_text, mix = not self._takes_images(), Mix()
+        if len(shape) != (2 if is_text else 3):
+            wanted = "instructions" if is_text else "images"
+            raise InputError(
+                f"model.backbone: {self.backbone} takes {wanted}, but a sample has shape {shape}"
+            )
+        for option in ("size",) if is_text else ("template", "prompt_tokens"):
+            if getattr(self, option) != type(self).model_fields[option].default:
+                raise InputError(f"model.{option} does not apply to {self.backbone}")
+        backbone = load_backbone(self._origin(), self.dtype, is_text)
+        self._add_adapters(backbone, mix)
+        if is_text:
+            return LanguageModel(backbone, mix, self._prompter(), self.eval_batch_size)
+        return VisionModel(backbone, mix, self.size or backbone.config.image_size, classes)
+
+    def _add_adapters(self, backbone: Any, mix: Mix) -> None:
+        to_logits = backbone.get_output_embeddings()
+        maps = {n: m for n, m in backbone.named_modules() if _sizes(m) and m is not to_logits}
+
+        def ending_in(*ends: str) -> list[str]:
+            return [name for name in maps if f".{name}".endswith(tuple(f".{end}" for end in ends))]
+
+        known = {name.rpartition(".")[2] for name in maps}
+        for end in self.layers:
+            if not ending_in(end):
+                raise InputError(f"model.layers: {self.backbone} has no layer {end!r}. {suggest(end, known)}")
+        if not (chosen := ending_in(*self.layers or _ATTENTION)):
+            raise InputError(f"model.layers: say which of {self.backbone}'s to adapt. {suggest('', known)}")
+        for name in chosen:
+            inputs, outputs = _sizes(maps[name])
+            branch = LowRank(inputs, outputs, self.rank, qkv=name.endswith(_QKV) and outputs == 3 * inputs)
+            adapter = Mixed(branch, mix, self.dropout)
+            backbone.set_submodule(name, AdaptedLinear(maps[name], adapter, self.alpha / self.rank))
+
+    def _origin(self) -> Origin:
+        return Origin.of(self.backbone, self.trust_remote_code)
+
+    def _takes_images(self) -> bool:
+        return hasattr(load_config(self._origin()), "num_channels")
+
+    def _prompter(self) -> Prompter:
+        return Prompter(load_tokenizer(self._origin()), self.template, self.prompt_tokens)
+
+
+def _sizes(layer: nn.Module) -> tuple[int, ...]:
+    """The inputs and outputs of a linear map. GPT-2's `Conv1D` is one, with its weight transposed."""
+    if isinstance(layer, nn.Linear):
+        return layer.in_features, layer.out_features
+    return tuple(layer.get_parameter("weight").shape) if type(layer).__name__ == "Conv1D" else ()

@@ -1,0 +1,103 @@
+"""Loads backbones and tokenizers with `transformers`. The last of each is kept, for a sweep's trials."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from rayfl.core.errors import InputError
+from rayfl.core.randomness import seeded_torch
+from rayfl.models.foundation.frozen import freeze
+
+
+class Origin(NamedTuple):
+    name: str  # on the hub, or a folder
+    trusts_code: bool
+    stamps: tuple[tuple[str, int], ...]  # of a folder's files, so that a changed one is read again
+
+    @classmethod
+    def of(cls, name: str, trusts_code: bool) -> "Origin":
+        if (folder := Path(name)).is_absolute() and not (folder / "config.json").is_file():
+            raise InputError(f"model.backbone: {name} is not a folder with a config.json")
+        files = folder.iterdir() if folder.is_absolute() else ()
+        return cls(name, trusts_code, tuple(sorted((file.name, file.stat().st_mtime_ns) for file in files)))
+
+
+@contextmanager
+def _transformers(origin: Origin) -> Iterator[Any]:
+    try:
+        import transformers
+    except ImportError as error:
+        raise InputError(
+            "model: hf needs the transformers library. In rayfl's folder: pip install '.[llm]'"
+        ) from error
+    logging = transformers.logging
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    except InputError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.backbone: {origin.name} runs Python code of its own. If you have read and trust it, "
+                "set model.trust_remote_code: true."
+            ) from error
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"model.backbone: {origin.name} cannot be loaded: {cause}") from error
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@lru_cache(maxsize=1)
+def load_config(origin: Origin) -> Any:
+    with _transformers(origin) as library:
+        return library.AutoConfig.from_pretrained(origin.name, trust_remote_code=origin.trusts_code)
+
+
+@lru_cache(maxsize=1)
+def load_tokenizer(origin: Origin) -> Any:
+    with _transformers(origin) as library:
+        tokenizer = library.AutoTokenizer.from_pretrained(origin.name, trust_remote_code=origin.trusts_code)
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"model.backbone: {origin.name} cannot write text: it has no end-of-sequence token")
+    return tokenizer
+
+
+def load_backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
+    """A frozen copy, whose layers may be replaced."""
+    return copy.deepcopy(_backbone(origin, dtype, is_text))
+
+
+@lru_cache(maxsize=1)
+def _backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
+    config = load_config(origin)
+    with _transformers(origin) as library, seeded_torch(0, "backbone"):
+        language = (
+            library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else library.AutoModelForCausalLM
+        )
+        backbone, report = (language if is_text else library.AutoModel).from_pretrained(
+            origin.name,
+            dtype=getattr(torch, dtype),
+            trust_remote_code=origin.trusts_code,
+            use_safetensors=True,  # never a pickle
+            output_loading_info=True,
+        )
+        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+            raise InputError(f"model.backbone: {origin.name} has no weights for {missing[0]}")
+        if is_text:  # without the model's own taste for sampling and penalties
+            tokenizer, start = load_tokenizer(origin), backbone.generation_config.decoder_start_token_id
+            end, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
+            backbone.generation_config = library.GenerationConfig(
+                eos_token_id=end, pad_token_id=end if pad is None else pad, decoder_start_token_id=start
+            )
+    freeze(backbone)
+    return backbone.eval()

@@ -1,0 +1,59 @@
+"""From instructions to tokens.
+
+A sample is two rows of token numbers, each padded with −1: the prompt, and the answer with its end token.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from string import Formatter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayfl.core.errors import InputError
+
+PADDING = -1
+TEMPLATE = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
+
+
+def checked_template(template: str) -> str:
+    try:
+        fields = {name for _, name, _, _ in Formatter().parse(template) if name is not None}
+    except ValueError as error:
+        raise InputError(f"{error}. Write a brace itself as {{{{ or }}}}.") from error
+    if not {"instruction"} <= fields <= {"instruction", "input"}:
+        raise InputError("a template has {instruction}, and perhaps {input}, and no other field")
+    return template
+
+
+@dataclass(frozen=True)
+class Prompter:
+    tokenizer: Any
+    template: str
+    most_tokens: int  # of a prompt
+
+    def prompt(self, instruction: str, input: str) -> str:
+        """With no input, its paragraph goes. With no {input} in the template, it follows the instruction."""
+        if "{input}" not in self.template:
+            instruction = "\n\n".join(filter(None, (instruction, input)))
+        paragraphs = self.template.split("\n\n")
+        kept = [part for part in paragraphs if input or "{input}" not in part or "{instruction}" in part]
+        return "\n\n".join(kept).format(instruction=instruction, input=input)
+
+    def encode(self, records: Iterable[Sequence[str]]) -> tuple[NDArray[np.int32], int]:
+        """The samples for (instruction, input, answer) records, and how many prompts were cut.
+
+        A long prompt loses its middle, so that its opening and the cue to answer both stay.
+        """
+        instructions, inputs, outputs = zip(*records, strict=True)
+        whole = self.tokenizer(list(map(self.prompt, instructions, inputs)), verbose=False)["input_ids"]
+        most, half = self.most_tokens, self.most_tokens // 2
+        prompts = [ids if len(ids) <= most else ids[:half] + ids[half - most :] for ids in whole]
+        answers = self.tokenizer(list(outputs), add_special_tokens=False, verbose=False)["input_ids"]
+        answers = [[*ids, self.tokenizer.eos_token_id] for ids in answers]
+        x = np.full((len(prompts), 2, max(map(len, (*prompts, *answers)))), PADDING, np.int32)
+        for sample, rows in zip(x, zip(prompts, answers, strict=True), strict=True):
+            for row, ids in zip(sample, rows, strict=True):
+                row[: len(ids)] = ids
+        return x, sum(len(ids) > most for ids in whole)
