@@ -6,10 +6,10 @@ experiment:
     partition: {name: dirichlet_mix, clients: 20, alpha: 0.5, samples: 250}
     split: {val: 0.2}
   model: {name: cnn, channels: [16, 32], hidden: [64], norm: batch}
-  rounds: 100
+  rounds: 75
   participation: 0.2
   train: {epochs: 5, batch_size: 50, momentum: 0.9}
-  eval: {every: 10, diagnostics: mismatch}
+  eval: {every: 15, diagnostics: mismatch}
 methods:
   FedPFT: {set: {algorithm: fedpft, train.epochs: 1}, space: &high {train.lr: {grid: [0.03, 0.1, 0.3]}}}
   FedPFT, refreshed: {set: {algorithm: fedpft, train.epochs: 1, personalize: {name: adapt, lr: 0.1}}, space: *high}
