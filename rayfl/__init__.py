@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rayfl.models.tasks import Classification as Classification
     from rayfl.models.tasks import Regression as Regression
     from rayfl.models.tasks import Task as Task
+    from rayfl.runner.callbacks import Callback as Callback
     from rayfl.runner.run import run as run
     from rayfl.tune.commands import study as study
     from rayfl.tune.commands import sweep as sweep
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that `rayfl --help` does not wait for torch.
 _HOMES = {
     "Algorithm": "core.methods",
+    "Callback": "runner.callbacks",
     "Classification": "models.tasks",
     "Client": "core.client",
     "DivergenceError": "core.errors",

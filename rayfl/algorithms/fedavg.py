@@ -15,6 +15,7 @@ from rayfl.core.server import Server
 class FedAvg(Algorithm):
     """Local training, then the mean of the participants' models."""
 
+    paper = "McMahan et al., 2017"
     weighting: Literal["samples", "uniform"] = "samples"
     server: Annotated[ServerOptimizer | None, SERVER_OPTIMIZERS.validator("sgd")] = None
 

@@ -12,6 +12,7 @@ from rayfl.core.methods import Setup
 class FedBN(FedAvg):
     """FedAvg with private BatchNorm layers."""
 
+    paper = "Li et al., 2021"
     private = ("batchnorm",)
 
     def check(self, setup: Setup) -> None:

@@ -12,6 +12,7 @@ from rayfl.core.client import Client
 class FedDPAF(DualAdapter):
     """A local adapter, fine-tuned from the shared one, and mixed with it for each input."""
 
+    paper = "Yang et al., 2024"
     local_epochs: NonNegativeInt | None = None  # default: train.epochs
 
     def conclude(self, client: Client) -> None:

@@ -15,6 +15,7 @@ from rayfl.models.foundation.adapted import Adapted
 class FedIT(FedAvg):
     """FedAvg on a foundation model's adapter, with every client counted equally."""
 
+    paper = "Zhang et al., 2024"
     weighting: Literal["samples", "uniform"] = "uniform"
 
     def prepare(self, model: Model) -> None:

@@ -13,5 +13,7 @@ from rayfl.models.foundation.weighting import Weighting
 class FedLoRA(FedDPAF):
     """The shared adapter, fine-tuned by each client."""
 
+    paper = "Yang et al., 2024"
+
     def deployed(self, client: Client) -> AbstractContextManager[None]:
         return Weighting(weight=1).applied(client)

@@ -14,22 +14,26 @@ from rayfl.algorithms.server_optimizers import SERVER_OPTIMIZERS, Adagrad, Adam,
 class FedAvgM(FedAvg):
     """FedAvg with momentum on the server."""
 
+    paper = "Hsu et al., 2019"
     server: Annotated[HeavyBall, SERVER_OPTIMIZERS.validator("heavy_ball")] = HeavyBall(name="heavy_ball")
 
 
 class FedAdagrad(FedAvg):
     """FedAvg with Adagrad on the server."""
 
+    paper = "Reddi et al., 2021"
     server: Annotated[Adagrad, SERVER_OPTIMIZERS.validator("adagrad")] = Adagrad(name="adagrad")
 
 
 class FedAdam(FedAvg):
     """FedAvg with Adam on the server."""
 
+    paper = "Reddi et al., 2021"
     server: Annotated[Adam, SERVER_OPTIMIZERS.validator("adam")] = Adam(name="adam")
 
 
 class FedYogi(FedAvg):
     """FedAvg with Yogi on the server."""
 
+    paper = "Reddi et al., 2021"
     server: Annotated[Yogi, SERVER_OPTIMIZERS.validator("yogi")] = Yogi(name="yogi")

@@ -10,4 +10,5 @@ from rayfl.algorithms.fedavg import FedAvg
 class FedPer(FedAvg):
     """A shared body under a private head."""
 
+    paper = "Arivazhagan et al., 2019"
     private = ("head",)

@@ -25,6 +25,7 @@ from rayfl.core.server import Server
 class FedPeWS(SubnetworkWarmup):
     """A warmup in which each client learns which subnetwork to train."""
 
+    paper = "Tastan et al., 2025"
     diversity: NonNegativeFloat = 5.0
     mask_lr: NonNegativeFloat = 0.1
     mask_threshold: float | None = Field(None, ge=0, le=1)  # keep θ ≥ this, in place of a draw

@@ -18,6 +18,7 @@ from rayfl.core.server import Server
 class FedPeWSFixed(SubnetworkWarmup):
     """A warmup on disjoint, fixed subnetworks."""
 
+    paper = "Tastan et al., 2025"
     shares: tuple[PositiveFloat, ...] = ()  # of each layer, by client; default: equal
 
     def check(self, setup: Setup) -> None:

@@ -61,6 +61,7 @@ class Transformation(nn.Module):
 class FedPFT(FedAvg):
     """Private prompts steer a shared attention module between the body and the head."""
 
+    paper = "Wu et al., 2025"
     private: ClassVar[tuple[str, ...]] = ("prompts",)
     prompts: NonNegativeInt = 10  # 0 shows what τ's capacity gives alone
     align_epochs: NonNegativeInt = 4

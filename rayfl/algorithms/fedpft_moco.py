@@ -33,6 +33,7 @@ def contrastive_loss(queries: Tensor, keys: Tensor, queue: Tensor, temperature: 
 class FedPFTMoco(FedPFT):
     """FedPFT, with a contrastive task that improves the body."""
 
+    paper = "Wu et al., 2025"
     private = ("prompts", "contrastive_prompts")
     prompts: PositiveInt = 10
     contrastive_prompts: PositiveInt = 20

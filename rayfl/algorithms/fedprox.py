@@ -13,6 +13,7 @@ from rayfl.core.penalties import proximal
 class FedProx(FedAvg):
     """FedAvg with a pull towards the round's global model."""
 
+    paper = "Li et al., 2020"
     mu: NonNegativeFloat = 0.01
 
     def train(self, client: Client) -> None:

@@ -13,6 +13,7 @@ from rayfl.core.client import Client
 class FedRep(FedAvg):
     """A shared body and a private head, trained in turn."""
 
+    paper = "Collins et al., 2021"
     private = ("head",)
     head_epochs: PositiveInt = 4
 

@@ -23,6 +23,7 @@ from rayfl.core.server import Server
 class Scaffold(FedAvg):
     """FedAvg with control variates that cancel each client's drift."""
 
+    paper = "Karimireddy et al., 2020"
     weighting: Literal["samples", "uniform"] = "uniform"
 
     def check(self, setup: Setup) -> None:

@@ -62,12 +62,25 @@ def options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Simulate personalized federated learning on Ray. Start with: rayfl demo"""
+    """Simulate personalized federated learning on Ray.
+
+    \b
+    Examples:
+      rayfl demo
+      rayfl run experiment.yaml train.lr=0.1 --out runs/first
+      rayfl study sweep.yaml
+      rayfl export runs/first --out model.pt2
+    """
 
 
 @app.command()
 def demo(overrides: Overrides = None, out: Out = None) -> None:
-    """Compare FedAvg, fine-tuning and LP-FT, with no download."""
+    """Compare FedAvg, fine-tuning and LP-FT, with no download.
+
+    \b
+    Example:
+      rayfl demo algorithm=fedprox rounds=50
+    """
     run(QUICKSTART, overrides, out)
 
 
@@ -190,6 +203,50 @@ def inspect(
         from rayfl.runner import inspection
 
         inspection.inspect(experiment, parse_overrides(overrides or []), out, plot)
+
+
+@app.command()
+def check(
+    experiment: ExperimentFile,
+    overrides: Overrides = None,
+    reduces_to: Annotated[
+        str | None,
+        typer.Option(metavar="METHOD", help="An algorithm or personalizer that yours should equal."),
+    ] = None,
+    when: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A setting under which it should. May recur."),
+    ] = None,
+) -> None:
+    """Try your own method or model for faults that give a wrong number and no error.
+
+    \b
+    Example:
+      rayfl check experiment.yaml --reduces-to fedavg --when algorithm.mu=0
+    """
+    with exit_status():
+        from rayfl.checking import command
+        from rayfl.experiment.overrides import parse_overrides
+
+        command.check(experiment, parse_overrides(overrides or []), reduces_to, parse_overrides(when or []))
+
+
+@app.command("list")
+def list_components(
+    wanted: Annotated[str | None, typer.Argument(metavar="[KIND or NAME]", help="Default: all.")] = None,
+) -> None:
+    """List the algorithms, personalizers, sources, partitions, shifts and models, with their options.
+
+    \b
+    Examples:
+      rayfl list algorithms
+      rayfl list fedpews
+    """
+    with exit_status():
+        from rayfl.runner.display import Display
+        from rayfl.runner.listing import listing
+
+        Display(quiet=False).entries(listing(wanted))
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -28,6 +28,16 @@ class Setup:
 
 class Method(Component):
     """Its fields are its options; what it remembers from round to round goes in a `state`."""
+
+    if not TYPE_CHECKING:  # or mypy would allow any assignment
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if not name.startswith("_"):
+                raise AttributeError(
+                    f"self.{name} cannot be set: any actor may run any client. Keep what must last in "
+                    "client.state or server.state."
+                )
+            super().__setattr__(name, value)
 
     def prepare(self, model: Model) -> None:
         """Add to the model, or note what the method needs to know about it in private attributes."""

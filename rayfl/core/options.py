@@ -1,8 +1,9 @@
 """Strict, frozen settings, and the tables that give components their names."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -69,6 +70,7 @@ class Options(BaseModel):
 class Component(Options):
     """Something that an experiment chooses by name: its fields are its options."""
 
+    paper: ClassVar[str] = ""  # that `rayfl list` credits; a subclass does not inherit the credit
     name: str = ""
 
     @property
@@ -128,7 +130,8 @@ class Table(Generic[C]):
         elif is_reference(name):
             own = load_object(name)
             if not (isinstance(own, type) and issubclass(own, self.base)):
-                raise InputError(f"{name} must be a subclass of rayfl.{self.base.__name__}")
+                home = "rayfl" if self.base.__name__ in dir(sys.modules["rayfl"]) else self.base.__module__
+                raise InputError(f"{name} must be a subclass of {home}.{self.base.__name__}")
             return own
         if name.endswith(".py"):
             raise InputError(f"say which object in the file is the {self.kind}, as in {name}:NAME")

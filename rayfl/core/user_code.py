@@ -7,12 +7,13 @@ import re
 import sys
 import sysconfig
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from rayfl.core.errors import InputError, failures_as_run_errors, suggest
 
 _REFERENCE = re.compile(r"(?P<home>.+\.py|[A-Za-z_][\w.]*):(?P<object>[A-Za-z_]\w*)")
+_PREFIX = "rayfl_user_"
 _loaded: dict[str, ModuleType] = {}
 
 
@@ -32,17 +33,33 @@ def load_object(reference: str) -> Any:
 def source_digest(reference: str) -> str:
     """A hash of the file that defines `reference`, and of the files beside it that it imports.
 
-    It is empty where there is no file, as in a notebook.
+    Where there is no file, as in a notebook, it is a hash of the object's own code.
     """
-    home = reference.rpartition(":")[0]
+    home, _, name = reference.rpartition(":")
     file = home if home.endswith(".py") else getattr(sys.modules.get(home), "__file__", None)
     if not file or not Path(file).is_file():
-        return ""
+        return hashlib.sha256(
+            repr(_compiled(getattr(sys.modules.get(home), name, None), home)).encode()
+        ).hexdigest()
     files, result = [Path(file).resolve()], hashlib.sha256()
     for path in files:  # which grows meanwhile
         result.update(path.read_bytes())
         files += [other for other in _imported_by(path, files[0].parent) if other not in files]
     return result.hexdigest()
+
+
+def _compiled(code: Any, home: str) -> Any:
+    """Instructions, names and constants, but not where they were typed."""
+    if isinstance(code, type):
+        own = [vars(kind).values() for kind in code.__mro__ if kind.__module__ == home]
+        return [
+            _compiled(value, home) for values in own for value in values if isinstance(value, FunctionType)
+        ]
+    if isinstance(code, FunctionType):
+        return _compiled(code.__code__, home)
+    if isinstance(code, CodeType):
+        return code.co_code, code.co_names, [_compiled(constant, home) for constant in code.co_consts]
+    return sorted(map(repr, code)) if isinstance(code, frozenset) else code
 
 
 def _imported_by(path: Path, root: Path) -> list[Path]:
@@ -57,6 +74,12 @@ def _imported_by(path: Path, root: Path) -> list[Path]:
                     place /= part
                     found += [place / "__init__.py", place.with_suffix(".py")]
     return [file for file in dict.fromkeys(found) if file.is_file()]
+
+
+def forget_files() -> None:
+    """The next use of one of the user's files runs it again."""
+    for name in [name for name in _loaded if name.startswith(_PREFIX)]:
+        del _loaded[name]
 
 
 def modules_to_ship() -> list[ModuleType]:
@@ -85,7 +108,7 @@ def _load_file(path: Path) -> ModuleType:
     path = path.resolve()
     source = path.read_bytes()
     # The name follows the contents, so that an edited file is loaded again.
-    name = f"rayfl_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    name = f"{_PREFIX}{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
     if name in _loaded:
         return _loaded[name]
     try:

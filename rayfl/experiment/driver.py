@@ -104,7 +104,7 @@ class Driver:
                 if self._is_time_to_save() or state.clients.is_bloated:
                     self._checkpoint()
                 yield from (Notice(f"{why}. It is left out of the round.") for why in report.exclusions)
-                yield self._training_progress()
+                yield self._training_progress(row)
                 if is_evaluated:
                     yield Evaluated(row)
         self._checkpoint()
@@ -131,13 +131,13 @@ class Driver:
             for metric, value in scores.metrics().items()
         }
 
-    def _training_progress(self) -> Progress:
+    def _training_progress(self, latest: dict[str, float | None] | None = None) -> Progress:
         details, every = [], self._experiment.eval.every
         if self._log and (loss := self._log[-1]["train_loss"]) is not None:
             details.append(f"loss {loss:.3f}")
         if recent := [row["val/local"] for row in self._log[-max(every, 1) :] if "val/local" in row]:
             details.append(f"val {recent[-1]:.1%}")
-        return Progress("rounds", self._state.round, self._job.rounds, "  ".join(details))
+        return Progress("rounds", self._state.round, self._job.rounds, "  ".join(details), latest)
 
     def _is_time_to_save(self) -> bool:
         return time.monotonic() - self._saved_at >= self._experiment.runtime.checkpoint_seconds

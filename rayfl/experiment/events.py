@@ -9,6 +9,7 @@ class Progress:
     done: int
     total: int
     detail: str = ""
+    row: dict[str, float | None] | None = None  # of rounds.parquet, if a round has just ended
 
 
 @dataclass(frozen=True)

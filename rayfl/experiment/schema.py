@@ -1,6 +1,7 @@
 """The experiment: every setting of a run, typed and with a default."""
 
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,6 +20,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm, Personalizer
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.training import Training
+from rayfl.core.user_code import is_reference
 from rayfl.data.settings import DataSettings
 from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
@@ -68,6 +70,14 @@ class Runtime(Options):
     checkpoint_seconds: NonNegativeFloat = 10.0
     timeout_seconds: PositiveFloat = 600.0  # for which a client actor may go without drawing a batch
     state_memory_mb: NonNegativeFloat = 1024.0  # of clients' states in the driver; the rest go to disk
+    callbacks: Annotated[tuple[str, ...], one_or_many] = ()
+
+    @field_validator("callbacks")
+    @classmethod
+    def _are_references(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        for name in filterfalse(is_reference, given):
+            raise InputError(f"{name!r} must name a class of yours, as in ./tracking.py:Tracker")
+        return given
 
     @property
     def state_memory(self) -> float:

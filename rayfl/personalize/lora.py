@@ -24,6 +24,7 @@ _ATTENTION = ("qkv", "query", "value", "q_proj", "v_proj")
 class LoraTune(Personalizer):
     """Trains low-rank changes to the body, and the head."""
 
+    paper = "Hu et al., 2022"
     rank: PositiveInt = 8
     alpha: PositiveFloat = 8.0
     layers: Annotated[tuple[str, ...], one_or_many] = ()  # names, or their last parts

@@ -17,6 +17,7 @@ from rayfl.core.methods import Personalizer
 class ProbeThenTune(Personalizer):
     """Trains the head, then the whole model."""
 
+    paper = "Chen et al., 2025"
     lp_epochs: NonNegativeInt = 5
     lp_lr: NonNegativeFloat | None = 0.01  # None: `lr`, so that one search covers both phases
     update_statistics: bool = True  # while fine-tuning

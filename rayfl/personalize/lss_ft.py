@@ -30,6 +30,7 @@ def squared_volume(vertices: Tensor) -> Tensor:
 class LssFineTune(FineTune):
     """Averages the vertices of a simplex of fine-tuned models."""
 
+    paper = "Chen et al., 2024"
     vertices: NonNegativeInt = 2  # after the first
     affinity: NonNegativeFloat = 1e-3
     diversity: NonNegativeFloat = 1e-3

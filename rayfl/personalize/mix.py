@@ -14,6 +14,8 @@ from rayfl.models.foundation.weighting import Weighting
 class Remix(Personalizer, Weighting):
     """Scores FedDPA's adapters under another weighting."""
 
+    paper = "Yang et al., 2024"
+
     @model_validator(mode="after")
     def _takes_no_training_options(self) -> Self:
         for name, field in Personalizer.model_fields.items():

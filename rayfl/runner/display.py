@@ -1,5 +1,6 @@
 """What a run shows in the terminal. The user's text is always shown as text, never as markup."""
 
+import warnings
 from collections.abc import Iterable
 
 from rich import box, progress
@@ -23,6 +24,20 @@ class Display:
 
     def notice(self, text: str) -> None:
         self._console.print(text, style="yellow", soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        """A notice that no file records, so it is given even when all else is quiet."""
+        if self._console.quiet:
+            warnings.warn(text, stacklevel=2)
+        self.notice(text)
+
+    def entries(self, rows: Iterable[tuple[str, str]]) -> None:
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="bold", no_wrap=True)
+        grid.add_column(overflow="fold")
+        for topic, text in rows:
+            grid.add_row(Text(topic), Text(text, style="" if topic else "dim"))
+        self._console.print(grid)
 
     def introduce(self, prepared: Prepared) -> None:
         experiment, job = prepared.experiment, prepared.job

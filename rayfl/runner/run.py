@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from datetime import datetime
 from itertools import count
@@ -18,6 +18,7 @@ from rayfl.experiment.result import Result, load
 from rayfl.experiment.resuming import begin_run, check_folder
 from rayfl.report.page import write_report
 from rayfl.runner.backends import Backend, open_backend
+from rayfl.runner.callbacks import Audience, Callback, load_callbacks
 from rayfl.runner.display import Display
 
 
@@ -27,6 +28,7 @@ def run(
     *,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Train, personalize, and write the run folder. A folder that holds part of the run is resumed.
 
@@ -35,6 +37,7 @@ def run(
         out: The run folder. By default, a new one under `runs/`.
         overrides: Changes to the experiment by dotted key, such as `{"train.lr": 0.1}`.
         quiet: Print nothing.
+        callbacks: Are told of the run's start, rounds and end, after those of `runtime.callbacks`.
 
     Raises:
         InputError: The experiment cannot run as given. Nothing was trained or overwritten.
@@ -45,7 +48,7 @@ def run(
     stem = Path(experiment).stem if isinstance(experiment, str | os.PathLike) else "run"
     path = new_folder(stem) if out is None else Path(out).expanduser()
     try:
-        return execute(prepared, RunFolder(path), open_backend, Display(quiet))
+        return execute(prepared, RunFolder(path), open_backend, Display(quiet), callbacks)
     finally:
         if out is None:
             with suppress(OSError):
@@ -74,7 +77,9 @@ def execute(
     folder: RunFolder,
     backend_for: Callable[[Prepared], AbstractContextManager[Backend]],
     display: Display,
+    callbacks: Sequence[Callback] = (),
 ) -> Result:
+    audience = Audience([*load_callbacks(prepared.experiment.runtime.callbacks), *callbacks], display.warn)
     check_folder(folder, prepared)  # before the lock, which would be a new file in a stranger's folder
     with failures_as_run_errors():
         require_room(prepared, folder.path)
@@ -90,19 +95,21 @@ def execute(
                 begun = True
                 for notice in folder.read_summary().notices:
                     display.notice(notice)
+                audience.tell("on_start", folder.read_config(), folder.path)
                 with closing(backend.run(prepared, folder)) as events:
-                    display.follow(events)
+                    display.follow(audience.following(events))
         except BaseException as error:
             if begun:
-                _record_failure(folder, error)
+                _record_failure(folder, error, audience)
             raise
         result = load(folder.path)
         write_report(result)
+    audience.tell("on_end", result)
     display.conclude(result)
     return result
 
 
-def _record_failure(folder: RunFolder, error: BaseException) -> None:
+def _record_failure(folder: RunFolder, error: BaseException, audience: Audience) -> None:
     folder.record_failure(error)
     with suppress(OSError):  # a full disk must not hide the first error
         if isinstance(error, Exception):
@@ -110,3 +117,4 @@ def _record_failure(folder: RunFolder, error: BaseException) -> None:
         else:
             saved, out = folder.read_summary().rounds, shlex.quote(str(folder.path))
             error.add_note(f"{saved} rounds are saved. To resume, add --out {out}")
+        audience.tell("on_end", load(folder.path))

@@ -10,12 +10,14 @@ from typing import Any
 
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
 from rayfl.experiment.reading import read_experiment
+from rayfl.experiment.result import load
 from rayfl.experiment.schema import Runtime
 from rayfl.experiment.summary import versions
 from rayfl.experiment.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
 from rayfl.report.page import write_report
 from rayfl.report.study_table import write_study_tables
 from rayfl.runner.backends import LocalBackend
+from rayfl.runner.callbacks import Audience, load_callbacks
 from rayfl.runner.run import new_folder
 from rayfl.tune.agenda import Agenda, Past
 from rayfl.tune.cautions import cautions
@@ -56,6 +58,7 @@ def _carry_out(
     with failures_as_run_errors():
         sweep = read_sweep(given, overrides)
         planner = Planner(sweep)
+        load_callbacks(planner.base.runtime.callbacks)  # a wrong name is refused before any trial
         if out is not None:  # before the lock, which would be a new file in a stranger's folder
             check_folder(SweepFolder(Path(out).expanduser()), sweep, planner.base)
         threads = max(experiment.engine.threads for experiment in check_trials(sweep, planner, is_study))
@@ -79,6 +82,9 @@ def _carry_out(
                 summary.best = {label: winner.point for label, winner in agenda.winners.items()}
                 folder.write_summary(summary)
                 display.update(agenda, trial)
+                if trial and trial.folder and trial.summary and planner.base.runtime.callbacks:
+                    callbacks = load_callbacks(planner.base.runtime.callbacks)
+                    Audience(callbacks, display.warn).replay(load(trial.folder))
 
             agenda.on_end = save
             try:

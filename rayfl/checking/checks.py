@@ -1,0 +1,232 @@
+"""The checks. Each gives what it found wrong, or nothing; or it raises `SkippedError`."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
+import torch
+
+from rayfl.checking.memory import attributes, is_users
+from rayfl.checking.rehearsal import ROUNDS, Miniature, Rehearsal
+from rayfl.core.errors import DivergenceError, InputError
+from rayfl.core.methods import Method, Personalizer
+from rayfl.core.randomness import global_states, seeded_torch
+from rayfl.core.tensors import Tensors, digest, flatten
+from rayfl.engine.client import EngineClient
+from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.resuming import begin_run
+from rayfl.personalize import PERSONALIZERS
+from rayfl.runner.backends import open_backend
+from rayfl.simulation.checkpoints import Checkpoints
+from rayfl.simulation.devices import repeatable
+from rayfl.simulation.score_task import ScoreTask
+from rayfl.simulation.state import Broadcast
+from rayfl.simulation.worker import Worker
+
+_LOOP = {"engine.name": "loop"}
+_KEEP = "Keep what must last in client.state or server.state, and draw from client.generator."
+
+
+class SkippedError(Exception):
+    """The check does not apply."""
+
+
+class Checks:
+    def __init__(self, miniature: Miniature) -> None:
+        self._prepare = miniature.prepare
+        self._experiment = miniature.experiment
+
+    @cached_property
+    def _expected(self) -> Tensors:
+        return self._outcome()
+
+    @cached_property
+    def _on_loop(self) -> Tensors:
+        return self._outcome(_LOOP)
+
+    def _outcome(self, changes: Mapping[str, Any] | None = None) -> Tensors:
+        return Rehearsal(self._prepare(changes)).play().outcome()
+
+    def repeats(self) -> str | None:
+        name = _difference(self._expected, self._outcome())
+        return name and f"{name} differs in a second run. Is a generator unseeded, or used on import? {_KEEP}"
+
+    def state_on_self(self) -> str | None:
+        rehearsal = Rehearsal(self._prepare())
+        methods = [
+            rehearsal.job.algorithm,
+            *(stage.method for stage in rehearsal.job.personalizations.values()),
+        ]
+        before = list(map(attributes, methods))
+        rehearsal.play().outcome()
+        for method, old in zip(methods, before, strict=True):
+            if changed := [name for name, value in attributes(method).items() if old.get(name) != value]:
+                return f"{method.title} changes self.{changed[0]}, which no other actor would see. {_KEEP}"
+        return None
+
+    def client_order(self) -> str | None:
+        """In a second round, so that clients have states."""
+        ours, theirs = (Rehearsal(self._prepare(_LOOP)).play(1) for _ in range(2))
+        cohort = tuple(range(ours.job.federation.clients))
+        name = _difference(_updates(ours, cohort), _updates(theirs, cohort[::-1]))
+        return name and (
+            f"{name} depends on which clients went before. NumPy's and Python's global generators do that, "
+            f"and so does anything that clients share. {_KEEP}"
+        )
+
+    def actor_count(self) -> str | None:
+        spread = Rehearsal(*(self._prepare() for _ in range(4))).play().outcome()
+        name = _difference(self._expected, spread)
+        return name and f"{name} differs on three actors: something is kept in a process. {_KEEP}"
+
+    def resume(self) -> str | None:
+        first, second = Rehearsal(self._prepare()), Rehearsal(self._prepare())
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoints = Checkpoints(Path(folder))
+            first.state.clients = checkpoints.new_store(first.job.federation.clients, 0)
+            checkpoints.save(first.play(ROUNDS - 1).state, first.log)
+            second.state, second.log = checkpoints.restore(print) or (second.state, [])
+            name = _difference(self._expected, second.play().outcome())
+        return name and f"{name} differs after a resume: something is in no checkpoint. {_KEEP}"
+
+    def engines(self) -> str | None:
+        job = self._prepare().job
+        if job.engine.name == "loop":
+            raise SkippedError("it runs on the loop engine alone")
+        with seeded_torch(0), torch.no_grad():
+            before = global_states()
+            job.network.module.train()(job.federation.samples(job.federation.train.numbers[:4])[0])
+            if global_states() != before:
+                raise SkippedError("the model draws random numbers, which the engines do differently")
+        name = _difference(self._expected, self._on_loop, 1e-2)
+        return name and (
+            f"{name} differs between the engines. A cohort's clients share client.model, so a tensor of it "
+            "is not the client's own during a fit. Use client.weights and step.weights, or set needs_loop."
+        )
+
+    def tiny_clients(self) -> str | None:
+        Rehearsal(self._prepare(sizes=(1, 2, 1, 3))).play().outcome()
+        return None
+
+    def batch_norm(self) -> str | None:
+        try:
+            if not (prepared := self._prepare()).job.network.layout.select("batchnorm"):
+                prepared = self._prepare({"model": {"name": "mlp", "hidden": [16], "norm": "batch"}})
+            job, weights = prepared.job, Rehearsal(prepared).play().state.broadcast.weights
+        except InputError as error:
+            raise SkippedError(f"it does not take an MLP with BatchNorm: {error}") from error
+        for name in set(job.network.layout.buffers("batchnorm")) & weights.keys():
+            scale = name.rpartition(".")[0] + ".weight"
+            if weights[name].dtype != job.initial[name].dtype or (
+                "_var" in name and (weights[name] < 0).any()
+            ):
+                return f"{name} is treated as a weight. Step only server.parameters, and average the rest."
+            is_trained = scale in weights and not weights[scale].equal(job.initial[scale])
+            if is_trained and name.endswith("running_mean") and weights[name].equal(job.initial[name]):
+                return f"the layer of {name} trains, but the server never takes the clients' statistics."
+        return None
+
+    def options(self) -> str | None:
+        methods: dict[str, Method] = {"algorithm": self._experiment.algorithm}
+        methods |= {f"personalize.{n}": method for n, method in enumerate(self._experiment.personalize)}
+        options = {f"{key}.{name}": values for key, m in methods.items() for name, values in _alternatives(m)}
+        if not options:
+            raise SkippedError("no method of your own has a numeric option, a switch or a choice")
+        idle = [key for key, values in options.items() if not any(map(partial(self._matters, key), values))]
+        return (idle or None) and (
+            f"{', '.join(idle)} changed nothing in {ROUNDS} rounds. Is it never read? Or does a penalty's anchor "
+            "alias the live weights? client.model's tensors do; client.weights is a snapshot."
+        )
+
+    def _matters(self, key: str, value: Any) -> bool:
+        with suppress(InputError):
+            try:
+                return _difference(self._on_loop, self._outcome(_LOOP | {key: value})) is not None
+            except DivergenceError:
+                return True
+        return False
+
+    def reduces_to(self, other: str, when: Mapping[str, Any]) -> str | None:
+        ours, label = Rehearsal(self._prepare(_LOOP | dict(when))).play(), None
+        changes: dict[str, Any] = {"algorithm": other}
+        if other in PERSONALIZERS.entries and ours.job.personalizations:
+            label, stage = list(ours.job.personalizations.items())[-1]
+            common = {name: getattr(stage.method, name) for name in Personalizer.model_fields}
+            changes = {"personalize": common | {"name": other, "label": label}}
+        kept = {key: value for key, value in when.items() if key.partition(".")[0] not in changes}
+        theirs = Rehearsal(self._prepare(_LOOP | kept | changes)).play()
+        name = _difference(ours.models(label), theirs.models(label), 1e-4)
+        return name and f"{name} is not that of {other}."
+
+    def on_ray(self) -> str | None:
+        if self._experiment.runtime.backend == "local":
+            raise SkippedError("runtime.backend is local")
+        expected, prepared = Rehearsal(self._prepare()).play(), self._prepare({"runtime.actors": 1})
+        with tempfile.TemporaryDirectory() as path, open_backend(prepared) as backend:
+            begin_run(folder := RunFolder(Path(path)), prepared)
+            list(backend.run(prepared, folder))
+            is_same = folder.read_summary().fingerprint == expected.state.fingerprint()
+        return None if is_same else f"the fingerprint differs on Ray's actors. {_KEEP}"
+
+
+def _updates(rehearsal: Rehearsal, cohort: tuple[int, ...]) -> Tensors:
+    """What each client uploads and keeps in the next round, and each personalizer's models."""
+    job, state, parts = rehearsal.job, rehearsal.state, {}
+
+    def note(title: str, client: EngineClient) -> None:
+        uploads = flatten({key: upload.tensors for key, upload in client.uploads.items()})
+        parts[f"{title} on client {client.index}"] = client.weights | client.to_save() | uploads
+
+    def task(worker: Worker, broadcast: Broadcast) -> None:
+        occasion = worker.occasion(broadcast, state.round + 1, job.training)
+        clients = worker.clients(occasion, cohort, state.saved_by(cohort))
+        worker.run(job.algorithm.train, occasion, clients, partial(note, "training"))
+        for number, label in enumerate(job.personalizations):
+            for model in ScoreTask([cohort], state.saved_by(cohort), label, np.arange(0)).models(
+                worker, broadcast
+            ):
+                note(f"personalizer {number + 1}", model.client)
+
+    with repeatable(job):
+        list(rehearsal.map([task], state.broadcast))
+    return flatten(parts)
+
+
+def _alternatives(method: Method) -> Iterator[tuple[str, list[Any]]]:
+    """Other values for each option that the user's classes declare."""
+    own = {
+        name
+        for kind in type(method).__mro__
+        if is_users(kind)
+        for name in vars(kind).get("__annotations__", ())
+    }
+    for name, field in type(method).model_fields.items():
+        if name not in own:
+            continue
+        if get_origin(field.annotation) is Literal:
+            yield name, [choice for choice in get_args(field.annotation) if choice != getattr(method, name)]
+        elif isinstance(value := getattr(method, name), bool):
+            yield name, [not value]
+        elif isinstance(value, int):
+            yield name, [value + 1, value // 2, 1, 0]
+        elif isinstance(value, float):
+            yield name, [value / 2 or 0.5, 10 * value, 1.0, 1e-3, 0.0]
+
+
+def _difference(ours: Tensors, theirs: Tensors, tolerance: float = 0) -> str | None:
+    """The first tensor that differs: by a bit, or by more than a share of its length."""
+    for name in sorted(ours.keys() | theirs.keys()):
+        if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
+            return name
+        gap, length = (ours[name].double() - theirs[name].double()).norm(), theirs[name].double().norm()
+        if (
+            gap > tolerance * (length + 0.1)
+            if tolerance
+            else digest({"": ours[name]}) != digest({"": theirs[name]})
+        ):
+            return name
+    return None

@@ -1,0 +1,63 @@
+"""Runs the checks in turn, and says what each found."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from rayfl.checking.checks import Checks, SkippedError
+from rayfl.checking.rehearsal import Miniature, Rehearsal
+from rayfl.core.errors import InputError, RunError, failures_as_run_errors
+from rayfl.experiment.reading import ExperimentLike, read_experiment
+from rayfl.runner.display import Display
+
+
+class Verdict(NamedTuple):
+    check: str
+    status: Literal["passed", "FAILED", "skipped"]
+    reason: str = ""
+
+
+def check(
+    experiment: ExperimentLike, overrides: Mapping[str, Any], reduces_to: str | None, when: Mapping[str, Any]
+) -> None:
+    if when and not reduces_to:
+        raise InputError("--when gives the settings for --reduces-to, so it needs that too")
+    display, failed = Display(quiet=False), []
+    with failures_as_run_errors():
+        miniature = Miniature(read_experiment(experiment, overrides))
+        display.introduce(prepared := miniature.prepare())
+        Rehearsal(prepared).play().outcome()  # a method that cannot run at all gets just its own error
+    display.line("", "")
+    for verdict in verdicts(miniature, reduces_to, when):
+        display.line(verdict.status, ": ".join(filter(None, (verdict.check, verdict.reason))))
+        failed += [verdict.check] * (verdict.status == "FAILED")
+    if failed:
+        raise RunError(f"these checks failed: {'; '.join(failed)}")
+
+
+def verdicts(miniature: Miniature, reduces_to: str | None, when: Mapping[str, Any]) -> Iterator[Verdict]:
+    checks = Checks(miniature)
+    listed: dict[str, Callable[[], str | None]] = {
+        "A second run": checks.repeats,
+        "State on self": checks.state_on_self,
+        "Client order": checks.client_order,
+        "Actor count": checks.actor_count,
+        "Resume": checks.resume,
+        "Both engines": checks.engines,
+        "Tiny clients": checks.tiny_clients,
+        "BatchNorm": checks.batch_norm,
+        "Every option matters": checks.options,
+        **({f"Reduces to {reduces_to}": partial(checks.reduces_to, reduces_to, when)} if reduces_to else {}),
+        "On Ray": checks.on_ray,
+    }
+    for title, one in listed.items():
+        try:
+            with failures_as_run_errors():
+                try:
+                    fault = one()
+                except SkippedError as reason:
+                    yield Verdict(title, "skipped", str(reason))
+                    continue
+        except RunError as error:
+            fault = str(error)
+        yield Verdict(title, "FAILED" if fault else "passed", fault or "")

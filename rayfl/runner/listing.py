@@ -1,0 +1,59 @@
+"""`rayfl list`: all that an experiment can name."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import PydanticUndefined, to_jsonable_python
+
+from rayfl.algorithms import ALGORITHMS
+from rayfl.core.errors import InputError, suggest
+from rayfl.core.options import Component, Table
+from rayfl.data.augmentations import AUGMENTATIONS
+from rayfl.data.partitions import PARTITIONS
+from rayfl.data.shifts import SHIFTS
+from rayfl.data.sources import SOURCES
+from rayfl.evaluation.diagnostics import DIAGNOSTICS
+from rayfl.models import MODELS
+from rayfl.models.tasks import TASKS
+from rayfl.personalize import PERSONALIZERS
+
+TABLES: tuple[Table[Any], ...] = (
+    *(ALGORITHMS, PERSONALIZERS, SOURCES, PARTITIONS, SHIFTS),
+    *(AUGMENTATIONS, MODELS, TASKS, DIAGNOSTICS),
+)
+
+
+def listing(wanted: str | None) -> Iterator[tuple[str, str]]:
+    """Topics and their text, for one kind, one name or all. A kind's topic is its heading."""
+    word = (wanted or "").lower()
+    known = [name for table in TABLES for name in (f"{table.kind}s", *table.entries)]
+    if word and word not in known and f"{word}s" not in known:
+        raise InputError(f"there is no kind or name {wanted!r}. {suggest(word, known)}")
+    for table in TABLES:
+        is_whole = word in ("", table.kind, f"{table.kind}s")
+        if entries := {name: entry for name, entry in table.entries.items() if is_whole or name == word}:
+            common = _options(table.base)
+            yield f"{table.kind.capitalize()}s", f"All take {', '.join(common)}" * bool(common)
+            for name, entry in entries.items():
+                summary, paper = (entry.__doc__ or "").partition("\n\n")[0], vars(entry).get("paper")
+                yield f"  {name}", " ".join([*summary.split(), *[f"({paper})"] * bool(paper)])
+                if own := [option for option in _options(entry) if option not in common]:
+                    yield "", ", ".join(own)
+            yield "", ""
+
+
+def _options(component: type[Component]) -> list[str]:
+    def shown(default: Any) -> str:
+        plain = (
+            to_jsonable_python(default, serialize_as_any=True) if default is not PydanticUndefined else "?"
+        )
+        return (
+            plain
+            if isinstance(plain, str) and plain.isprintable()
+            else json.dumps(plain, separators=(",", ":"))
+        )
+
+    return [
+        f"{name}={shown(field.default)}" for name, field in component.model_fields.items() if name != "name"
+    ]
