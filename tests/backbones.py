@@ -22,6 +22,7 @@ def save_backbone(home, kind):
             "T5ForConditionalGeneration",
             tokens | {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2},
         ),
+        "roberta": ("RobertaForMaskedLM", tokens | layers),
         "vit": ("ViTModel", layers | {"image_size": 6, "patch_size": 3, "initializer_range": 0.2}),
     }
     model, options = getattr(transformers, kinds[kind][0]), kinds[kind][1]

@@ -138,8 +138,8 @@ class Checks:
             raise SkippedError("no method of your own has a numeric option, a switch or a choice")
         idle = [key for key, values in options.items() if not any(map(partial(self._matters, key), values))]
         return (idle or None) and (
-            f"{', '.join(idle)} changed nothing in {ROUNDS} rounds. Is it never read? Or does a penalty's anchor "
-            "alias the live weights? client.model's tensors do; client.weights is a snapshot."
+            f"{', '.join(idle)} changed nothing in {ROUNDS} rounds. Is it never read? Or does a penalty's "
+            "anchor alias the live weights? client.model's tensors do; client.weights is a snapshot."
         )
 
     def _matters(self, key: str, value: Any) -> bool:

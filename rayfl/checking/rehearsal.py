@@ -71,7 +71,7 @@ def _shrunk(federation: Federation, sizes: Sequence[int]) -> Federation:
 
 
 class Rehearsal:
-    """A driver, and stand-ins for client actors that take tasks in turn. Each may have its own copy of all."""
+    """A driver, and stand-ins for client actors that take tasks in turn. Each may have its own job."""
 
     def __init__(self, driver: Prepared, *actors: Prepared) -> None:
         self.prepared, self.job = driver, driver.job

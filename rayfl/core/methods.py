@@ -25,6 +25,10 @@ class Setup:
     rounds: int
     clients: int
 
+    def require_head(self, method: str) -> None:
+        if not self.layout.parameters("head"):
+            raise InputError(f"{method} trains the head, but this model's is frozen. Use ft.")
+
 
 class Method(Component):
     """Its fields are its options; what it remembers from round to round goes in a `state`."""

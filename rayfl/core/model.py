@@ -29,7 +29,7 @@ class Model:
             taken = f"the shape {shape}" if shape else "something else"
             raise InputError(
                 f"the method needs a head that takes a vector, but {self.head!r} takes {taken}. "
-                "Name the last linear layer in model.head."
+                "It needs a classifier; in your own, name the last linear layer in model.head."
             )
         return shape[0]
 

@@ -9,6 +9,8 @@ from rayfl.experiment.schema import Runtime
 
 # Ray counts resources in ten-thousandths.
 _PRECISION = 10_000
+# Ray does not know a GPU's memory, so the default plan takes it to be a small one's.
+_GPU_BYTES, _MOST_ON_A_GPU = 16e9, 4
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,19 @@ def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, 
         raise InputError(
             f"runtime.gpus_per_actor is {share:g}, but Ray finds no GPU. Remove it, or set it to 0."
         )
-    if share or (share is None and any(gpus)):  # every actor then sits beside a GPU
-        cpus = [count for count, has_gpu in zip(cpus, gpus, strict=True) if has_gpu]
+    beside_gpus = share or (share is None and any(gpus))
+    hosts = [node for node in nodes if int(node.get("GPU" if beside_gpus else "CPU", 0))]
+    cpus = [int(node.get("CPU", 0)) for node in hosts]
     # Leftovers on two GPUs never combine.
     places = sum(gpus) * int(1 / share + 1e-9) if share else math.inf
 
-    memory = sum(node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in nodes)
-    room = (memory - needs.other_bytes) / needs.actor_bytes
-    actors = runtime.actors or int(max(1, min(sum(n // threads for n in cpus), needs.useful, places, room)))
+    memories = [node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in hosts]
+    memory = sum(memories)
+    room = (memory - needs.other_bytes * (len(hosts) == len(nodes))) / needs.actor_bytes
+    fitting = sum(int(min(n // threads, m / needs.actor_bytes)) for n, m in zip(cpus, memories, strict=True))
+    if share is None and any(gpus):
+        fitting = min(fitting, sum(gpus) * min(max(int(_GPU_BYTES / needs.actor_bytes), 1), _MOST_ON_A_GPU))
+    actors = runtime.actors or int(max(1, min(fitting, needs.useful, places, room)))
     if actors > places:
         raise InputError(
             f"runtime: {actors} actors with {share:g} GPU each do not fit on the cluster's {sum(gpus)} GPUs, "

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError
 
-from rayfl.core.errors import RunError
+from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.client_actor import Description, Handle, start_client_actor
 from rayfl.distributed.nodes import require_same_software, this_node
 from rayfl.distributed.resources import ResourcePlan
@@ -40,12 +40,16 @@ class Roster:
             description: Description = ray.get(answer)
         except DEATHS as error:
             self._failed_starts[slot] += 1
+            self.replace(slot, "died")  # even before an error, since a sweep's next trial uses this pool
             if self._failed_starts[slot] >= _FAILED_STARTS:
                 raise RunError(f"a client actor failed to start {_FAILED_STARTS} times. {error}") from error
-            self.replace(slot, "died")
             return
-        if description != self.descriptions.get(slot):
-            self._check(description)
+        try:
+            if description != self.descriptions.get(slot):
+                self._check(description)
+        except InputError:
+            self.replace(slot, "had other software")
+            raise
         self.descriptions[slot], self._failed_starts[slot] = description, 0
         self.idle.append(slot)
 
@@ -72,6 +76,10 @@ class Roster:
     def _check(self, description: Description) -> None:
         if description.node != this_node():
             require_same_software(description.software, description.address)
+        if self.plan.gpus and description.device == "cpu" and not self.descriptions:
+            self.notices.append(
+                "Ray has given the actors a GPU that PyTorch cannot use. They train on the CPU."
+            )
         known = {other.kernels for other in self.descriptions.values()}
         if known and description.kernels not in known:
             self.notices.append(

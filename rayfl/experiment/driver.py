@@ -13,7 +13,7 @@ from rayfl.experiment.events import Evaluated, Event, Notice, Progress
 from rayfl.experiment.folder import RunFolder, write_table
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.recording import Recorder, training_measures
-from rayfl.experiment.summary import hardware
+from rayfl.experiment.summary import hardware, kind_of_hardware
 from rayfl.experiment.tables import rounds_table
 from rayfl.experiment.tensorboard_log import TensorBoardLog
 from rayfl.simulation.checkpoints import load_tensors, save_tensors
@@ -48,7 +48,7 @@ class Driver:
         self._saved_at = time.monotonic()
 
     def run(self) -> Generator[Event]:
-        self._summary.hardware = hardware(self._executor.devices())
+        yield from self._note_hardware()
         folder = self._folder
         with (
             writing(folder.path),
@@ -69,6 +69,18 @@ class Driver:
         self._summary.status = "finished"
         self._folder.write_summary(self._summary)
 
+    def _note_hardware(self) -> Iterator[Event]:
+        summary, now = self._summary, hardware(self._executor.devices())
+        old, new = (kind_of_hardware(one) for one in (summary.hardware or now, now))
+        summary.hardware = now
+        if summary.rounds and old != new:
+            text = f"Resumed on other hardware ({old} -> {new}): the bits may differ from a fresh run's."
+            summary.notices.append(text)
+            yield Notice(text)
+        runtime = self._experiment.runtime
+        if runtime.backend == "local" and runtime.gpus_per_actor and now["devices"] == ["cpu"]:
+            yield Notice("PyTorch finds no GPU, so the clients train on the CPU.")
+
     def _restore(self) -> Iterator[Event]:
         warnings: list[str] = []
         checkpoints, budget = self._folder.checkpoints, self._experiment.runtime.state_memory
@@ -76,6 +88,8 @@ class Driver:
             RunState.first(self._job, checkpoints.new_store(self._job.federation.clients, budget)),
             [],
         )
+        if not warnings:
+            checkpoints.drop_strays()
         self._saved_round = self._state.round
         yield from map(Notice, warnings)
         if self._state.round:

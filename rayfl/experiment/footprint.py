@@ -49,6 +49,7 @@ class Footprint:
         model, states = size_in_bytes(job.initial), state * _visited(job)
         batch_size = min(job.training.batch_size, int(job.federation.train.sizes().max()))
         client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
+        written = state * (job.participants * job.rounds + job.algorithm.concludes * len(job.eligible))
         return cls(
             data=job.federation.x.nbytes + job.federation.y.nbytes,
             state=state,
@@ -57,7 +58,7 @@ class Footprint:
             + model
             + min(job.cohort_size, job.participants) * client,
             driver=_PROCESS + _SERVER_COPIES * model + min(states, experiment.runtime.state_memory),
-            disk=_DISK_COPIES * (model + states) + model,
+            disk=(_DISK_COPIES + 1) * model + min(_DISK_COPIES * states, written),
         )
 
 
@@ -84,7 +85,8 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
             f"Checkpoints hold up to {_DISK_COPIES} copies of the model and of the clients' states "
             f"({shown(footprint.states)}). Choose another --out, or use fewer clients or a smaller model."
         )
-    trains_here = footprint.training * (runtime.address is None)
+    on_gpu = runtime.gpus_per_actor != 0 and torch.cuda.device_count()
+    trains_here = 0 if runtime.joins_a_cluster or on_gpu else footprint.training
     if (need := footprint.data + footprint.driver + trains_here) > usable_memory():
         raise InputError(
             f"the run needs about {shown(need)} of memory, but this machine allows {shown(usable_memory())}: "
@@ -104,4 +106,6 @@ def _visited(job: Job) -> float:
     if job.algorithm.pools_data:
         return 1
     clients = len(job.eligible)
+    if job.algorithm.concludes:
+        return clients
     return clients * (1 - (1 - job.participants / clients) ** job.rounds)

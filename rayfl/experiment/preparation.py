@@ -24,6 +24,7 @@ from rayfl.experiment.schema import Experiment
 from rayfl.models.building import build_network, prepare_method
 from rayfl.models.foundation.frozen import FrozenWeight
 from rayfl.models.network import Network
+from rayfl.models.rouge import rouge1
 from rayfl.models.tasks import Generation, Task
 from rayfl.simulation.job import Job, Personalization
 from rayfl.simulation.state import short_hash
@@ -57,6 +58,7 @@ class Prepared:
             experiment.eval.panel,
             label.endswith(".shared"),
         ]
+        parts.append(self.job.network.pass_size)
         parts += [part.to_dict() for part in (experiment.task, *experiment.eval.diagnostics)]
         for method in experiment.personalize:
             if method.title == label:
@@ -138,11 +140,17 @@ def _for_the_task(experiment: Experiment, federation: Federation) -> tuple[Feder
             f"task: {task.title} does not fit the data. Instructions, and only they, take task: generation."
         )
     if isinstance(task, Generation):
+        answers = federation.x[:, 2].astype(object)
         x, cut = experiment.model.tokenized(federation.x, task.max_new_tokens)
         federation, notices = (
-            replace(federation, x=x, answers=federation.x[:, 2].astype(object)),
+            replace(federation, x=x, answers=answers),
             notices + cut,
         )
+        if "rouge1" in task.metrics and (blind := sum(not rouge1(a, a) for a in answers)):
+            notices.append(
+                f"{blind} of {len(x)} answers have no word of a-z or 0-9, so ROUGE-1 is 0 even where they are "
+                "matched. task.metrics: exact_match works in any script."
+            )
     task.prepare(torch.from_numpy(federation.y[federation.train.numbers]))
     return federation, task, notices
 

@@ -60,7 +60,7 @@ def settings_changes(
     asked = experiment.to_dict()
     if files_may_move:
         stored, asked = _unplaced(stored), _unplaced(asked)
-    stored, asked = ({**settings, "task": _trained_for(settings, experiment)} for settings in (stored, asked))
+    stored, asked = (_trained_with(settings, experiment) for settings in (stored, asked))
     changes = [
         line
         for key in asked
@@ -77,10 +77,13 @@ def settings_changes(
     return changes
 
 
-def _trained_for(settings: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
-    """The task, without what only the final scores depend on."""
-    task = {k: v for k, v in settings.get("task", {}).items() if k not in experiment.task.scoring_options}
-    return task | {"metrics": task.get("metrics", [])[:1]}
+def _trained_with(settings: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
+    """Without what only the final scores depend on."""
+    task, model = (
+        {key: value for key, value in settings.get(part, {}).items() if key not in component.scoring_options}
+        for part, component in (("task", experiment.task), ("model", experiment.model))
+    )
+    return settings | {"task": task | {"metrics": task.get("metrics", [])[:1]}, "model": model}
 
 
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:
@@ -105,6 +108,7 @@ def begin_run(folder: RunFolder, prepared: Prepared) -> None:
         inputs=prepared.inputs,
         versions=versions(),
         rounds=before.rounds if before else 0,
+        hardware=before.hardware if before else {},
     )
     if before and before.rounds and before.versions != summary.versions:
         changed = ", ".join(differences(before.versions, summary.versions, "version"))

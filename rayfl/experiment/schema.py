@@ -1,5 +1,6 @@
 """The experiment: every setting of a run, typed and with a default."""
 
+import os
 from collections.abc import Mapping
 from itertools import filterfalse
 from typing import Annotated, Any, Literal, Self
@@ -21,7 +22,7 @@ from rayfl.core.methods import Algorithm, Personalizer
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.training import Training
 from rayfl.core.user_code import is_reference
-from rayfl.data.settings import DataSettings
+from rayfl.data.settings import DataSettings, Normalization
 from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Metrics
@@ -80,6 +81,11 @@ class Runtime(Options):
         return given
 
     @property
+    def joins_a_cluster(self) -> bool:
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return self.backend == "ray" and address not in (None, "", "local")
+
+    @property
     def state_memory(self) -> float:
         return self.state_memory_mb * 2**20
 
@@ -122,6 +128,8 @@ class Experiment(Options):
 
     @model_validator(mode="after")
     def _is_unambiguous(self) -> Self:
+        if self.model.name == "hf" and self.data.normalize != Normalization():
+            raise InputError("data.normalize: the model hf applies its backbone's own. Remove it.")
         if self.clients_per_round is not None and self.participation is not None:
             raise InputError("clients_per_round and participation say the same thing; keep one")
         labels = [self.algorithm.title, *(personalizer.title for personalizer in self.personalize)]

@@ -45,3 +45,8 @@ def hardware(devices: list[str]) -> dict[str, Any]:
         "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
         "devices": devices,
     }
+
+
+def kind_of_hardware(described: dict[str, Any]) -> str:
+    """All that the bits depend on."""
+    return f"{', '.join(sorted(set(described['devices'])))} ({described['cpu_kernels']})"

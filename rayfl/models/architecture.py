@@ -17,6 +17,7 @@ Norm = Literal["batch", "group"]
 
 class Architecture(Component):
     needs_loop: ClassVar[str | None] = None  # why it gains nothing from cohorts
+    scoring_options: ClassVar[tuple[str, ...]] = ()  # those that training never reads
     examples: ClassVar[int] = 9  # how many samples it is tried on before a run
 
     @property

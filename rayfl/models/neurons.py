@@ -108,7 +108,7 @@ def find_neurons(
         if name not in names:
             raise InputError(f"algorithm.dense: the model has no submodule {name!r}. {suggest(name, names)}")
     try:
-        traced = fx.symbolic_trace(copy.deepcopy(module).eval())
+        traced = fx.symbolic_trace(copy.deepcopy(module).cpu().eval())
         ShapeProp(traced).propagate(torch.zeros(2, *shape))
     except Exception as error:
         raise InputError(

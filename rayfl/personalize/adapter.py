@@ -12,9 +12,11 @@ from pydantic import PositiveInt
 from torch import nn
 
 from rayfl.core.client import Client
+from rayfl.core.errors import InputError
 from rayfl.core.methods import Personalizer
 from rayfl.core.model import Model
 from rayfl.models.adapters import Bottleneck
+from rayfl.models.foundation.adapted import Adapted
 
 _BLOCK = re.compile(r"(.*\.)?(blocks|layers)\.\d+")
 
@@ -22,9 +24,13 @@ _BLOCK = re.compile(r"(.*\.)?(blocks|layers)\.\d+")
 class AdapterTune(Personalizer):
     """Trains small bottleneck modules, and the head."""
 
+    paper = "Houlsby et al., 2019"
     reduction: PositiveInt = 8  # the width of the features over that of the bottleneck
 
     def prepare(self, model: Model) -> None:
+        if isinstance(model.module, Adapted):
+            raise InputError("the model hf has adapters already. To tune them, use ft in place of adapter.")
+
         def adapter(features: int) -> Bottleneck:
             made = Bottleneck(features, max(1, features // self.reduction))
             model.group("adapters", made)

@@ -5,13 +5,16 @@ features, so `update_statistics` is off by default.
 """
 
 from rayfl.core.client import Client
-from rayfl.core.methods import Personalizer
+from rayfl.core.methods import Personalizer, Setup
 
 
 class LinearProbe(Personalizer):
     """Trains the head alone."""
 
     update_statistics: bool = False
+
+    def check(self, setup: Setup) -> None:
+        setup.require_head(self.title)
 
     def personalize(self, client: Client) -> None:
         client.fit("head", update_statistics=self.update_statistics or None)

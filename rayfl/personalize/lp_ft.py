@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, model_validator
 
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
-from rayfl.core.methods import Personalizer
+from rayfl.core.methods import Personalizer, Setup
 
 
 class ProbeThenTune(Personalizer):
@@ -29,6 +29,9 @@ class ProbeThenTune(Personalizer):
                 f"lp_epochs ({self.lp_epochs}) exceeds epochs ({self.epochs}), which counts both phases"
             )
         return self
+
+    def check(self, setup: Setup) -> None:
+        setup.require_head(self.title)
 
     def personalize(self, client: Client) -> None:
         client.fit("head", epochs=self.lp_epochs, lr=self.lr if self.lp_lr is None else self.lp_lr)

@@ -14,6 +14,7 @@ from rayfl.personalize.ft import FineTune
 class SoupFineTune(FineTune):
     """Averages several fine-tunings."""
 
+    paper = "Wortsman et al., 2022"
     models: PositiveInt = 3
 
     def personalize(self, client: Client) -> None:

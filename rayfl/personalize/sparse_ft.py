@@ -20,6 +20,7 @@ from rayfl.personalize.ft import FineTune
 class SparseFineTune(FineTune):
     """Trains only the most salient weights."""
 
+    paper = "Lee et al., 2019"
     sparsity: float = Field(0.9, ge=0, le=1)
     saliency: Literal["snip", "gradient", "magnitude", "random"] = "snip"
 

@@ -23,13 +23,16 @@ class Backend(Protocol):
 @dataclass(frozen=True)
 class LocalBackend:
     gpu_share: float = 1
+    is_watched: bool = False  # whether a task that hangs ends this process
 
     def __str__(self) -> str:
         return "this process"
 
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
-        use_gpu = self.gpu_share > 0 and prepared.experiment.runtime.gpus_per_actor != 0
-        return Driver(prepared, folder, LocalExecutor(prepared.job, use_gpu, self.gpu_share)).run()
+        runtime = prepared.experiment.runtime
+        use_gpu = self.gpu_share > 0 and runtime.gpus_per_actor != 0
+        timeout = runtime.timeout_seconds if self.is_watched else None
+        return Driver(prepared, folder, LocalExecutor(prepared.job, use_gpu, self.gpu_share, timeout)).run()
 
 
 def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:

@@ -1,6 +1,5 @@
 """`rayfl inspect`: the federation and the resource plan, without training."""
 
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -130,11 +129,7 @@ def _plan(prepared: Prepared, footprint: Footprint, out: Path) -> Iterator[tuple
 
 def _nodes(runtime: Runtime) -> list[dict[str, float]]:
     """No Ray is started just to be asked."""
-    if runtime.backend == "local" or (runtime.address or os.environ.get("RAY_ADDRESS")) in (
-        None,
-        "",
-        "local",
-    ):
+    if not runtime.joins_a_cluster:
         return [{"CPU": usable_cpus(), "GPU": gpu_count(), "memory": usable_memory()}]
     from rayfl.distributed.connection import connected
     from rayfl.distributed.nodes import check_nodes, node_resources

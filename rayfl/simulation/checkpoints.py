@@ -7,6 +7,7 @@ lies. So it writes only the clients that have changed.
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +65,16 @@ class Checkpoints:
 
     def files(self) -> list[Path]:
         """All that a copy needs, with the files that others refer to first."""
-        paths = self.paths()
-        count = 2 if paths and paths[0].stem.endswith(_CONCLUDED) else 1
-        return [*sorted(self._clients.glob("*.states")), *paths[:count][::-1]]
+        return [*sorted(self._clients.glob("*.states")), *reversed(self.paths())]
+
+    def drop_strays(self) -> None:
+        """Delete what a killed process had spilled. If any checkpoint cannot be read, nothing goes."""
+        with suppress(SafetensorError, OSError):
+            named: set[int] = set()
+            for path in self.paths():
+                with safe_open(path, "np") as file:
+                    named |= _segments_of(file.get_tensor("clients"))
+            Segments(self._clients).keep_only(named)
 
     def new_store(self, clients: int, budget: float) -> ClientStore:
         return ClientStore(clients, Segments(self._clients), budget)

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+import torch.utils.deterministic
 
 from rayfl.core.errors import RunError
 from rayfl.core.randomness import seeded_torch
@@ -76,15 +78,16 @@ def computing(engine: EngineSettings, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _gpu_kernels(engine: EngineSettings) -> Iterator[None]:
-    tf32, exact = engine.precision == "tf32", engine.deterministic
+    products, exact = "tf32" if engine.precision == "tf32" else "ieee", engine.deterministic
+    cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
-        stack.enter_context(
-            torch.backends.cudnn.flags(
-                enabled=True, benchmark=not exact, deterministic=exact, allow_tf32=tf32
-            )
-        )
         for owner, name, value in (
-            (torch.backends.cuda.matmul, "allow_tf32", tf32),
+            *(
+                (kind, "fp32_precision", products)
+                for kind in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+            ),
+            (cudnn, "benchmark", not exact),
+            (cudnn, "deterministic", exact),
             (torch.utils.deterministic, "fill_uninitialized_memory", False),
         ):
             stack.callback(setattr, owner, name, getattr(owner, name))

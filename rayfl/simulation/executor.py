@@ -1,6 +1,7 @@
 """Where tasks run. A task has no side effects, so it can run anywhere, and again after a failure."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from rayfl.simulation.devices import computing, describe_device, pick_device, placed
 from rayfl.simulation.job import Job
 from rayfl.simulation.state import Broadcast
+from rayfl.simulation.watchdog import watchdog
 from rayfl.simulation.worker import Worker
 
 R = TypeVar("R")
@@ -44,11 +46,14 @@ class LocalExecutor:
 
     workers = 1
 
-    def __init__(self, job: Job, use_gpu: bool, gpu_share: float = 1) -> None:
-        self._host = Host(job, pick_device(use_gpu), gpu_share)
+    def __init__(self, job: Job, use_gpu: bool, gpu_share: float = 1, timeout: float | None = None) -> None:
+        self._host, self._timeout = Host(job, pick_device(use_gpu), gpu_share), timeout
 
     def map(self, tasks: Iterable[Task[R]], broadcast: Broadcast) -> Iterator[R]:
-        return (self._host.run(task, broadcast) for task in tasks)
+        for task in tasks:
+            with watchdog(self._timeout) if self._timeout else nullcontext():
+                result = self._host.run(task, broadcast)
+            yield result
 
     def devices(self) -> list[str]:
         return [describe_device(self._host.worker.device)]

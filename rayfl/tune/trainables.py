@@ -74,7 +74,9 @@ def run_and_report(work: Work, plan: ResourcePlan, home: str | None = None) -> N
     unknown = {f"val/{name}": math.nan for name in experiment.metrics}
     is_alone = plan.actors == 1 and home is None
     try:
-        with closing(work.run(LocalBackend(plan.gpus) if is_alone else _pool_backend(plan))) as events:
+        with closing(
+            work.run(LocalBackend(plan.gpus, is_watched=True) if is_alone else _pool_backend(plan))
+        ) as events:
             for event in events:
                 if isinstance(event, Evaluated):
                     tune.report(unknown | interim_result(experiment, event.row))
@@ -120,7 +122,12 @@ def trainable(
     def rayfl_trial(config: dict[str, Any]) -> None:
         prepared = prepare(trial_experiment(settings, config, base))
         require_validation_data(prepared)
-        folder = root or Path(tune.get_context().get_storage().experiment_fs_path)
+        storage = tune.get_context().get_storage()
+        if root is None and storage.storage_filesystem.type_name != "local":
+            raise InputError(
+                "Tune's storage is a URI, but run folders need a path. Give rayfl.trainable an `out`."
+            )
+        folder = root or Path(storage.experiment_fs_path)
         work = Work(prepared, folder / "trials" / trial_key(prepared), folder / "stages")
         run_and_report(work, plan_of(prepared.experiment))
 

@@ -7,9 +7,10 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rayfl.core.errors import DivergenceError, failures_as_run_errors
+from rayfl.core.errors import DivergenceError, RunError, failures_as_run_errors
 from rayfl.experiment.events import Event
 from rayfl.experiment.folder import RunFolder
+from rayfl.experiment.footprint import require_room
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.resuming import begin_run, settings_changes
 from rayfl.experiment.schema import Experiment
@@ -25,9 +26,16 @@ class Work:
     folder: Path
     stages: Path
     earlier_rounds: int = 0  # of the sweep that the folder held before
+    landmark: Path | None = None  # a file that shows whether this node sees the sweep's folder
 
     def run(self, backend: Backend) -> Generator[Event]:
         """Do what the folder lacks. A failure is recorded there, and raised."""
+        if self.landmark and not self.landmark.exists():
+            raise RunError(
+                f"a node that joined later cannot see {self.landmark.parent}. Run the same command again: "
+                "it then keeps the trials' drivers on this node."
+            )
+        require_room(self.prepared, self.folder)
         folder, stage = RunFolder(self.folder), RunFolder(self.stages / self.prepared.stage_key())
         with folder.locked(wait=True), _recorded(self.prepared, folder):
             with stage.locked(wait=True):

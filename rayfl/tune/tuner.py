@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -16,6 +17,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
 from ray.tune.search import Searcher
 from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
@@ -36,14 +38,16 @@ _RETRIES = 3  # of a trial whose process dies
 
 def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
     # A trial's driver writes its folder, so it must run on a node that sees the sweep's.
-    home = None if every_node_sees(agenda.folder.config) else this_node()
+    landmark = agenda.folder.config
+    home = None if every_node_sees(landmark) else this_node()
     ship_user_code()
-    mailbox: Any = ray.remote(Mailbox).options(num_cpus=0).remote()
+    here = NodeAffinitySchedulingStrategy(this_node(), soft=False)  # another node may be preempted
+    mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
 
     def rayfl_trial(config: dict[str, Any]) -> None:
         [work] = ray.get(ray.get(mailbox.get.remote(config["key"])))
         with suppress(InputError, RunError):  # it has been reported, and trying again would not help
-            run_and_report(work, plan, home)
+            run_and_report(replace(work, landmark=landmark), plan, home)
 
     scheduler = AshaForEachMethod(agenda.sweep.metric, agenda.sweep.mode) if agenda.sweep.scheduler else None
     searcher = _AgendaSearcher(agenda, mailbox, concurrency, scheduler.stopped if scheduler else {})

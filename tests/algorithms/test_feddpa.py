@@ -219,7 +219,10 @@ def test_other_weights_under_the_same_name_are_refused_but_decoding_may_change(
 
     folder = shutil.copytree(backbones("gpt2"), tmp_path / "gpt2")
     first = run(small(text, algorithm="fedit"))
-    again = run(small(adapting(folder), {"task.beams": 2}, algorithm="fedit"), out=first.path)
+    again = run(
+        small(adapting(folder), {"task.beams": 2, "model.eval_batch_size": 2}, algorithm="fedit"),
+        out=first.path,
+    )
     assert again.rounds["seconds"] == first.rounds["seconds"]
     save_file(
         {n: 2 * t for n, t in load_file(folder / "model.safetensors").items()}, folder / "model.safetensors"

@@ -132,7 +132,7 @@ def test_built_in_methods_pass(algorithm):
 
 
 def test_the_command_fails_with_the_cause(own, capsys):
-    with pytest.raises(rayfl.RunError, match="these checks failed: Client order$"):
+    with pytest.raises(rayfl.RunError, match=r"these checks failed: Client order$"):
         check(small(MLP, algorithm=f"{own}:NumpyNoise", engine="loop"), {}, None, {})
     assert "passed    Resume\n" in capsys.readouterr().out
     with pytest.raises(rayfl.RunError, match=r"self\.last cannot be set.*client\.state"):

@@ -47,3 +47,6 @@ def test_a_plan_that_cannot_fit_gives_the_need_and_the_supply(nodes, runtime, th
 def test_fewer_actors_start_where_memory_is_short():
     node = [{"CPU": 16, "memory": 6e9, "object_store_memory": 2e9}]
     assert plan_resources(Runtime(), Needs(1, 99, 2e9, other_bytes=1e9), node).actors == 3
+    assert plan_resources(Runtime(), Needs(1, 99, 2e9), [{"memory": 128e9}, *node]).actors == 4
+    gpus = [{"CPU": 64, "GPU": 2}]
+    assert [plan_resources(Runtime(), Needs(1, 99, size), gpus).actors for size in (4e8, 15e9)] == [8, 2]

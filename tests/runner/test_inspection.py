@@ -63,7 +63,7 @@ def test_a_run_too_large_for_the_disk_is_refused_with_the_estimate(run, inspect,
     stateless = Footprint.of(prepare(small(MLP)))
     monkeypatch.setattr("rayfl.experiment.footprint.free_disk", lambda _: 2 * stateless.disk)
     assert run(small(MLP)).fingerprint == simulate(MLP).state.fingerprint()  # trying a client left no trace
-    with pytest.raises(rayfl.InputError, match=r"needs about 4\d\.\d kB of disk, but .* has 15\.9 kB"):
+    with pytest.raises(rayfl.InputError, match=r"needs about 3\d\.\d kB of disk, but .* has 15\.9 kB"):
         run(small(MLP, algorithm="scaffold"), out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
     shown = inspect("algorithm=scaffold")

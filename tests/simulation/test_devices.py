@@ -56,13 +56,13 @@ def test_a_devices_failure_names_the_setting_and_the_callers_settings_come_back(
     def fail():
         with computing(EngineSettings(name="cohort", cohort_size=2, precision="tf32"), torch.device("mps")):
             assert torch.are_deterministic_algorithms_enabled()
-            assert torch.backends.cuda.matmul.allow_tf32
+            assert torch.backends.cuda.matmul.fp32_precision == "tf32"
             raise error
 
     with pytest.raises(rayfl.RunError, match=message):
         fail()
     assert not torch.are_deterministic_algorithms_enabled()
-    assert not torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
 class Greedy(rayfl.FedAvg):
@@ -110,7 +110,7 @@ def test_every_algorithm_runs_on_a_gpu(algorithm, run, backbones):
 @pytest.mark.gpu
 def test_every_personalizer_and_diagnostic_runs_on_a_gpu(run):
     names = [name for name in PERSONALIZERS.entries if name not in ("adapt", "mix")]
-    diagnostics = ["distortion", "epochs", "mismatch", "cosine", "gradient_divergence", "tsne"]
+    diagnostics = ["distortion", "epochs", "mismatch", "cosine", "gradient_divergence", "tsne", "activations"]
     result = run(small(ON_GPU, {"eval.diagnostics": diagnostics}, personalize=names))
     assert list(result.results) == ["fedavg", *names]
 

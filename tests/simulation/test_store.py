@@ -160,3 +160,15 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(writer, run
             run(experiment, out=out)
     assert (rayfl.load(out).status, rayfl.load(out).summary["rounds"]) == ("failed", 2)
     assert run(experiment, out=out).fingerprint == run(experiment).fingerprint
+
+
+def test_what_a_killed_run_had_spilled_is_deleted_and_other_hardware_is_noticed(run):
+    first = run(small(algorithm="fedper"))
+    before, folder = set(first.path.rglob("*.states")), RunFolder(first.path)
+    (first.path / "checkpoints/clients/00000099.states").write_bytes(b"half a round")
+    summary = folder.read_summary()
+    summary.hardware["devices"] = ["Some GPU"]
+    folder.write_summary(summary)
+    again = run(small(algorithm="fedper"), out=first.path)
+    assert set(first.path.rglob("*.states")) == before
+    assert "Resumed on other hardware (Some GPU" in again.summary["notices"][-1]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +82,16 @@ class InstructionFiles(Source):
             if columns.split and (word := _field(record, columns.split, place).lower()) not in _SPLIT_WORDS:
                 raise InputError(f"{place} has the split {word!r}; use train, val or test")
             splits.append(_SPLIT_WORDS[word] if columns.split else split)
-        return text_dataset(texts, tasks, splits, clients)
+        notes = []
+        if client is None:
+            notes.append(
+                f"{home} has no field client, category or task: without data.partition it is one client."
+            )
+        elif client != "client" and not columns.client and list(files.values()).count(TRAIN) > 1:
+            notes.append(
+                f"The clients are the values of {client}, not the files. A field `client` would decide."
+            )
+        return replace(text_dataset(texts, tasks, splits, clients), notes=tuple(notes))
 
 
 def _files(folder: Path) -> list[Path]:

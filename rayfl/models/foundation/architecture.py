@@ -12,7 +12,13 @@ from rayfl.core.options import one_or_many
 from rayfl.models.architecture import Architecture
 from rayfl.models.foundation.language import LanguageModel
 from rayfl.models.foundation.layers import AdaptedLinear, LowRank, Mix, Mixed
-from rayfl.models.foundation.loading import Origin, load_backbone, load_config, load_tokenizer
+from rayfl.models.foundation.loading import (
+    Origin,
+    load_backbone,
+    load_config,
+    load_preprocessing,
+    load_tokenizer,
+)
 from rayfl.models.foundation.prompts import PADDING, TEMPLATE, Prompter, checked_template
 from rayfl.models.foundation.vision import VisionModel
 
@@ -25,6 +31,7 @@ class HuggingFaceModel(Architecture):
 
     needs_loop = "its frozen backbone is shared already, and is nearly all of the work"
     examples = 2
+    scoring_options = ("eval_batch_size",)
 
     backbone: str = "distilbert/distilgpt2"  # a name on the hub, or a folder
     rank: PositiveInt = 8
@@ -75,7 +82,8 @@ class HuggingFaceModel(Architecture):
         self._add_adapters(backbone, mix)
         if is_text:
             return LanguageModel(backbone, mix, self._prompter(), self.eval_batch_size)
-        return VisionModel(backbone, mix, self.size or backbone.config.image_size, classes)
+        expected = load_preprocessing(self._origin())
+        return VisionModel(backbone, mix, expected._replace(size=self.size or expected.size), classes)
 
     def _add_adapters(self, backbone: Any, mix: Mix) -> None:
         to_logits = backbone.get_output_embeddings()

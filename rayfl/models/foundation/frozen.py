@@ -35,3 +35,5 @@ def freeze(module: nn.Module) -> None:
                 frozen[parameter] = FrozenWeight(parameter.detach().clone(), requires_grad=False)
                 parameter.data = frozen[parameter].data  # frees the original
             setattr(layer, name, frozen[parameter])
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            layer.register_buffer(name, buffer, persistent=False)  # or it would be averaged as a statistic

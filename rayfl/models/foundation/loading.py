@@ -72,6 +72,24 @@ def load_tokenizer(origin: Origin) -> Any:
     return tokenizer
 
 
+class Preprocessing(NamedTuple):
+    size: int
+    mean: Any  # of pixels from 0 to 1: a number, or one for each channel
+    std: Any
+
+
+@lru_cache(maxsize=1)
+def load_preprocessing(origin: Origin) -> Preprocessing:
+    with _transformers(origin) as library:
+        try:
+            stored, _ = library.ImageProcessingMixin.get_image_processor_dict(origin.name)
+        except OSError:
+            stored = {}
+    size = stored.get("crop_size") or stored.get("size") or load_config(origin).image_size
+    side = min(size.values()) if isinstance(size, dict) else size
+    return Preprocessing(side, stored.get("image_mean", 0.5), stored.get("image_std", 0.5))
+
+
 def load_backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
     """A frozen copy, whose layers may be replaced."""
     return copy.deepcopy(_backbone(origin, dtype, is_text))
@@ -99,5 +117,26 @@ def _backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
             backbone.generation_config = library.GenerationConfig(
                 eos_token_id=end, pad_token_id=end if pad is None else pad, decoder_start_token_id=start
             )
+        if problem := _unfit(backbone.eval(), is_text):
+            raise InputError(f"model.backbone: {origin.name} {problem}")
     freeze(backbone)
-    return backbone.eval()
+    return backbone
+
+
+@torch.no_grad()
+def _unfit(backbone: Any, is_text: bool) -> str | None:
+    """Such models would load and run, and give scores that mean nothing."""
+    if not is_text:
+        has_token = any("cls_token" in name for name, _ in backbone.named_parameters())
+        is_masked = getattr(backbone.config, "mask_ratio", 0)
+        return (
+            None
+            if has_token and not is_masked
+            else "must have a class token and see every patch, as ViT does"
+        )
+    if backbone.config.is_encoder_decoder:
+        return None
+    first, second = (backbone(input_ids=torch.tensor([[3, 4, last]])).logits[0, 0].float() for last in (5, 6))
+    return "is an encoder, which sees the tokens that it should predict" * bool(
+        (first - second).norm() > 1e-3 * first.norm()
+    )

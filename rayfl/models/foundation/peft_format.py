@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from rayfl.core.errors import InputError
 from rayfl.models.foundation.adapted import Adapted
 from rayfl.models.foundation.language import LanguageModel
 from rayfl.models.foundation.layers import AdaptedLinear, Mixed
@@ -17,6 +18,13 @@ from rayfl.models.foundation.vision import VisionModel
 def write_adapter(model: Adapted, backbone: str, share: float, folder: Path) -> None:
     """With the local adapter at a fixed `share`. Side by side, the two are one of twice the rank."""
     layers = {name: m for name, m in model.backbone.named_modules() if isinstance(m, AdaptedLinear)}
+    inside = tuple(f"{name}." for name in model.mixed_layers())
+    if added := [
+        name for name, p in model.named_parameters() if p.requires_grad and not name.startswith(inside)
+    ]:
+        raise InputError(
+            f"a method has added {added[0]}, which peft cannot hold. Use rayfl.load(DIR).model()."
+        )
     tensors: dict[str, Tensor] = {}
     ranks = {}
     for name, layer in layers.items():

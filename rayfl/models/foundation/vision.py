@@ -9,12 +9,20 @@ from torch.nn import functional
 
 from rayfl.models.foundation.adapted import Adapted, Representation
 from rayfl.models.foundation.layers import Mix, Mixed
+from rayfl.models.foundation.loading import Preprocessing
 
 
 class VisionModel(Adapted):
-    def __init__(self, backbone: Any, mix: Mix, size: int, outputs: int) -> None:
+    gain: Tensor
+    shift: Tensor
+
+    def __init__(self, backbone: Any, mix: Mix, expected: Preprocessing, outputs: int) -> None:
         super().__init__(backbone, mix)
-        self.size = size
+        self.size = expected.size
+        # From pixels between −1 and 1 to what the backbone was trained on.
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (expected.mean, expected.std))
+        self.register_buffer("gain", 0.5 / std, persistent=False)
+        self.register_buffer("shift", (0.5 - mean) / std, persistent=False)
         self.head = Mixed(nn.Linear(backbone.config.hidden_size, outputs), mix)
         stretches = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if stretches else {}
@@ -30,8 +38,8 @@ class VisionModel(Adapted):
     def hidden(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if x.shape[2:] != (self.size, self.size):
             x = functional.interpolate(x, self.size, mode="bilinear", antialias=x.shape[2] > self.size)
-        pixels = x.expand(-1, self.backbone.config.num_channels, -1, -1).to(self.backbone.dtype)
-        states = self.backbone(pixel_values=pixels, **self._options).last_hidden_state
+        pixels = x.expand(-1, self.backbone.config.num_channels, -1, -1) * self.gain + self.shift
+        states = self.backbone(pixel_values=pixels.to(self.backbone.dtype), **self._options).last_hidden_state
         return (
             states,
             torch.ones_like(states[..., 0], dtype=torch.bool),

@@ -116,6 +116,10 @@ def test_a_long_prompt_loses_its_middle_and_the_answer_nothing(backbones):
         ("gpt2", {"engine": "cohort"}, "cohort cannot run this model"),
         ("gpt2", {"eval.diagnostics": "distortion"}, "needs features, which generation lacks"),
         ("gpt2", {"personalize": "lora"}, "use ft in place of lora"),
+        ("gpt2", {"personalize": "lp_ft"}, "lp_ft trains the head, but this model's is frozen"),
+        ("vit", {"personalize": "adapter"}, "use ft in place of adapter"),
+        ("vit", {"data.normalize.mean": 0.4}, "applies its backbone's own"),
+        ("roberta", {}, "is an encoder, which sees the tokens that it should predict"),
         ("gpt2", {"model.backbone": "./nowhere"}, "nowhere is not a folder with a config.json"),
         ("vit", {"data": {"source": "word_games"}, "task": None}, "takes images, but the data is text"),
     ],
@@ -139,6 +143,25 @@ def test_a_backbones_own_code_and_pickles_are_never_run(backbones, tmp_path):
     with pytest.raises(rayfl.InputError, match=r"runs Python code of its own.*model.trust_remote_code"):
         prepare(small(adapting(folder)))
     assert not (tmp_path / "ran").exists()
+
+
+def test_images_get_the_backbones_own_size_and_statistics(backbones, tmp_path):
+    folder = shutil.copytree(backbones("vit"), tmp_path / "vit")
+    stored = {"crop_size": {"height": 9, "width": 9}, "image_mean": [0, 0.5, 1], "image_std": [1, 2, 4]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(stored))
+    model, seen = prepare(small(adapting(folder))).job.network.module, {}
+    model.backbone.register_forward_pre_hook(lambda _, __, inputs: seen.update(inputs), with_kwargs=True)
+    model(torch.ones(1, 1, 6, 6))  # white
+    assert_close(seen["pixel_values"], torch.tensor([1, 0.25, 0]).view(1, 3, 1, 1).expand(1, 3, 9, 9))
+
+
+def test_answers_that_rouge_cannot_see_and_a_lone_client_are_noticed(backbones, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"instruction": "cat", "output": "да"}) * 9)
+    notices = prepare(
+        small(adapting(backbones("gpt2")), {"data": {"source": tmp_path / "a.jsonl"}}, clients_per_round=1)
+    ).notices
+    assert "it is one client" in notices[0]
+    assert "9 of 9 answers have no word of a-z" in notices[1]
 
 
 def test_without_the_extra_it_says_what_to_install(backbones, monkeypatch):
