@@ -34,3 +34,4 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/rounds.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/costs.py

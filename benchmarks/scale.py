@@ -45,6 +45,7 @@ def tree_memory(root: psutil.Process) -> int:
 
 def measure(algorithm: str, clients: int) -> Measured:
     overrides = f"algorithm={algorithm} data.partition.clients={clients} data.source.samples={21 * clients}"
+    overrides += " rounds=200" * (clients == FEW)  # only the large one's memory is watched for growth
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "rayfl", "run", str(WORKLOAD), *overrides.split(), "--out", out]
         process, samples, began = psutil.Popen(command, stdout=subprocess.DEVNULL), [], None
@@ -60,6 +61,10 @@ def measure(algorithm: str, clients: int) -> Measured:
     times, memory = np.array(samples).T
     middle, end = np.interp(began + elapsed[[len(elapsed) // 4, -len(elapsed) // 20]], times, memory)
     seconds = (elapsed[-1] - elapsed[WARMUP_ROUNDS - 1]) / (len(elapsed) - WARMUP_ROUNDS)
+    print(
+        f"{algorithm}, {clients:,} clients: {seconds:.4f} s, {middle / 1e9:.2f} to {end / 1e9:.2f} GB",
+        flush=True,
+    )
     return Measured(seconds, memory.max(), end / middle)
 
 

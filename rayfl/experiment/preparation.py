@@ -148,8 +148,8 @@ def _for_the_task(experiment: Experiment, federation: Federation) -> tuple[Feder
         )
         if "rouge1" in task.metrics and (blind := sum(not rouge1(a, a) for a in answers)):
             notices.append(
-                f"{blind} of {len(x)} answers have no word of a-z or 0-9, so ROUGE-1 is 0 even where they are "
-                "matched. task.metrics: exact_match works in any script."
+                f"{blind} of {len(x)} answers have no word of a-z or 0-9, so ROUGE-1 is 0 even where they "
+                "are matched. task.metrics: exact_match works in any script."
             )
     task.prepare(torch.from_numpy(federation.y[federation.train.numbers]))
     return federation, task, notices

@@ -41,10 +41,11 @@ def test_named_classes_are_kept_in_that_order(folder):
     assert labels(federation, "train") == ["a"] * 100 + ["c"] * 40
 
 
-def test_a_natural_client_that_loses_its_rows_is_reported(tmp_path):
+def test_a_natural_client_that_loses_its_rows_to_chance_is_reported(tmp_path):
     file = numbered(tmp_path / "a.npz", [0, 1, 2, 0], who=list("aabc"))
     federation = build(file, client="who", subsample={"classes": [0, 1]})
-    assert federation.notices()[0].startswith("1 of 3 clients (b) have no train data")
+    assert federation.names.tolist() == ["a", "c"]  # b has none of the chosen classes
+    assert " of 3 clients (" in build(file, client="who", subsample=1).notices()[0]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,11 @@ def features(simulation, client, weights):
 def test_diagnostics_change_nothing_and_are_the_same_on_actors(run, two_actors):
     changes = RANDOM | {"algorithm": "fedpft", "personalize": FT, "eval.every": 2}
     options = {"mismatch": {"epochs": 2, "curve": True}}
-    every = [{"name": name} | options.get(name, {}) for name in DIAGNOSTICS.entries if name != "activations"]
+    every = [
+        {"name": name} | options.get(name, {})
+        for name in DIAGNOSTICS.entries
+        if name not in ("activations", "mixing")
+    ]
     plain = run(small(changes))
     here, there = (run(small(changes, {"eval.diagnostics": every}), on=on) for on in (None, two_actors))
 

@@ -161,9 +161,7 @@ def test_new_tensors_follow_the_seed():
 
 def test_a_method_that_needs_a_vector_of_features_says_so():
     bench = Bench(lambda: nn.Sequential(nn.Conv2d(2, 3, 6), nn.Flatten()))
-    with pytest.raises(
-        rayfl.InputError, match=r"'0' takes the shape \(2, 6, 6\). Name the last linear layer"
-    ):
+    with pytest.raises(rayfl.InputError, match=r"'0' takes the shape \(2, 6, 6\). It needs a classifier"):
         prepare(bench, add_neck)
 
 

@@ -53,7 +53,7 @@ def test_names_of_images(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("[]", "is not LEAF's JSON"),
+        ("{}", "is not LEAF's JSON"),
         ('{"user_data": {"u": ', "cannot be read as JSON.*line 1 column 21"),
         ('{"user_data": {"u": {}, "u": {}}}', "the key 'u' twice"),
         ('{"user_data": {"u": {"x": []}}}', "user 'u' must have a list `x` and a list `y`"),
