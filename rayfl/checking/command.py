@@ -25,6 +25,7 @@ def check(
     display, failed = Display(quiet=False), []
     with failures_as_run_errors():
         miniature = Miniature(read_experiment(experiment, overrides))
+        display.line("Check", "on a miniature of the experiment")
         display.introduce(prepared := miniature.prepare())
         Rehearsal(prepared).play().outcome()  # a method that cannot run at all gets just its own error
     display.line("", "")

@@ -56,7 +56,9 @@ def gather(folders: Sequence[Stored]) -> Findings:
             pool.append(run)  # its methods hold this list
             continue
         pools.setdefault(run.key(), pool := [run])
-        groups.append((name, [Method(label, label, pool, "") for label in run.names]))
+        shared = [label for label in folder.results if label == f"{run.names[0]}.shared"]
+        labels = [run.names[0], *shared, *run.names[1:]]
+        groups.append((name, [Method(label, label, pool, "") for label in labels]))
 
     split = _split(folders, [run for _, methods in groups for method in methods for run in method.runs])
     counts = Counter(method.label for _, methods in groups for method in methods)

@@ -49,6 +49,7 @@ class Run:
                 int(config[k]) for k in ("seed", "rounds", "new_clients")
             )
             self.source, self.model = config["data"]["source"]["name"], config["model"]["name"]
+            self.model = config["model"].get("backbone", self.model)
             self.target, self.panel = config["eval"]["target"], int(config["eval"]["panel"])
             # Its algorithm's label, and then its personalizers'.
             self.names: list[str] = [

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from rayfl.algorithms.fedit import FedIT
 from rayfl.core.tensors import size_in_bytes
 from rayfl.experiment.preparation import prepare
 from rayfl.models.foundation.weighting import similarities
+from rayfl.simulation.checkpoints import Checkpoints
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.rounds import conclude
 from tests.backbones import adapting
@@ -194,6 +196,18 @@ def test_a_loaded_model_generates_what_was_scored_and_a_checkpoint_holds_only_ad
     assert all(
         path.stat().st_size < 2.5 * size_in_bytes(job.initial) for path in result.path.glob("checkpoints/r*")
     )
+
+
+def test_a_worker_holds_no_more_adapters_for_more_clients(images, tmp_path):
+    def alive(clients):
+        changes = {"data.partition": {"clients": clients}, "clients_per_round": clients}
+        simulation = Simulation.of(small(images, changes, algorithm="feddpa_t"))
+        simulation.state.clients = Checkpoints(tmp_path / str(clients)).new_store(clients, 0)  # all on disk
+        simulation.play(2).score()
+        gc.collect()
+        return sum(type(o) is torch.Tensor and o.shape == (1, 2, 16) for o in gc.get_objects())
+
+    assert 0 < alive(2) == alive(6)
 
 
 def test_weightings_are_searched_without_training_again(images, tmp_path, monkeypatch):

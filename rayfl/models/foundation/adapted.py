@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from rayfl.core.tensors import digest
+from rayfl.core.tensors import Tensors, digest
 from rayfl.models.foundation.layers import Mix, Mixed
 
 Representation = Literal["token", "mean"]
@@ -67,7 +67,7 @@ class Adapted(nn.Module, ABC):
         So they are the same for every client, and the latest are kept. A key is a whole batch, since a
         row's last bits depend on the others.
         """
-        shared = {name: tensor for name, tensor in self.named_parameters() if ".shared." in name}
+        shared: Tensors = {name: p for name, p in self.named_parameters() if ".shared." in name}
         key = hashlib.sha256(digest(shared) + pickle.dumps(self.identities(x))).digest()
         if key not in self._embedded:
             self._embedded[key] = self._embed(x)
