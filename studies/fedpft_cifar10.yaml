@@ -1,4 +1,4 @@
-# FedPFT against its baselines and controls, on CIFAR-10 with Dirichlet clients. All train 5 epochs a round.
+# FedPFT against its baselines, on CIFAR-10 with Dirichlet clients. All train 5 epochs a round.
 experiment:
   data:
     source: cifar10
@@ -18,6 +18,4 @@ methods:  # three rates each: higher ones where the body trains for only one of 
   FedPer: {set: {algorithm: fedper}, space: *low}
   FedRep: {set: {algorithm: fedrep, train.epochs: 1}, space: &middle {train.lr: {grid: [0.01, 0.03, 0.1]}}}
   Local: {set: {algorithm: local}, space: *low}
-  No prompts: {set: {algorithm: {name: fedpft, prompts: 0}, train.epochs: 1}, space: *high}
-  Private adapter: {set: {algorithm: fedpft_adapter, train.epochs: 1}, space: *middle}
 columns: [test/local, test/probe, test/match, test/mismatch, test/cosine, training/relative_gradient_divergence]

@@ -1,4 +1,4 @@
-# As fedpft_cifar10.yaml, with a fifth of the clients in each round.
+# As fedpft_cifar10.yaml, with a fifth of the clients in each round. Each method keeps the rate that it chose there.
 experiment:
   data:
     source: cifar10
@@ -11,12 +11,12 @@ experiment:
   train: {epochs: 5, batch_size: 50, momentum: 0.9}
   eval: {every: 15, diagnostics: mismatch}
 methods:
-  FedPFT: {set: {algorithm: fedpft, train.epochs: 1}, space: &high {train.lr: {grid: [0.03, 0.1, 0.3]}}}
-  FedPFT, refreshed: {set: {algorithm: fedpft, train.epochs: 1, personalize: {name: adapt, lr: 0.1}}, space: *high}
-  FedAvg: {space: &low {train.lr: {grid: [0.003, 0.01, 0.03]}}}
-  FedAvg + FT: {set: {personalize: ft}, space: *low}
-  FedAvg + tuned head: {set: {personalize: lp}, space: *low}
-  FedPer: {set: {algorithm: fedper}, space: *low}
-  FedRep: {set: {algorithm: fedrep, train.epochs: 1}, space: {train.lr: {grid: [0.01, 0.03, 0.1]}}}
-  Local: {set: {algorithm: local}, space: *low}
+  FedPFT: {set: &pft {algorithm: fedpft, train.epochs: 1, train.lr: 0.1}}
+  FedPFT, refreshed: {set: {<<: *pft, personalize: {name: adapt, lr: 0.1}}}
+  FedAvg: {set: {train.lr: 0.03}}
+  FedAvg + FT: {set: {train.lr: 0.03, personalize: ft}}
+  FedAvg + tuned head: {set: {train.lr: 0.03, personalize: lp}}
+  FedPer: {set: {algorithm: fedper, train.lr: 0.003}}
+  FedRep: {set: {algorithm: fedrep, train.epochs: 1, train.lr: 0.01}}
+  Local: {set: {algorithm: local, train.lr: 0.03}}
 columns: [test/local, test/mismatch]
