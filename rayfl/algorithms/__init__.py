@@ -1,13 +1,22 @@
 """Federated algorithms, one to a file."""
 
+from rayfl.algorithms.ccvr import Ccvr
 from rayfl.algorithms.centralized import Centralized
+from rayfl.algorithms.ditto import Ditto
+from rayfl.algorithms.fedala import FedALA
 from rayfl.algorithms.fedavg import FedAvg
+from rayfl.algorithms.fedbabu import FedBABU
 from rayfl.algorithms.fedbn import FedBN
+from rayfl.algorithms.feddecorr import FedDecorr
 from rayfl.algorithms.feddpa_f import FedDPAF
 from rayfl.algorithms.feddpa_t import FedDPAT
+from rayfl.algorithms.fedetf import FedETF
+from rayfl.algorithms.fedfa import FedFA
 from rayfl.algorithms.fedit import FedIT
 from rayfl.algorithms.fedlora import FedLoRA
+from rayfl.algorithms.fednova import FedNova
 from rayfl.algorithms.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
+from rayfl.algorithms.fedpac import FedPAC
 from rayfl.algorithms.fedper import FedPer
 from rayfl.algorithms.fedpews import FedPeWS
 from rayfl.algorithms.fedpews_fixed import FedPeWSFixed
@@ -16,7 +25,14 @@ from rayfl.algorithms.fedpft_adapter import FedPFTAdapter
 from rayfl.algorithms.fedpft_moco import FedPFTMoco
 from rayfl.algorithms.fedprox import FedProx
 from rayfl.algorithms.fedrep import FedRep
+from rayfl.algorithms.fedrod import FedRoD
+from rayfl.algorithms.fedselect import FedSelect
+from rayfl.algorithms.gpfl import Gpfl
 from rayfl.algorithms.local import Local
+from rayfl.algorithms.moon import Moon
+from rayfl.algorithms.per_fedavg import PerFedAvg
+from rayfl.algorithms.pfedme import PFedMe
+from rayfl.algorithms.pfedsd import PFedSD
 from rayfl.algorithms.scaffold import Scaffold
 from rayfl.core.methods import Algorithm
 from rayfl.core.options import Table
@@ -32,9 +48,25 @@ ALGORITHMS = Table(
         "fedadam": FedAdam,
         "fedyogi": FedYogi,
         "scaffold": Scaffold,
+        "fednova": FedNova,
+        "moon": Moon,
+        "feddecorr": FedDecorr,
+        "ccvr": Ccvr,
+        "fedetf": FedETF,
+        "fedfa": FedFA,
+        "fedbabu": FedBABU,
+        "per_fedavg": PerFedAvg,
         "fedper": FedPer,
         "fedrep": FedRep,
         "fedbn": FedBN,
+        "fedrod": FedRoD,
+        "fedpac": FedPAC,
+        "gpfl": Gpfl,
+        "fedselect": FedSelect,
+        "ditto": Ditto,
+        "pfedme": PFedMe,
+        "fedala": FedALA,
+        "pfedsd": PFedSD,
         "fedpft": FedPFT,
         "fedpft_moco": FedPFTMoco,
         "fedpft_adapter": FedPFTAdapter,

@@ -16,6 +16,7 @@ class FedDPAT(DualAdapter):
     """A local adapter, trained beside the shared one in every round, and mixed with it for each input."""
 
     paper = "Yang et al., 2024"
+    search_space = {"local_share": {"uniform": [0.1, 0.9]}}
     local_share: float = Field(0.5, gt=0, le=1)
     local_epochs: NonNegativeInt | None = None  # default: train.epochs
     detach_frozen: bool = False

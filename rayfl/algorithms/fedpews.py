@@ -26,6 +26,7 @@ class FedPeWS(SubnetworkWarmup):
     """A warmup in which each client learns which subnetwork to train."""
 
     paper = "Tastan et al., 2025"
+    search_space = {"warmup_share": {"choice": [0.1, 0.2, 0.4]}, "diversity": {"loguniform": [0.1, 10]}}
     diversity: NonNegativeFloat = 5.0
     mask_lr: NonNegativeFloat = 0.1
     mask_threshold: float | None = Field(None, ge=0, le=1)  # keep θ ≥ this, in place of a draw

@@ -19,6 +19,7 @@ class FedPeWSFixed(SubnetworkWarmup):
     """A warmup on disjoint, fixed subnetworks."""
 
     paper = "Tastan et al., 2025"
+    search_space = {"warmup_share": {"choice": [0.1, 0.2, 0.4]}}
     shares: tuple[PositiveFloat, ...] = ()  # of each layer, by client; default: equal
 
     def check(self, setup: Setup) -> None:

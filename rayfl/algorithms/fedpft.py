@@ -63,6 +63,7 @@ class FedPFT(FedAvg):
 
     paper = "Wu et al., 2025"
     private: ClassVar[tuple[str, ...]] = ("prompts",)
+    search_space = {"module_rate": {"loguniform": [0.03, 1]}, "prompt_rate": {"loguniform": [0.3, 30]}}
     prompts: NonNegativeInt = 10  # 0 shows what τ's capacity gives alone
     align_epochs: NonNegativeInt = 4
     module_rate: NonNegativeFloat = 0.1  # τ's learning rate, as a multiple of train.lr

@@ -14,6 +14,7 @@ class FedProx(FedAvg):
     """FedAvg with a pull towards the round's global model."""
 
     paper = "Li et al., 2020"
+    search_space = {"mu": {"loguniform": [0.001, 1]}}
     mu: NonNegativeFloat = 0.01
 
     def train(self, client: Client) -> None:

@@ -15,6 +15,7 @@ class FedRep(FedAvg):
 
     paper = "Collins et al., 2021"
     private = ("head",)
+    search_space = {"head_epochs": {"choice": [1, 2, 4]}}
     head_epochs: PositiveInt = 4
 
     def train(self, client: Client) -> None:

@@ -69,7 +69,7 @@ class SubnetworkWarmup(Algorithm):
             raise InputError(
                 f"algorithm.warmup_rounds is {warmup}, but the run has only {setup.rounds} rounds"
             )
-        if self.base.private:
+        if self.base.private or self.base.localizes:
             raise InputError(
                 f"algorithm.base: {self.base.name} keeps a part private, but {self.name} trains one model"
             )
@@ -153,7 +153,7 @@ class _WithFitOptions:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
-    def fit(self, *groups: str, **options: Any) -> None:
+    def fit(self, *groups: str, **options: Any) -> float:
         if clashing := [key for key in self._options if options.get(key) is not None]:
             raise InputError(f"algorithm.base trains with its own {clashing[0]}, which a warmup cannot wrap")
-        self._client.fit(*groups, **options | self._options)
+        return self._client.fit(*groups, **options | self._options)

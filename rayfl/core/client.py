@@ -42,8 +42,8 @@ class Step(ABC):
         """
 
     @abstractmethod
-    def task_loss(self, logits: Tensor) -> Tensor:
-        """The task's mean loss against the batch's labels."""
+    def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
+        """The task's mean loss against the batch's labels, or against `y`."""
 
     @abstractmethod
     def gradient(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -53,6 +53,8 @@ class Step(ABC):
 Loss = Callable[[Step], Tensor]
 # From a parameter's name and current value to a term that is added to its gradient.
 Correction = Callable[[str, Tensor], Tensor]
+# From the trained parameters, as a step has left them, to new values for any of them.
+AfterStep = Callable[[Tensors], Tensors]
 
 
 class Client(ABC):
@@ -68,6 +70,11 @@ class Client(ABC):
     layout: Layout
     state: State  # kept from round to round: tensors, numbers, or dicts of them
     received: State  # the server's `broadcast`; read-only
+
+    @property
+    @abstractmethod
+    def class_counts(self) -> Tensor:
+        """How many training samples it has of each class, as floats."""
 
     @property
     @abstractmethod
@@ -89,25 +96,31 @@ class Client(ABC):
         *groups: str,
         loss: Loss | None = None,
         correction: Correction | None = None,
+        after_step: AfterStep | None = None,
         mask: Tensors | None = None,
         rates: Mapping[str, float] | None = None,
         update_statistics: bool | None = None,
         train_mode: bool | None = None,
+        subset: Tensor | None = None,
         stream: str = "train",
         **settings: object,
-    ) -> None:
+    ) -> float:
         """Train the parameters of `groups` (default: all) on the client's data, with a fresh optimizer.
+
+        It gives the mean loss over the samples of all its batches, or NaN if there were none.
 
         Args:
             groups: `body`, `head`, `norm`, `batchnorm`, a method's own, or the names of submodules. A body
                 or head with nothing to train runs in evaluation mode.
             loss: Replaces the task's loss.
             correction: Adds a term to each gradient.
+            after_step: Changes the parameters after each step, as a projection or a second optimizer would.
             mask: Boolean tensors by name; an entry that is False keeps its value exactly. It is read
                 at every step, so `loss` may change it.
             rates: Multiples of the learning rate, by group.
             update_statistics: Overrides whether BatchNorm layers run in training mode.
             train_mode: Overrides whether the whole model does.
+            subset: The positions, below `samples`, of the only samples to train on.
             stream: Names the random stream of the batches. Fits on one stream take its epochs in turn, and
                 do not disturb another.
             settings: Any key of `training`, such as `epochs` or `lr`.

@@ -33,6 +33,9 @@ class Setup:
 class Method(Component):
     """Its fields are its options; what it remembers from round to round goes in a `state`."""
 
+    # What a sweep's `space: default` tries besides the learning rate: ranges, by option.
+    search_space: ClassVar[dict[str, dict[str, Any]]] = {}
+
     if not TYPE_CHECKING:  # or mypy would allow any assignment
 
         def __setattr__(self, name: str, value: Any) -> None:
@@ -89,6 +92,11 @@ class Algorithm(Method):
         """The client's weight in the mean of the shared tensors."""
         return client.samples
 
+    def send(self, client: Client, *groups: str) -> None:
+        """Upload the shared tensors of `groups` (default: all) as they are now, and not all after `train`."""
+        shared, chosen = client.shared, client.layout.select(*groups)
+        client.send_mean("weights", {n: shared[n] for n in chosen if n in shared}, self.weight(client))
+
     def update(self, server: Server) -> None:
         """The server's step, once the round's uploads are in."""
         server.weights = server.received["weights"]
@@ -99,6 +107,16 @@ class Algorithm(Method):
     def conclude_server(self, server: Server) -> None:
         """The server's step, once the uploads of `conclude` are in."""
 
+    def localize(self, client: Client) -> None:
+        """Make the model that the client is scored with, and that personalizers start from.
+
+        The client comes with the global and its private weights. Nothing done here is kept or uploaded.
+        """
+
+    @property
+    def localizes(self) -> bool:
+        return type(self).localize is not Algorithm.localize
+
     @property
     def concludes(self) -> bool:
         return type(self).conclude is not Algorithm.conclude
@@ -107,6 +125,7 @@ class Algorithm(Method):
 class Personalizer(Method):
     """Adapts the federated result to one client, with no communication."""
 
+    trains: ClassVar[bool] = True  # whether it has any use for the options below
     label: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
     epochs: NonNegativeInt = 15
     lr: NonNegativeFloat = 0.01

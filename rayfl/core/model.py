@@ -1,15 +1,29 @@
 """What a method sees of the model before a run, when it may still add to it."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from rayfl.core.errors import InputError
-from rayfl.core.tensors import Layout
+from rayfl.core.tensors import Layout, Tensors, is_within
 
 Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A submodule in evaluation mode, as a function of the whole model's weights and of its own inputs."""
+
+    name: str
+    module: nn.Module
+
+    def __call__(self, weights: Tensors, *inputs: Tensor) -> Tensor:
+        own = {n[len(self.name) :].lstrip("."): t for n, t in weights.items() if is_within(n, self.name)}
+        return functional_call(self.module.to(inputs[0].device), own, inputs)
 
 
 @dataclass
@@ -24,6 +38,16 @@ class Model:
     @property
     def features(self) -> int:
         """The length of the head's input."""
+        self.require_features()
+        return self.shapes[self.head][0]
+
+    @property
+    def weights(self) -> Tensors:
+        """Copies of the tensors of `layout` that are not frozen."""
+        live = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        return {name: live[name].detach().clone() for name in self.layout.select()}
+
+    def require_features(self) -> None:
         shape = self.shapes.get(self.head)
         if shape is None or len(shape) != 1:
             taken = f"the shape {shape}" if shape else "something else"
@@ -31,7 +55,14 @@ class Model:
                 f"the method needs a head that takes a vector, but {self.head!r} takes {taken}. "
                 "It needs a classifier; in your own, name the last linear layer in model.head."
             )
-        return shape[0]
+
+    def require_classes(self, method: str) -> None:
+        if not self.classes:
+            raise InputError(f"{method} is a method for classification, but the data has no classes")
+
+    def part(self, name: str) -> Part:
+        """For running a submodule by itself, on a client or on the server."""
+        return Part(name, copy.deepcopy(self.module.get_submodule(name)).eval())
 
     def group(self, name: str, *parts: nn.Module | Tensor) -> None:
         """Make the tensors of `parts` a group of their own, outside the body and the head."""

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayfl.core.client import Client, Correction, Loss, Output
+from rayfl.core.client import AfterStep, Client, Correction, Loss, Output
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator, seed_of, seed_torch
 from rayfl.core.tensors import State, Tensors, flatten, unflatten
@@ -81,6 +82,14 @@ class EngineClient(Client):
         return flatten({"weights": private, "state": flatten(self.state)})
 
     @property
+    def class_counts(self) -> Tensor:
+        federation = self._engine.federation
+        if not federation.classes:
+            raise InputError("the method counts each client's classes, but the data has none")
+        counts = np.bincount(federation.y[self._rows], minlength=len(federation.classes))
+        return torch.tensor(counts, dtype=torch.float32, device=self._engine.device)
+
+    @property
     def weights(self) -> Tensors:
         return (
             self._engine.network.read() if self._in_module and not self._is_fitting else dict(self._weights)
@@ -108,13 +117,15 @@ class EngineClient(Client):
         *groups: str,
         loss: Loss | None = None,
         correction: Correction | None = None,
+        after_step: AfterStep | None = None,
         mask: Tensors | None = None,
         rates: Mapping[str, float] | None = None,
         update_statistics: bool | None = None,
         train_mode: bool | None = None,
+        subset: Tensor | None = None,
         stream: str = "train",
         **settings: object,
-    ) -> None:
+    ) -> float:
         self._refuse_inside_fit()
         training = self.training.replace(**settings)
         trained = self.layout.parameters(*groups)
@@ -122,11 +133,10 @@ class EngineClient(Client):
             raise InputError(f"the model has no parameter to train in {' or '.join(groups)}")
         if mask and (unknown := mask.keys() - self._weights.keys()):
             raise KeyError(f"the mask names {min(unknown)!r}, which the model does not train")
-        batches = [
-            batch for _ in range(training.epochs) for batch in self._epoch(stream, training.batch_size)
-        ]
-        if not (batches := self._done_in_time(batches)):
-            return
+        rows = self._rows if subset is None else self._rows[subset.cpu().numpy()]
+        epochs = (self._epoch(rows, stream, training.batch_size) for _ in range(training.epochs))
+        if not (batches := self._done_in_time([batch for batches in epochs for batch in batches])):
+            return math.nan
         if len(batches[0].rows) == 1:
             update_statistics = False  # one sample has no batch statistics: use the running ones
         body, head = (not self.layout.groups[part].isdisjoint(trained) for part in ("body", "head"))
@@ -144,9 +154,8 @@ class EngineClient(Client):
         start = self._weights = self.weights
         self._is_fitting = True
         try:
-            fitted = self._submit(
-                Fit(start, trained, mode, training, batches, seed, loss, correction, mask, factors, snapshots)
-            )
+            changes = loss, correction, mask, factors, snapshots, after_step
+            fitted = self._submit(Fit(start, trained, mode, training, batches, seed, *changes))
         finally:
             self._is_fitting = False
         seed_torch(seed_of(seed, "global"))  # other clients may have drawn from it meanwhile
@@ -154,7 +163,8 @@ class EngineClient(Client):
         self._set(start | fitted.weights())
         self.steps += len(batches)
         self.loss_sum += fitted.loss_sum
-        self.samples_seen += sum(len(batch.rows) for batch in batches)
+        self.samples_seen += (seen := sum(len(batch.rows) for batch in batches))
+        return fitted.loss_sum / seen
 
     def outputs(self) -> tuple[Output, Tensor]:
         with self._loaded() as network:
@@ -186,7 +196,8 @@ class EngineClient(Client):
 
     def batches(self, stream: str = "train", *, plain: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         size = self.training.batch_size
-        batches = in_order(self._rows, size) if plain else self._done_in_time(self._epoch(stream, size))
+        rows = self._rows
+        batches = in_order(rows, size) if plain else self._done_in_time(self._epoch(rows, stream, size))
         yield from map(self._engine.samples, batches)
 
     def _refuse_inside_fit(self) -> None:
@@ -212,10 +223,10 @@ class EngineClient(Client):
             network.set_trained(self.layout.parameters())
             network.set_mode(TRAINING)
 
-    def _epoch(self, stream: str, batch_size: int) -> list[Batch]:
+    def _epoch(self, rows: Array, stream: str, batch_size: int) -> list[Batch]:
         random = generator(*self._key, "batches", stream, self._epochs[stream])
         self._epochs[stream] += 1
-        return epoch(self._rows, batch_size, self._engine.federation.draws, random)
+        return epoch(rows, batch_size, self._engine.federation.draws, random)
 
     def _done_in_time(self, batches: list[Batch]) -> list[Batch]:
         return batches[: math.ceil(round(len(batches) * self._occasion.stragglers.get(self.index, 1), 9))]

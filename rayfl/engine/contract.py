@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rayfl.core.client import Correction, Loss
+from rayfl.core.client import AfterStep, Correction, Loss
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
 from rayfl.engine.batching import Batch
@@ -28,6 +28,7 @@ class Fit:
     mask: Tensors | None
     rates: dict[str, float]  # multiples of the learning rate, by tensor
     snapshots: range  # the steps, counted from 1, after which to copy the weights
+    after_step: AfterStep | None = None
 
 
 class Fitted(NamedTuple):

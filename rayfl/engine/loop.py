@@ -40,7 +40,7 @@ class LoopEngine(Engine):
         live = network.tensors()
         trained = {name: live[name] for name in fit.trained}
         written = [*fit.trained, *network.layout.buffers()]
-        optimizer = Optimizer(fit.training, fit.correction, fit.rates)
+        optimizer = Optimizer(fit.training, fit.correction, fit.rates, fit.after_step)
 
         loss_sum, snapshots = torch.zeros((), device=self.device), []
         for step, batch in enumerate(fit.batches, 1):

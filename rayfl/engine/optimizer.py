@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from rayfl.core.client import Correction
+from rayfl.core.client import AfterStep, Correction
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
 
@@ -17,7 +17,14 @@ _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 
 
 class Optimizer:
-    def __init__(self, training: Training, correction: Correction | None, rates: dict[str, float]) -> None:
+    def __init__(
+        self,
+        training: Training,
+        correction: Correction | None,
+        rates: dict[str, float],
+        after_step: AfterStep | None = None,
+    ) -> None:
+        self._after_step = after_step
         self._rates = rates
         self._training = training
         self._correction = correction
@@ -50,6 +57,14 @@ class Optimizer:
                 torch.where(mask[name], moved, weight, out=weight)
             else:
                 update(name, weight, gradient, lr)
+        if self._after_step:
+            self._replace(weights, self._after_step({name: w.clone() for name, w in weights.items()}))
+
+    def _replace(self, weights: Tensors, new: Tensors) -> None:
+        for name, tensor in new.items():
+            if name not in weights or tensor.shape != weights[name].shape:
+                raise ValueError(f"after_step gave {name!r}, but the fit trains no such tensor of its shape")
+            weights[name].copy_(tensor)
 
     def _sgd(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
         training = self._training

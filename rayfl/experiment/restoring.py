@@ -76,7 +76,7 @@ def _label(prepared: Prepared, client: str | int | None, method: str | None) -> 
         raise InputError(f"the run has no method {method!r}. {suggest(method, labels)}")
     if client is not None:
         return method or labels[-1]
-    if method not in (None, labels[0]) or (job.private and not shared):
+    if method not in (None, labels[0]) or (job.has_personal_models and not shared):
         raise InputError(
             f"under {method or algorithm.title} each client has its own model. Say which client's."
         )

@@ -4,6 +4,7 @@ from rayfl.core.methods import Personalizer
 from rayfl.core.options import Table
 from rayfl.personalize.adapt import Adapt
 from rayfl.personalize.adapter import AdapterTune
+from rayfl.personalize.etf_ft import FrameTune
 from rayfl.personalize.ft import FineTune
 from rayfl.personalize.lora import LoraTune
 from rayfl.personalize.lp import LinearProbe
@@ -28,6 +29,7 @@ PERSONALIZERS = Table(
         "lora": LoraTune,
         "adapter": AdapterTune,
         "adapt": Adapt,
+        "etf_ft": FrameTune,
         "mix": Remix,
     },
 )

@@ -15,6 +15,8 @@ class Remix(Personalizer, Weighting):
     """Scores FedDPA's adapters under another weighting."""
 
     paper = "Yang et al., 2024"
+    trains = False
+    search_space = {"scale": {"uniform": [0, 1]}}
 
     @model_validator(mode="after")
     def _takes_no_training_options(self) -> Self:

@@ -11,6 +11,7 @@ class ProximalFineTune(FineTune):
     """Trains the whole model, with a pull towards where it began."""
 
     mu: NonNegativeFloat = 0.01
+    search_space = {"mu": {"loguniform": [0.001, 1]}}
 
     def personalize(self, client: Client) -> None:
         client.fit(correction=proximal(client.weights, self.mu), update_statistics=self.update_statistics)

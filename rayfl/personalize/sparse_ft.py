@@ -21,6 +21,7 @@ class SparseFineTune(FineTune):
     """Trains only the most salient weights."""
 
     paper = "Lee et al., 2019"
+    search_space = {"sparsity": {"choice": [0.5, 0.9, 0.99]}}
     sparsity: float = Field(0.9, ge=0, le=1)
     saliency: Literal["snip", "gradient", "magnitude", "random"] = "snip"
 

@@ -60,6 +60,10 @@ class Job:
         groups = self.algorithm.private
         return frozenset(self.network.layout.select(*groups) if groups else ())
 
+    @property
+    def has_personal_models(self) -> bool:
+        return bool(self.private) or self.algorithm.localizes
+
     @cached_property
     def eligible(self) -> Array:
         """The clients that rounds are sampled from; if only some are online at a time, in their turns."""

@@ -32,7 +32,7 @@ class Scoring:
         shared: bool = False,
     ) -> None:
         """With `shared`, no client has its private weights."""
-        self._is_shared = shared or not (job.private or label)
+        self._is_shared = shared or not (job.has_personal_models or label)
         self._job = job
         self._label = label
         self._panel = panel

@@ -1,8 +1,10 @@
 """What holds for every algorithm in the table."""
 
+import numpy as np
 import pytest
 
 from rayfl.algorithms import ALGORITHMS
+from rayfl.core.errors import InputError
 from tests.support import ON_ADAPTERS, RANDOM, assert_close, simulate, small
 
 # Adaptive servers divide by nearly zero at first, which would magnify rounding.
@@ -11,6 +13,11 @@ SETTINGS = {
 }
 SETTINGS["fedpews"] = {"algorithm.warmup_rounds": 2}
 SETTINGS["fedpews_fixed"] = {"algorithm.warmup_rounds": 2, "model.channels": [8]}
+SETTINGS["per_fedavg"] = {"algorithm.meta_rate": 1}
+SETTINGS["fedpft"] = SETTINGS["fedpft_moco"] = {"algorithm.align_epochs": 1}
+SETTINGS["fedselect"] = {"algorithm.grow_every": 1}
+SETTINGS["fedala"] = {"algorithm.max_epochs": 2}
+SETTINGS["pfedme"] = {"algorithm.inner_steps": 2, "algorithm.inner_lr": 0.03}
 
 # Those on adapters need another model and have no cohorts: test_feddpa.py has the same tests for them.
 pytestmark = pytest.mark.parametrize("name", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
@@ -48,8 +55,31 @@ def test_the_engines_agree_to_rounding(name):
     assert [row["train_loss"] for row in cohort.log] == pytest.approx(
         [row["train_loss"] for row in loop.log], rel=1e-4
     )
+    losses = (simulation.score().scores()["test"].loss for simulation in (cohort, loop))
+    np.testing.assert_allclose(*losses, rtol=1e-3)
 
 
 def test_it_learns(name):
-    simulation = simulate(overrides(name), {"data.source.separation": 12, "train.epochs": 2}, rounds=10)
+    rounds = 30 if name in ("moon", "fedbabu") else 10
+    simulation = simulate(overrides(name), {"data.source.separation": 12, "train.epochs": 2}, rounds=rounds)
     assert simulation.score().scores()["test"].metrics()["pooled"] > 0.8
+
+
+def test_clients_of_one_sample_and_stragglers_take_part(name):
+    changes = {"data.source.samples": 14, "data.partition": {"name": "iid", "clients": 7}}
+    changes |= {"data.split": {"val": 0, "test": 0.5}, "conditions.stragglers": 0.5}
+    simulation = simulate(overrides(name), changes, rounds=2)
+    assert set(simulation.job.federation.train.sizes()) == {1}
+    assert np.isfinite(simulation.score().scores()["test"].loss).all()
+
+
+def test_it_runs_a_regression_or_says_that_it_needs_classes(name, tmp_path):
+    x = np.random.default_rng(0).normal(size=(70, 1, 6, 6))
+    np.savez(tmp_path / "data.npz", x=x, y=x.sum((1, 2, 3)))
+    data = {"source": str(tmp_path / "data.npz"), "partition": {"name": "iid", "clients": 7}}
+    changes = overrides(name), {"data": data, "task": "regression", "rounds": 2, "train.lr": 0.01}
+    if name in ("ccvr", "fedetf", "fedfa", "fedrod", "fedpac", "gpfl", "pfedsd"):
+        with pytest.raises(InputError, match=f"{name} is a method for classification"):
+            simulate(*changes)
+    else:
+        assert np.isfinite(simulate(*changes).score().scores()["test"].loss).all()

@@ -1,6 +1,7 @@
 """What `Client` promises a method, on both engines."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -292,3 +293,38 @@ def test_misuse_is_refused(engine, method, error, message):
     with pytest.raises(error, match=message):
         Bench(mlp).run(engine, method)
     assert torch.is_grad_enabled()
+
+
+@engines
+def test_after_step_sees_each_steps_result_and_can_replace_it(engine):
+    bench, seen = Bench(mlp, training={"momentum": 0.5}), []
+
+    def clipped(weights):
+        seen.append(weights["4.bias"])
+        return {"4.bias": weights["4.bias"].clamp(-0.01, 0.01)}
+
+    [client] = bench.run(engine, lambda client: client.fit(after_step=clipped), only=[1])
+    assert len(seen) == client.steps
+    assert_same_bits(client.weights["4.bias"], seen[-1].clamp(-0.01, 0.01))
+    assert seen[-1].abs().max() > 0.01
+    with pytest.raises(ValueError, match=r"after_step gave '4\.bias'"):
+        bench.run(
+            engine, lambda client: client.fit("body", after_step=lambda _: {"4.bias": bench.start["4.bias"]})
+        )
+
+
+@engines
+def test_a_fit_on_a_subset_gives_its_mean_loss(engine):
+    bench, subset = Bench(mlp), torch.tensor([5, 0, 6])
+
+    def method(client):
+        client.state["loss"] = client.fit(subset=subset, lr=0)
+        client.state["none"] = client.fit(epochs=0)
+
+    [client] = bench.run(engine, method, only=[1])
+    x, y = bench.data(1)
+    assert client.state["loss"] == pytest.approx(
+        cross_entropy(bench.network.module(x[subset]), y[subset]).item()
+    )
+    assert math.isnan(client.state["none"])
+    assert client.class_counts.tolist() == y.bincount(minlength=3).tolist()

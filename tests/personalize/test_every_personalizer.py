@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from rayfl.algorithms import ALGORITHMS
+from rayfl.core.errors import InputError
 from rayfl.personalize import PERSONALIZERS
 from tests.support import ON_ADAPTERS, RANDOM, assert_close, simulate, small
 
-NAMES = [name for name in PERSONALIZERS.entries if name != "mix"]  # which trains nothing
+# The other two follow only FedDPA and FedETF, and are tested with those.
+NAMES = [name for name in PERSONALIZERS.entries if name not in ("mix", "etf_ft")]
 
 
 def method(name, epochs=2):
@@ -59,12 +61,22 @@ def test_it_fits_the_clients_training_data(name, personalized):
 
 
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
-def test_those_that_change_the_model_follow_any_algorithm(algorithm):
-    changes = {
-        "model.channels": [8],
-        "personalize": [method(name, 0) for name in ("lora", "adapter", "adapt")],
-    }
-    simulation = simulate(changes, algorithm=algorithm, rounds=1)
-    federated = simulation.score().scores()["test"].loss
-    for name in ("lora", "adapter", "adapt"):
-        np.testing.assert_allclose(simulation.score(name).scores()["test"].loss, federated, rtol=1e-5)
+def test_each_follows_any_algorithm_or_is_refused(algorithm):
+    changes = {"data.partition.clients": 2, "data.source.samples": 24, "clients_per_round": 2, "rounds": 1}
+    changes |= {"algorithm": algorithm, "train.batch_size": 64}
+    idle = [method(name, 0) | {"label": f"idle {name}"} for name in ("lora", "adapter")]
+    trained = [method(name, 1) for name in NAMES]
+    trained += [{"name": "etf_ft", "alternations": 1}] * (algorithm == "fedetf")
+    simulation = simulate(changes, personalize=idle + trained)
+
+    def losses(label=None):
+        return simulation.score(label).scores()["test"].loss
+
+    federated = losses()
+    for one in idle:
+        np.testing.assert_allclose(losses(one["label"]), federated, rtol=1e-5)
+    for one in trained:
+        assert np.abs(losses(one["name"]) - federated).max() > 0
+    for name in ("mix", "etf_ft")[: 1 if algorithm == "fedetf" else 2]:
+        with pytest.raises(InputError, match=name):
+            simulate(changes, personalize=name)

@@ -38,10 +38,10 @@ class StackedFit:
         self._generators = [torch.Generator(self._device).manual_seed(fit.seed + 1) for fit in fits]
         # For a loss that draws from torch's global generator: its state, as the loop engine would seed it.
         self._random_states = [torch.Generator().manual_seed(f.seed).get_state() for f in fits if f.loss]
-        self._optimizers = [Optimizer(fit.training, fit.correction, fit.rates) for fit in fits]
+        self._optimizers = [Optimizer(f.training, f.correction, f.rates, f.after_step) for f in fits]
         # Corrections, masks and clipping belong to single clients, who then step one by one.
         self._one_by_one = bool(first.training.max_grad_norm) or any(
-            fit.correction or fit.mask is not None for fit in fits
+            fit.correction or fit.after_step or fit.mask is not None for fit in fits
         )
         self._own_steps = {name: layer for name in first.trained if (layer := self._self_training(name))}
         self._stepped = [name for name in first.trained if name not in self._own_steps]

@@ -1,0 +1,13 @@
+"""What the algorithms share whose clients each keep a whole model beside the global one."""
+
+from rayfl.algorithms.fedavg import FedAvg
+from rayfl.core.client import Client
+
+
+class OwnModel(FedAvg):
+    """A client is scored with the model in its state, or with the global one until it has taken part."""
+
+    has_shared_model = True
+
+    def localize(self, client: Client) -> None:
+        client.load(client.state.get("model", {}))

@@ -1,0 +1,44 @@
+"""pFedSD: Jin et al., "Personalized Edge Intelligence via Federated Self-Knowledge Distillation", 2023.
+
+A participant trains the global model with its own previous result as a teacher:
+
+    ℓ + distillation·T²·KL(softmax(teacher / T) ‖ softmax(student / T))
+
+The teacher runs in evaluation mode, and a client that has none trains on ℓ alone. A client is scored with its
+latest result.
+"""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+from torch.nn.functional import kl_div
+
+from rayfl.algorithms.own_model import OwnModel
+from rayfl.core.client import Client, Step
+from rayfl.core.model import Model
+
+
+class PFedSD(OwnModel):
+    """FedAvg, in which each client distils its previous model into its next."""
+
+    paper = "Jin et al., 2023"
+    search_space = {"distillation": {"loguniform": [0.1, 3]}, "temperature": {"choice": [1, 3]}}
+    distillation: NonNegativeFloat = 1.0
+    temperature: PositiveFloat = 1.0
+
+    def prepare(self, model: Model) -> None:
+        model.require_classes(self.title)
+
+    def train(self, client: Client) -> None:
+        teacher, temperature = client.state.get("model"), self.temperature
+
+        def loss(step: Step) -> Tensor:
+            with torch.no_grad():
+                taught = step.forward(weights=teacher, train=False).logits
+            logits = step.forward().logits
+            own, target = ((one / temperature).log_softmax(1) for one in (logits, taught))
+            divergence = kl_div(own, target, reduction="batchmean", log_target=True)
+            return step.task_loss(logits) + self.distillation * temperature**2 * divergence
+
+        client.fit(loss=loss if teacher and self.distillation else None)
+        client.state["model"] = client.weights
