@@ -40,6 +40,9 @@ def listing(wanted: str | None) -> Iterator[tuple[str, str]]:
                 yield f"  {name}", " ".join([*summary.split(), *[f"({paper})"] * bool(paper)])
                 if own := [option for option in _options(entry) if option not in common]:
                     yield "", ", ".join(own)
+                if space := getattr(entry, "search_space", None):
+                    ranges = (f"{key} {kind} {ends}" for key in space for kind, ends in space[key].items())
+                    yield "", f"Searches {'; '.join(ranges)}"
             yield "", ""
 
 

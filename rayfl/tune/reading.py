@@ -13,6 +13,7 @@ from rayfl.experiment.reading import anchor_paths, explained, read_experiment, r
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.yaml_files import read_mapping
 from rayfl.personalize import PERSONALIZERS
+from rayfl.tune.default_spaces import DEFAULT, with_default_space
 from rayfl.tune.schema import Method, Sweep, SweepLike, dotted
 from rayfl.tune.space import Point
 
@@ -37,6 +38,10 @@ def read_sweep(given: SweepLike, overrides: Mapping[str, Any] | None = None) -> 
     content = _anchored(content, base)
     if isinstance(storage := content.get("storage"), str) and "://" not in storage:
         content["storage"] = str(base / os.path.expanduser(storage))  # noqa: PTH111
+    space = own.pop("space", content.pop("space", None))
+    if isinstance(space, str) and space != DEFAULT:
+        raise InputError(f"{origin}space: expected ranges by key, or `{DEFAULT}`, not {space!r}")
+    content["space"] = None if space == DEFAULT else space
     for key, value in own.items():
         _change(content, key.split(".", 1), value)
     content = {key: value for key, value in content.items() if value is not None}
@@ -49,11 +54,20 @@ def read_sweep(given: SweepLike, overrides: Mapping[str, Any] | None = None) -> 
         _change(methods, _method_path(key, methods), value)
 
     content = _anchored(content | {"methods": methods}, Path.cwd())
+    is_implied = "trials" in content and "space" not in content and not is_written_out
+    by_default = set(content["methods"]) if space == DEFAULT or is_implied else set()
     for label, method in content["methods"].items():
+        if isinstance(method, Mapping) and method.get("space") == DEFAULT:
+            method = {**method, "space": None}
+            by_default.add(label)
         with explained(f"{origin}method {label}: "):
             content["methods"][label] = Method.model_validate(method)
     with explained(origin, overridden=own):
         sweep = Sweep.model_validate(content | {"experiment": settings})
+    for label in by_default:
+        with explained(f"{origin}method {label}: "):
+            experiment = experiment_of(sweep, label, {})
+            sweep = with_default_space(sweep, label, experiment, of_experiment | of_personalizers)
     for key in of_experiment:
         if is_written_out or key != "personalize":  # else the methods were made from it
             _refuse_if_replaced(sweep, key)

@@ -18,9 +18,10 @@ def test_everything_is_listed_with_a_summary_and_its_options():
 
 def test_a_kind_or_a_name_narrows_it():
     assert sum(topic.startswith(" ") for topic, _ in listing("algorithm")) == len(ALGORITHMS.entries)
-    _, (name, summary), (_, options), _ = listing("FedProx")
+    _, (name, summary), (_, options), (_, space), _ = listing("FedProx")
     assert (name, summary.endswith("(Li et al., 2020)")) == ("  fedprox", True)
     assert options == "weighting=samples, server=null, mu=0.01"
+    assert space == "Searches mu loguniform [0.001, 1]"
     assert "McMahan" not in str(list(listing("fedpft_adapter")))
     with pytest.raises(rayfl.InputError, match="Did you mean 'partitions'"):
         list(listing("partitons"))
