@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rayfl.core.errors import InputError
+from rayfl.core.options import Options
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
 from rayfl.experiment.schema import Experiment
@@ -58,6 +59,7 @@ def settings_changes(
 ) -> list[str]:
     """The differences that a resumed run cannot take."""
     asked = experiment.to_dict()
+    stored = _with_later_keys(stored, experiment)
     if files_may_move:
         stored, asked = _unplaced(stored), _unplaced(asked)
     stored, asked = (_trained_with(settings, experiment) for settings in (stored, asked))
@@ -75,6 +77,21 @@ def settings_changes(
         elif experiment.algorithm.warmup(rounds) != experiment.algorithm.warmup(experiment.rounds):
             changes.append(f"rounds: {rounds} -> {experiment.rounds} (the warmup depends on it)")
     return changes
+
+
+def _with_later_keys(stored: Any, options: Any) -> Any:
+    """A key that a later release has added was at its default when `stored` was written."""
+    if isinstance(stored, list) and isinstance(options, tuple) and len(stored) == len(options):
+        return list(map(_with_later_keys, stored, options))
+    if not (isinstance(stored, dict) and isinstance(options, Options)):
+        return stored
+    completed, written = dict(stored), options.to_dict()
+    for name, field in type(options).model_fields.items():
+        if (key := field.alias or name) in stored:
+            completed[key] = _with_later_keys(stored[key], getattr(options, name))
+        elif key in written and getattr(options, name) == field.default:
+            completed[key] = written[key]
+    return completed
 
 
 def _trained_with(settings: dict[str, Any], experiment: Experiment) -> dict[str, Any]:

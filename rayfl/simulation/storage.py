@@ -44,7 +44,11 @@ def atomically(path: Path) -> Iterator[Path]:
     try:
         with writing(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.touch()
+            mode = scratch.stat().st_mode
             yield scratch
+            if scratch.stat().st_mode != mode:  # safetensors makes files that only their owner can read
+                scratch.chmod(mode)
             with scratch.open("r+b") as file:
                 os.fsync(file.fileno())
             scratch.replace(path)
