@@ -1,121 +1,125 @@
-"""The yardstick: FedAvg on Fashion-MNIST as one would write it by hand, and tuned to be hard to beat.
+"""The yardstick: FedAvg, and then any LP-FT, as one would write them by hand, and tuned to be hard to beat.
 
-Two forked processes of one thread, preloaded float tensors, one reused model, `torch.optim.SGD`, and
-weights exchanged through shared memory. It shares no code with rayfl.
+Two forked processes of one thread, preloaded float tensors, one reused model, `torch.optim.SGD`, clients dealt
+out by size, and weights exchanged through shared memory. On a GPU it is one process.
 
-    python benchmarks/plain_loop.py benchmarks/workloads/w1.yaml
+    python benchmarks/plain_loop.py benchmarks/workloads/w1.yaml [cuda]
 
-It prints JSON: the time at which each round ended, and the final test accuracy.
+It prints JSON: the `ends` of the rounds as Unix times, the final test `accuracy`, and the seconds that
+`personalizing` took.
 """
 
-import gzip
 import json
 import multiprocessing
-import os
 import sys
 import time
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
-import yaml
-from torch import nn
-from torch.nn.utils import parameters_to_vector
+from plain_parts import Workload, fit, hits
+from torch import Tensor
 
 PROCESSES = 2
 
 
-def read(stem: str, header: int) -> torch.Tensor:
-    """One of the four published files, from where rayfl finds or downloads them."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayfl"
-    folders = (
-        Path(os.environ.get("RAYFL_DATA", cache)) / "fashion_mnist",
-        Path("/usr/share/datasets/fashion-mnist"),
-    )
-    for folder in folders:
-        for path in folder.rglob(f"{stem}-ubyte.gz"):
-            return torch.tensor(np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header))
-    sys.exit(f"{stem}-ubyte.gz is in neither {folders[0]} nor {folders[1]}")
+class Simulation:
+    def __init__(self, workload: Workload, device: str) -> None:
+        self.settings, self.processes = workload.settings, PROCESSES if device == "cpu" else 1
+        x, y = workload.samples("train")
+        self.shards = [rows.to(device) for rows in workload.shards(y)]
+        self.train_set = x.to(device), y.to(device)
+        self.test_set = [part.to(device) for part in workload.samples("test")]
+        self.model = workload.model().to(device)
+        self.live = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
+        self.server = torch.cat([tensor.flatten() for tensor in self.live]).share_memory_()
+        self.sums = self.server.new_zeros(self.processes, len(self.server)).share_memory_()
+        self.start = self.pieces(self.server)
+
+    def pieces(self, vector: Tensor) -> list[Tensor]:
+        parts = vector.split([tensor.numel() for tensor in self.live])
+        return [part.view_as(tensor) for part, tensor in zip(parts, self.live, strict=True)]
+
+    def load(self) -> None:
+        for tensor, start in zip(self.live, self.start, strict=True):
+            tensor.copy_(start)
+
+    def train(self, rank: int, clients: list[int]) -> None:
+        total = self.pieces(self.sums[rank].zero_())
+        for client in clients:
+            self.load()
+            fit(self.model, *self.train_set, self.shards[client], self.settings["train"])
+            for part, tensor in zip(total, self.live, strict=True):
+                part.add_(tensor, alpha=len(self.shards[client]))
+
+    def personalize(self, rank: int, clients: list[int]) -> list[Tensor]:
+        """Each client's accuracy on every client. The frozen body's features are computed just once."""
+        options, (x, y), rows = self.settings["train"] | self.settings["personalize"], self.train_set, []
+        probing = options | {"epochs": options["lp_epochs"], "lr": options["lp_lr"]}
+        tuning = options | {"epochs": options["epochs"] - options["lp_epochs"]}
+        for own in map(self.shards.__getitem__, clients):
+            self.load()
+            with torch.no_grad():
+                features = self.model[:-1](x[own])
+            fit(self.model[-1], features, y[own], torch.arange(len(own)), probing)
+            fit(self.model, x, y, own, tuning)
+            rows.append(hits(self.model, *self.test_set).view(len(self.shards), -1).mean(1).tolist())
+        return rows
+
+    def dealt(self, clients: list[int]) -> list[list[int]]:
+        hands, loads = [[] for _ in range(self.processes)], [0] * self.processes
+        for client in sorted(clients, key=lambda client: -len(self.shards[client])):
+            hands[rank := loads.index(min(loads))].append(client)
+            loads[rank] += len(self.shards[client])
+        return hands
 
 
-def load(prefix: str) -> tuple[torch.Tensor, torch.Tensor]:
-    images = read(f"{prefix}-images-idx3", 16).view(-1, 1, 28, 28)
-    return images / 127.5 - 1, read(f"{prefix}-labels-idx1", 8).long()
+def start_workers(simulation: Simulation) -> Callable[[str, list[int]], list[Any]]:
+    """A function that has a method of `simulation` run on some clients."""
+    if simulation.processes == 1:
+        return lambda method, clients: [getattr(simulation, method)(0, clients)]
 
-
-def build(model: object) -> nn.Module:
-    if model == "lenet":
-        return nn.Sequential(
-            *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
-            *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
-            *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
-        )
-    assert model == {"name": "mlp", "hidden": [200, 200]}, model
-    return nn.Sequential(
-        nn.Flatten(), nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10)
-    )
-
-
-def pieces(vector: torch.Tensor, model: nn.Module) -> list[torch.Tensor]:
-    parts = vector.split([parameter.numel() for parameter in model.parameters()])
-    return [part.view_as(parameter) for part, parameter in zip(parts, model.parameters(), strict=True)]
-
-
-@torch.no_grad()
-def set_weights(model: nn.Module, weights: list[torch.Tensor]) -> None:
-    for parameter, weight in zip(model.parameters(), weights, strict=True):
-        parameter.copy_(weight)
-
-
-def main(path: str) -> None:
-    workload = yaml.safe_load(Path(path).read_text())
-    train, participants = workload["train"], workload["clients_per_round"]
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    x, y = load("train")
-    shards = torch.randperm(len(y)).view(workload["data"]["partition"]["clients"], -1)
-    model = build(workload["model"])
-    server = parameters_to_vector(model.parameters()).detach().share_memory_()
-    sums = torch.zeros(PROCESSES, len(server)).share_memory_()
-
-    def serve(rank: int, pipe) -> None:
-        optimizer = torch.optim.SGD(model.parameters(), lr=train["lr"])
-        start, total = pieces(server, model), pieces(sums[rank], model)
-        while clients := pipe.recv():
-            sums[rank].zero_()
-            for client in clients:
-                set_weights(model, start)
-                for _ in range(train["epochs"]):
-                    for rows in shards[client][torch.randperm(shards.shape[1])].split(train["batch_size"]):
-                        optimizer.zero_grad()
-                        nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
-                        optimizer.step()
-                for part, parameter in zip(total, model.parameters(), strict=True):
-                    part.add_(parameter.detach())
-            pipe.send(True)
+    def serve(rank: int, pipe: Any) -> None:
+        while True:
+            method, clients = pipe.recv()
+            pipe.send(getattr(simulation, method)(rank, clients))
 
     fork, pipes = multiprocessing.get_context("fork"), []
-    for rank in range(PROCESSES):
+    for rank in range(simulation.processes):
         ours, theirs = fork.Pipe()
         fork.Process(target=serve, args=(rank, theirs), daemon=True).start()
+        theirs.close()  # or a worker's death would go unnoticed
         pipes.append(ours)
 
-    elapsed, started = [], time.perf_counter()
-    for _ in range(workload["rounds"]):
-        chosen = torch.randperm(len(shards))[:participants].tolist()
-        for rank, pipe in enumerate(pipes):
-            pipe.send(chosen[rank::PROCESSES])
-        for pipe in pipes:
-            pipe.recv()
-        server.copy_(sums.sum(0) / participants)
-        elapsed.append(time.perf_counter() - started)
+    def call(method: str, clients: list[int]) -> list[Any]:
+        for pipe, hand in zip(pipes, simulation.dealt(clients), strict=True):
+            pipe.send((method, hand))
+        return [pipe.recv() for pipe in pipes]
 
-    set_weights(model, pieces(server, model))
-    x, y = load("t10k")
-    with torch.no_grad():
-        accuracy = (model(x).argmax(1) == y).float().mean().item()
-    print(json.dumps({"elapsed": elapsed, "accuracy": accuracy}))
+    return call
+
+
+def main(path: str, device: str = "cpu") -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    simulation = Simulation(Workload.read(path), device)
+    call, settings, shards, ends = start_workers(simulation), simulation.settings, simulation.shards, []
+    for _ in range(settings["rounds"]):
+        chosen = torch.randperm(len(shards))[: settings["clients_per_round"]].tolist()
+        call("train", chosen)
+        simulation.server.copy_(simulation.sums.sum(0) / sum(len(shards[client]) for client in chosen))
+        simulation.server[0].item()  # waits for a GPU
+        ends.append(time.time())
+
+    if "personalize" in settings:
+        matrix = torch.tensor([row for rows in call("personalize", list(range(len(shards)))) for row in rows])
+        result = {"personalizing": time.time() - ends[-1], "accuracy": matrix.mean().item()}
+    else:
+        simulation.load()
+        result = {"accuracy": hits(simulation.model, *simulation.test_set).mean().item()}
+    print(json.dumps({"ends": ends} | result))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

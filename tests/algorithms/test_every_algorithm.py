@@ -15,6 +15,7 @@ SETTINGS["fedpews"] = {"algorithm.warmup_rounds": 2}
 SETTINGS["fedpews_fixed"] = {"algorithm.warmup_rounds": 2, "model.channels": [8]}
 SETTINGS["per_fedavg"] = {"algorithm.meta_rate": 1}
 SETTINGS["fedpft"] = SETTINGS["fedpft_moco"] = {"algorithm.align_epochs": 1}
+SETTINGS["fedbabu"] = {"model.hidden": [32]}  # a fixed head needs room
 SETTINGS["fedselect"] = {"algorithm.grow_every": 1}
 SETTINGS["fedala"] = {"algorithm.max_epochs": 2}
 SETTINGS["pfedme"] = {"algorithm.inner_steps": 2, "algorithm.inner_lr": 0.03}
@@ -60,7 +61,7 @@ def test_the_engines_agree_to_rounding(name):
 
 
 def test_it_learns(name):
-    rounds = 30 if name in ("moon", "fedbabu") else 10
+    rounds = 30 if name == "moon" else 10
     simulation = simulate(overrides(name), {"data.source.separation": 12, "train.epochs": 2}, rounds=rounds)
     assert simulation.score().scores()["test"].metrics()["pooled"] > 0.8
 
