@@ -28,7 +28,7 @@ class Ditto(OwnModel):
     def train(self, client: Client) -> None:
         received = client.weights
         client.fit()
-        self.send(client)
+        client.send_weights(weight=self.weight(client))
         client.load(client.state.get("model", self._initial))
         client.fit(correction=proximal(received, self.pull), epochs=self.personal_epochs, stream="personal")
         client.state["model"] = client.weights

@@ -25,4 +25,4 @@ class FedBABU(FedAvg):
 
     def train(self, client: Client) -> None:
         client.fit("body")
-        self.send(client, "body")
+        client.send_weights("body", weight=self.weight(client))

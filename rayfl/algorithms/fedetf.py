@@ -47,4 +47,4 @@ class FedETF(FedAvg):
 
     def train(self, client: Client) -> None:
         client.fit("body", "head", loss=balanced_softmax(client))
-        self.send(client, "body", "head")
+        client.send_weights("body", "head", weight=self.weight(client))

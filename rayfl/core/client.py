@@ -139,6 +139,10 @@ class Client(ABC):
         """A CPU generator that depends only on the seed, the round, the client and `purpose`."""
 
     @abstractmethod
+    def send_weights(self, *groups: str, weight: float) -> None:
+        """Upload the shared tensors of `groups` (default: all) as they are now, and none after `train`."""
+
+    @abstractmethod
     def send_mean(self, key: str, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
         """Upload into a weighted mean. A weight per tensor broadcasts against it, and 0 leaves an entry out.
 

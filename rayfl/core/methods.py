@@ -92,11 +92,6 @@ class Algorithm(Method):
         """The client's weight in the mean of the shared tensors."""
         return client.samples
 
-    def send(self, client: Client, *groups: str) -> None:
-        """Upload the shared tensors of `groups` (default: all) as they are now, and not all after `train`."""
-        shared, chosen = client.shared, client.layout.select(*groups)
-        client.send_mean("weights", {n: shared[n] for n in chosen if n in shared}, self.weight(client))
-
     def update(self, server: Server) -> None:
         """The server's step, once the round's uploads are in."""
         server.weights = server.received["weights"]

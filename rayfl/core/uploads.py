@@ -1,7 +1,8 @@
 """What clients send to the server, and the running totals that it is folded into."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -12,11 +13,30 @@ from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
 UploadKind = Literal["mean", "sum", "each"]
 
 
+class Stack(Protocol):
+    """One parameter of a cohort's clients, in a form whose weighted sum is cheaper than its members."""
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor of a member's shape, type and device."""
+
+    def member(self, position: int) -> Tensor: ...
+
+    def weighted_sum(self, factors: dict[int, float]) -> Tensor:
+        """Over the positions in `factors` alone: the others may not be finite."""
+
+
 @dataclass(frozen=True)
 class Upload:
     kind: UploadKind
     tensors: Tensors
     weight: float | Tensors = 1.0
+    # Further tensors of a mean with one weight, which are still the members at `position` of these stacks.
+    stacks: Mapping[str, Stack] = field(default_factory=dict)
+    position: int = 0
+
+    def formed(self) -> Tensors:
+        return self.counted() | {name: stack.member(self.position) for name, stack in self.stacks.items()}
 
     def counted(self) -> Tensors:
         """The tensors with zero wherever their weight is. It selects, so that a NaN left out does no harm."""
@@ -26,7 +46,7 @@ class Upload:
 
     def size_in_bytes(self) -> int:
         if not isinstance(self.weight, dict):
-            return size_in_bytes(self.tensors)
+            return size_in_bytes(self.tensors) + sum(stack.like.nbytes for stack in self.stacks.values())
         sent = {
             name: self.weight[name].expand_as(tensor).count_nonzero() for name, tensor in self.tensors.items()
         }
@@ -65,8 +85,13 @@ class Totals:
 
     sums: dict[tuple[str, str], Total] = field(default_factory=dict)
     each: dict[str, dict[int, Tensors]] = field(default_factory=dict)
+    _owed: dict[tuple[str, str, Stack], dict[int, float]] = field(default_factory=dict)
 
     def add(self, client: int, key: str, upload: Upload) -> None:
+        """Call `settle` after a cohort's last."""
+        if not isinstance(upload.weight, dict):
+            for name, stack in upload.stacks.items():
+                self._owed.setdefault((key, name, stack), {})[upload.position] = float(upload.weight)
         if upload.kind == "each":
             self.each.setdefault(key, {})[client] = copied(upload.tensors)
             return
@@ -95,6 +120,13 @@ class Totals:
                 total.value.add_(tensor, alpha=weight)
             if total.weight is not None:
                 total.weight = total.weight + weight
+
+    def settle(self) -> None:
+        """Add the tensors that were uploaded as members of stacks."""
+        for (key, name, stack), factors in self._owed.items():
+            total = Total(stack.weighted_sum(factors), sum(factors.values()), stack.like.dtype)
+            self.merge(Totals({(key, name): total}))
+        self._owed = {}
 
     def merge(self, other: "Totals") -> None:
         for path, theirs in other.sums.items():

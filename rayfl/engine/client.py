@@ -20,6 +20,7 @@ from rayfl.data.dataset import Array
 from rayfl.engine.batching import Batch, epoch, in_order
 from rayfl.engine.contract import Fit, Submit
 from rayfl.engine.engine import Engine
+from rayfl.engine.held_weights import HeldWeights
 from rayfl.engine.passes import gradient_of, outputs_of
 from rayfl.models.network import TRAINING, Mode, Network
 
@@ -60,7 +61,7 @@ class EngineClient(Client):
         self._key = (occasion.seed, occasion.round, index)
         self._rows = rows
         self._private = occasion.private
-        self._weights: Tensors = occasion.weights | kept.get("weights", {})
+        self._held = HeldWeights(occasion.weights | kept.get("weights", {}))
         self._in_module = False  # whether the method holds `model`, which then has the true weights
         self._is_fitting = False
         self._epochs: Counter[str] = Counter()  # taken from each stream
@@ -71,14 +72,15 @@ class EngineClient(Client):
 
     def finish(self) -> None:
         """Take the weights out of the module, which the next client will use."""
-        self._weights, self._in_module = self.weights, False
+        self._take_from_module()
+        self._in_module = False
 
     def release(self) -> None:
         """Free its tensors, for the next client to reuse their memory."""
-        self._weights, self.uploads = {}, {}
+        self._held, self.uploads = HeldWeights({}), {}
 
     def to_save(self) -> Tensors:
-        private = {name: tensor for name, tensor in self._weights.items() if name in self._private}
+        private = self._held.read(name for name in self._held.like if name in self._private)
         return flatten({"weights": private, "state": flatten(self.state)})
 
     @property
@@ -91,9 +93,8 @@ class EngineClient(Client):
 
     @property
     def weights(self) -> Tensors:
-        return (
-            self._engine.network.read() if self._in_module and not self._is_fitting else dict(self._weights)
-        )
+        self._take_from_module()
+        return self._held.read()
 
     @property
     def shared(self) -> Tensors:
@@ -101,16 +102,14 @@ class EngineClient(Client):
 
     def load(self, weights: Tensors) -> None:
         self._refuse_inside_fit()
+        like = self._held.like
         for name, tensor in weights.items():
-            if name not in self._weights:
+            if name not in like:
                 raise KeyError(f"the model has no unfrozen tensor {name!r}")
-            if tensor.shape != self._weights[name].shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(self._weights[name].shape)}, not {tuple(tensor.shape)}"
-                )
-        self._set(
-            self.weights | {name: new.detach().to(self._weights[name]) for name, new in weights.items()}
-        )
+            if tensor.shape != like[name].shape:
+                raise ValueError(f"{name} has shape {tuple(like[name].shape)}, not {tuple(tensor.shape)}")
+        if weights:
+            self._set(HeldWeights(self.weights | {n: new.detach().to(like[n]) for n, new in weights.items()}))
 
     def fit(
         self,
@@ -131,7 +130,7 @@ class EngineClient(Client):
         trained = self.layout.parameters(*groups)
         if not trained:
             raise InputError(f"the model has no parameter to train in {' or '.join(groups)}")
-        if mask and (unknown := mask.keys() - self._weights.keys()):
+        if mask and (unknown := mask.keys() - self._held.like.keys()):
             raise KeyError(f"the mask names {min(unknown)!r}, which the model does not train")
         rows = self._rows if subset is None else self._rows[subset.cpu().numpy()]
         epochs = (self._epoch(rows, stream, training.batch_size) for _ in range(training.epochs))
@@ -151,7 +150,7 @@ class EngineClient(Client):
         if body and self._occasion.keeps_gradient and self.first_gradient is None:
             self.first_gradient = self.gradient("body")
 
-        start = self._weights = self.weights
+        start = self.weights
         self._is_fitting = True
         try:
             changes = loss, correction, mask, factors, snapshots, after_step
@@ -160,7 +159,7 @@ class EngineClient(Client):
             self._is_fitting = False
         seed_torch(seed_of(seed, "global"))  # other clients may have drawn from it meanwhile
         self.epoch_weights += [start | snapshot for snapshot in fitted.snapshots]
-        self._set(start | fitted.weights())
+        self._set(HeldWeights(start | fitted.weights, fitted.stacks, fitted.position))
         self.steps += len(batches)
         self.loss_sum += fitted.loss_sum
         self.samples_seen += (seen := sum(len(batch.rows) for batch in batches))
@@ -177,6 +176,11 @@ class EngineClient(Client):
     def generator(self, purpose: str) -> torch.Generator:
         return torch.Generator().manual_seed(seed_of(*self._key, "method", purpose))
 
+    def send_weights(self, *groups: str, weight: float) -> None:
+        self._take_from_module()
+        names = (name for name in self.layout.select(*groups) if name not in self._private)
+        self._post("weights", self._held.upload(names, weight))
+
     def send_mean(self, key: str, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
         self._send(key, "mean", tensors, weight)
 
@@ -191,7 +195,7 @@ class EngineClient(Client):
         self._refuse_inside_fit()
         if not self._in_module:
             self._in_module = True
-            self._set(self._weights)
+            self._set(self._held)
         return self._engine.network.module
 
     def batches(self, stream: str = "train", *, plain: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
@@ -210,16 +214,19 @@ class EngineClient(Client):
     @contextmanager
     def _loaded(self) -> Iterator[Network]:
         self._refuse_inside_fit()
-        weights = self.weights
-        self._engine.network.load(weights)
+        self._engine.network.load(self.weights)
         yield self._engine.network
-        self._set(weights)
+        self._set(self._held)
 
-    def _set(self, weights: Tensors) -> None:
-        self._weights = weights
+    def _take_from_module(self) -> None:
+        if self._in_module and not self._is_fitting:
+            self._held = HeldWeights(self._engine.network.read())
+
+    def _set(self, held: HeldWeights) -> None:
+        self._held = held
         if self._in_module:
             network = self._engine.network
-            network.load(weights)
+            network.load(held.read())
             network.set_trained(self.layout.parameters())
             network.set_mode(TRAINING)
 
@@ -232,10 +239,13 @@ class EngineClient(Client):
         return batches[: math.ceil(round(len(batches) * self._occasion.stragglers.get(self.index, 1), 9))]
 
     def _send(self, key: str, kind: UploadKind, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
-        if key in self.uploads:
-            raise KeyError(f"{key!r} has already been sent in this round")
         # The method may go on to change its tensors. The weights never change in place, so need no copy.
-        own = {name: t if t is self._weights.get(name) else t.detach().clone() for name, t in tensors.items()}
+        own = {name: t if self._held.has(name, t) else t.detach().clone() for name, t in tensors.items()}
         if isinstance(weight, dict):
             weight = {name: weight[name].detach().clone() for name in tensors}
-        self.uploads[key] = Upload(kind, own, weight)
+        self._post(key, Upload(kind, own, weight))
+
+    def _post(self, key: str, upload: Upload) -> None:
+        if key in self.uploads:
+            raise KeyError(f"{key!r} has already been sent in this round")
+        self.uploads[key] = upload

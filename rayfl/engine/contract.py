@@ -1,6 +1,6 @@
 """What passes between a client and an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from rayfl.core.client import AfterStep, Correction, Loss
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
+from rayfl.core.uploads import Stack
 from rayfl.engine.batching import Batch
 from rayfl.models.network import Mode
 
@@ -32,9 +33,11 @@ class Fit:
 
 
 class Fitted(NamedTuple):
-    weights: Callable[[], Tensors]  # those that may have changed; formed when the client goes on
+    weights: Tensors  # those that may have changed, apart from `stacks`
     loss_sum: float  # over the samples of all batches
     snapshots: list[Tensors]
+    stacks: Mapping[str, Stack] = {}
+    position: int = 0  # the client's, in those
 
 
 # A batch's inputs and labels, on the engine's device.

@@ -49,7 +49,7 @@ class LoopEngine(Engine):
             loss_sum.add_(loss.detach(), alpha=len(batch.rows))
             if step in fit.snapshots:
                 snapshots.append(network.read(written))
-        return Fitted(network.read(written).copy, loss_sum.item(), snapshots)
+        return Fitted(network.read(written), loss_sum.item(), snapshots)
 
 
 def _loss(network: Network, fit: Fit, precision: Precision, x: Tensor, y: Tensor) -> Tensor:

@@ -84,9 +84,8 @@ class TrainTask:
         job, algorithm, result = worker.job, worker.job.algorithm, PartialSum()
 
         def upload(client: EngineClient) -> None:
-            """Straight away, while the client's weights are in the cache."""
             if not self.concludes and "weights" not in client.uploads:
-                client.send_mean("weights", client.shared, algorithm.weight(client))
+                client.send_weights(weight=algorithm.weight(client))
             if checks_each and (fault := _fault(client)):
                 who = f"client {job.federation.names[client.index]}"
                 result.excluded[client.index] = f"{who} diverged in round {self.round}: {fault} is not finite"
@@ -99,12 +98,13 @@ class TrainTask:
         else:
             clients = worker.clients(occasion, cohort, self.saved)
         worker.run(algorithm.conclude if self.concludes else algorithm.train, occasion, clients, then=upload)
+        result.totals.settle()
         return result
 
 
 def _fault(client: EngineClient) -> str | None:
     for key, upload in client.uploads.items():
-        if name := first_not_finite(upload.counted()):
+        if name := first_not_finite(upload.formed()):
             return f"tensor {name}" if key == "weights" else f"tensor {name} of the upload {key!r}"
     if name := first_not_finite(client.to_save()):
         return f"its saved tensor {name}"

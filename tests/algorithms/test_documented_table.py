@@ -43,7 +43,7 @@ def test_a_row_is_true(name, monkeypatch, backbones):
     entry, uploads, add = ALGORITHMS.entries[name], {}, Totals.add
 
     def noting(totals, client, key, upload):
-        uploads.setdefault(key, set()).update(upload.tensors)
+        uploads.setdefault(key, set()).update(upload.formed())
         add(totals, client, key, upload)
 
     monkeypatch.setattr(Totals, "add", noting)

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from rayfl.core.training import Training
+from rayfl.core.uploads import Stack
 from rayfl.engine.cohort.layers import matmul
+from rayfl.engine.held_weights import PlainStack
 
 
 class SelfTrainingLinear(ABC):
@@ -35,8 +37,10 @@ class SelfTrainingLinear(ABC):
     def step(self, gradient: Tensor) -> None:
         """`gradient` is that of `output`."""
 
+    @property
     @abstractmethod
-    def weight(self, client: int) -> Tensor: ...
+    def stack(self) -> Stack:
+        """The clients' weights."""
 
 
 class FusedLinear(SelfTrainingLinear):
@@ -51,5 +55,6 @@ class FusedLinear(SelfTrainingLinear):
         lr, decay = self._training.lr, self._training.weight_decay
         self._stack[: len(gradient)].baddbmm_(gradient.mT, self.input, beta=1 - lr * decay, alpha=-lr)
 
-    def weight(self, client: int) -> Tensor:
-        return self._stack[client]
+    @property
+    def stack(self) -> Stack:
+        return PlainStack(self._stack)

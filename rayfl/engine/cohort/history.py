@@ -6,7 +6,8 @@ weight decay, only ever adds multiples of these and of the start W₀, so exactl
     W = c₀·W₀ + Σₛ cₛ·GₛᵀXₛ,        x·Wᵀ = c₀·x·W₀ᵀ + Σₛ cₛ·(x·Xₛᵀ)·Gₛ.
 
 The first term is one large product for the whole cohort, and the rest is small while the history is.
-The optimizer's rule is applied to the coefficients c, which all clients share.
+The optimizer's rule is applied to the coefficients c, which all clients share. The cohort's weighted sum
+of weights has the same form, so it too is one large product.
 """
 
 import numpy as np
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from rayfl.core.training import Training
+from rayfl.core.uploads import Stack
+from rayfl.data.dataset import Array
 from rayfl.engine.cohort.fused import SelfTrainingLinear
 
 
@@ -51,8 +54,29 @@ class HistoryLinear(SelfTrainingLinear):
         new = np.concatenate([old, np.zeros(width)]) - training.lr * velocity
         self._coefficients[:clients] = [new] * clients
 
-    def weight(self, client: int) -> Tensor:
-        coefficients = self._coefficients[client]
-        rows = len(coefficients) - 1
-        scaled = self._gradients[client, :rows].T * self._start.new_tensor(coefficients[1:])
-        return torch.addmm(self._start, scaled, self._inputs[client, :rows], beta=coefficients[0])
+    @property
+    def stack(self) -> Stack:
+        return self
+
+    @property
+    def like(self) -> Tensor:
+        return self._start
+
+    def member(self, position: int) -> Tensor:
+        rows = position, slice(len(self._coefficients[position]) - 1)
+        return self._formed(self._coefficients[position], self._inputs[rows], self._gradients[rows])
+
+    def weighted_sum(self, factors: dict[int, float]) -> Tensor:
+        clients, length = self._inputs.shape[:2]
+        scaled = {client: factor * self._coefficients[client] for client, factor in sorted(factors.items())}
+        rows = np.concatenate([client * length + np.arange(len(c) - 1) for client, c in scaled.items()])
+        inputs, gradients = self._inputs.flatten(0, 1), self._gradients.flatten(0, 1)
+        if len(rows) < clients * length:
+            chosen = torch.from_numpy(rows).to(inputs.device)
+            inputs, gradients = inputs.index_select(0, chosen), gradients.index_select(0, chosen)
+        first = sum(c[:1] for c in scaled.values())
+        return self._formed(np.concatenate([first, *(c[1:] for c in scaled.values())]), inputs, gradients)
+
+    def _formed(self, coefficients: Array, inputs: Tensor, gradients: Tensor) -> Tensor:
+        scaled = gradients * self._start.new_tensor(coefficients[1:, None])
+        return torch.addmm(self._start, scaled.T, inputs, beta=coefficients[0])

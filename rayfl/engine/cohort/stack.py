@@ -1,12 +1,12 @@
 """One fit of several clients, on stacked weights."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from rayfl.core.tensors import Role, Tensors
+from rayfl.core.uploads import Stack
 from rayfl.engine.batching import padded
 from rayfl.engine.cohort.fused import FusedLinear, SelfTrainingLinear
 from rayfl.engine.cohort.history import HistoryLinear, history_is_smaller
@@ -14,6 +14,7 @@ from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.losses import OwnLosses
 from rayfl.engine.cohort.program import Program, stacked
 from rayfl.engine.contract import Fit, Fitted, Samples
+from rayfl.engine.held_weights import PlainStack
 from rayfl.engine.optimizer import Optimizer, gradients_of
 from rayfl.models.network import EVALUATION, Mode, Network
 
@@ -72,9 +73,10 @@ class StackedFit:
             loss_sums[:active].addcmul_(losses.detach(), losses.new_tensor(sizes))
             for client, fit in enumerate(fits):
                 if step in fit.snapshots:
-                    snapshots[client].append({name: t.clone() for name, t in self._weights(client).items()})
+                    snapshots[client].append(self._snapshot(client))
+        stacks = self._trained()
         return [
-            Fitted(partial(self._weights, client), loss_sum, snapshots[client])
+            Fitted(self._buffers(client), loss_sum, snapshots[client], stacks, client)
             for client, loss_sum in enumerate(loss_sums.tolist())
         ]
 
@@ -98,9 +100,16 @@ class StackedFit:
             return tensors[0].expand(len(tensors), *tensors[0].shape)
         return torch.stack(tensors)
 
-    def _weights(self, client: int) -> Tensors:
-        own = {name: layer.weight(client) for name, layer in self._own_steps.items()}
-        return own | {name: self._stacks[name][client] for name in self._written}
+    def _trained(self) -> dict[str, Stack]:
+        own = {name: layer.stack for name, layer in self._own_steps.items()}
+        return own | {name: PlainStack(self._stacks[name]) for name in self._stepped}
+
+    def _buffers(self, client: int) -> Tensors:
+        return {name: self._stacks[name][client] for name in self._written[len(self._stepped) :]}
+
+    def _snapshot(self, client: int) -> Tensors:
+        weights = {name: stack.member(client) for name, stack in self._trained().items()}
+        return {name: tensor.clone() for name, tensor in (weights | self._buffers(client)).items()}
 
     def _losses(self, run: Pass, x: Tensor, y: Tensor) -> Tensor:
         network, mode = self._network, self._fits[0].mode

@@ -1,0 +1,51 @@
+"""A client's weights between fits. What a cohort has trained stays in its stacks until a method reads it.
+
+Most methods never do, and then only the cohort's weighted sum is ever formed. An upload comes from the stacks
+whether or not they were read, so reading changes no bit of the sum.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from rayfl.core.tensors import Tensors
+from rayfl.core.uploads import Stack, Upload
+
+
+class HeldWeights:
+    def __init__(self, tensors: Tensors, stacks: Mapping[str, Stack] = {}, position: int = 0) -> None:
+        """The members of `stacks` at `position` take the place of the `tensors` of those names."""
+        self.like = tensors  # for names, shapes and types
+        self._stacks, self._position = stacks, position
+        self._formed = {name: tensor for name, tensor in tensors.items() if name not in stacks}
+
+    def read(self, names: Iterable[str] | None = None) -> Tensors:
+        return {name: self._tensor(name) for name in (self.like if names is None else names)}
+
+    def has(self, name: str, tensor: Tensor) -> bool:
+        return self._formed.get(name) is tensor
+
+    def upload(self, names: Iterable[str], weight: float) -> Upload:
+        names = list(names)
+        stacks = {name: self._stacks[name] for name in names if name in self._stacks}
+        return Upload("mean", self.read(n for n in names if n not in stacks), weight, stacks, self._position)
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._formed:
+            self._formed[name] = self._stacks[name].member(self._position)
+        return self._formed[name]
+
+
+class PlainStack:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.like = tensor, tensor[0]
+
+    def member(self, position: int) -> Tensor:
+        return self._tensor[position]
+
+    def weighted_sum(self, factors: dict[int, float]) -> Tensor:
+        positions = sorted(factors)
+        members = self._tensor if len(positions) == len(self._tensor) else self._tensor[positions]
+        members = members.to(torch.promote_types(members.dtype, torch.float32))
+        return torch.tensordot(members.new_tensor([factors[p] for p in positions]), members, 1)
