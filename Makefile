@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test chaos lint format bench
+.PHONY: install demo test chaos lint format bench bench-peers
 
 install: $(INSTALLED)
 
@@ -31,7 +31,8 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/rounds.py
-	$(BIN)/python benchmarks/sweep.py
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/costs.py
+	missed=0; for one in rounds sweep scale costs; do $(BIN)/python benchmarks/$$one.py || missed=1; done; exit $$missed
+
+bench-peers: $(INSTALLED)
+	$(BIN)/python benchmarks/peers/install.py
+	$(BIN)/python benchmarks/rounds.py --peers w1 w2 w3

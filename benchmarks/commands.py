@@ -2,9 +2,9 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 
-def python(*arguments: object) -> str:
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)], check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+def python(*arguments: object, interpreter: Path | None = None) -> str:
+    command = [str(interpreter or sys.executable), *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -1,7 +1,7 @@
 """The yardstick: FedAvg, and then any LP-FT, as one would write them by hand, and tuned to be hard to beat.
 
-Two forked processes of one thread, preloaded float tensors, one reused model, `torch.optim.SGD`, clients dealt
-out by size, and weights exchanged through shared memory. On a GPU it is one process.
+Two forked processes of one thread, preloaded float tensors, one reused model, `torch.optim.SGD`, clients
+dealt out by size, and weights exchanged through shared memory. On a GPU it is one process.
 
     python benchmarks/plain_loop.py benchmarks/workloads/w1.yaml [cuda]
 

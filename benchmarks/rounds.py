@@ -1,83 +1,132 @@
-"""Times a round of `rayfl run` against the plain loop, in turns, on each workload.
+"""Times `rayfl run` against the plain loop, in turns, and with --peers against pfl and Flower too.
 
-    python benchmarks/rounds.py [--repeats N] [WORKLOAD ...]
+    python benchmarks/rounds.py [--repeats N] [--peers] [MEASURE ...]
 
-Exits with 1 if a ratio misses its target. Run nothing else on the machine meanwhile.
+Exits with 1 if a median misses its target. Run nothing else on the machine meanwhile.
 """
 
 import argparse
-import json
 import statistics
 import sys
-import tempfile
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 
-from commands import python
+import torch
 from rich.console import Console
 from rich.table import Table
+from sides import IN_PROCESS, ON_RAY, Timing, peer, plain_loop, rayfl_run
 
-import rayfl
-
-HERE = Path(__file__).parent
-TARGETS = {"w1": 2.0, "w2": 1.5}
-WARMUP_ROUNDS = 2
+Side = Callable[[], Timing]
 
 
-class Timing(NamedTuple):
-    seconds: float  # for a round, with everything between rounds, such as checkpoints
-    accuracy: float
+@dataclass(frozen=True)
+class Measure:
+    """The first side is rayfl's. The target is for the second side's time over that."""
 
-    @classmethod
-    def of(cls, elapsed: list[float], accuracy: float) -> "Timing":
-        return cls((elapsed[-1] - elapsed[WARMUP_ROUNDS - 1]) / (len(elapsed) - WARMUP_ROUNDS), accuracy)
-
-
-def time_rayfl(workload: Path) -> Timing:
-    with tempfile.TemporaryDirectory() as out:
-        python("-m", "rayfl", "run", workload, "runtime.actors=2", "runtime.gpus_per_actor=0", "--out", out)
-        result = rayfl.load(out)
-    return Timing.of(result.rounds["elapsed"].to_pylist(), result.results["fedavg"]["test"]["pooled"])
+    sides: dict[str, Side]
+    target: float | None
+    time: str = "round"
+    starts: dict[str, float] | None = None  # the most seconds to the end of round 1, by side
 
 
-def time_plain_loop(workload: Path) -> Timing:
-    return Timing.of(**json.loads(python(HERE / "plain_loop.py", workload)))
+def without_ray() -> Timing:
+    """Two runs at once, each in one process with half of W1's participants. Neither waits for the other."""
+    half = "clients_per_round=50", "engine.cohort_size=25", "rounds=200"
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda _: rayfl_run("w1", *IN_PROCESS, *half), range(2))
+    return first._replace(round=(first.round + second.round) / 2)
+
+
+def measures(with_peers: bool) -> dict[str, Measure]:
+    def sides(workload: str, peers: bool = with_peers) -> dict[str, Side]:
+        own = {"rayfl": partial(rayfl_run, workload, *ON_RAY), "plain loop": partial(plain_loop, workload)}
+        return own | {name: partial(peer, name, workload) for name in ("pfl", "flower") if peers}
+
+    short_w3, short_w1 = partial(rayfl_run, "w3", *ON_RAY, "rounds=3"), partial(rayfl_run, "w1", "rounds=3")
+    found = {
+        "w1": Measure(sides("w1"), 4),
+        "w2": Measure(sides("w2"), 2.3),
+        "w3": Measure(sides("w3"), 1.2),
+        "w1_unequal": Measure(sides("w1_unequal", peers=False), 2),
+        "own_cnn": Measure(sides("own_cnn", peers=False), 1.7),
+        "lp_ft": Measure(sides("lp_ft", peers=False), 2, "personalizing"),
+        "fedpft": Measure(
+            {
+                "fedpft, 4 + 1 epochs": partial(short_w3, "algorithm=fedpft", "eval.panel=2"),
+                "fedavg, 5 epochs": partial(short_w3, "train.epochs=5"),
+            },
+            2,
+        ),
+        # Ray's share of the round is one less this ratio.
+        "ray_share": Measure({"on Ray": partial(rayfl_run, "w1", *ON_RAY), "without": without_ray}, 0.8),
+        "start": Measure(
+            {"on Ray": partial(short_w1, *ON_RAY), "in-process": partial(short_w1, *IN_PROCESS)},
+            None,
+            "start",
+            {"on Ray": 10, "in-process": 5},
+        ),
+    }
+    for workload, size in {"w1": 100, "w2": 40, "w3": 10}.items() if torch.cuda.is_available() else ():
+        on_gpu = partial(rayfl_run, workload, "runtime.backend=local", f"engine.cohort_size={size}")
+        found[f"{workload}_gpu"] = Measure(
+            {"rayfl": on_gpu, "plain loop": partial(plain_loop, workload, "cuda")}, None
+        )
+    return found
 
 
 def spread(values: list[float], digits: int) -> str:
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
+def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
+    """Adds the measure's rows to `table`, and says whether it met its targets."""
+    timings: dict[str, list[Timing]] = {side: [] for side in measure.sides}
+    for repeat in range(1, repeats + 1):
+        for side, run in measure.sides.items():
+            timings[side].append(timing := run())
+            shown = (
+                f"{getattr(timing, measure.time):.3f} s, start {timing.start:.1f} s, {timing.accuracy:.1%}"
+            )
+            print(f"{name}, {side}, repeat {repeat}: {shown}", flush=True)
+
+    seconds = {side: [getattr(timing, measure.time) for timing in own] for side, own in timings.items()}
+    ours, verdicts = next(iter(seconds.values())), []
+    for place, (side, own) in enumerate(timings.items()):
+        ratios, target = [theirs / one for theirs, one in zip(seconds[side], ours, strict=True)], ""
+        if measure.starts:
+            verdicts.append(statistics.median(seconds[side]) < measure.starts[side])
+            target = f"under {measure.starts[side]:g} s"
+        elif place == 1 and measure.target:
+            verdicts.append(statistics.median(ratios) >= measure.target)
+            target = f"{measure.target:g}"
+        table.add_row(
+            *(name * (place == 0), side, spread(seconds[side], 3), spread(ratios, 2) * (place > 0)),
+            target and f"{target}: {'met' if verdicts[-1] else 'MISSED'}",
+            f"{statistics.median(timing.start for timing in own):.1f}",
+            f"{statistics.median(timing.accuracy for timing in own):.1%}",
+        )
+    return all(verdicts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", default=list(TARGETS), help=f"of {', '.join(TARGETS)}")
+    parser.add_argument("measures", nargs="*", help=f"of {', '.join(measures(False))}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", action="store_true", help="after benchmarks/peers/install.py")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - TARGETS.keys():
-        parser.error(f"there is no workload {unknown.pop()!r}")
+    known = measures(arguments.peers)
+    if unknown := set(arguments.measures) - known.keys():
+        parser.error(f"there is no measure {unknown.pop()!r}")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
 
-    headings = ("", "rayfl, s", "plain loop, s", "ratio", "target", "accuracy")
-    table, missed = Table(*headings, title="A round: median (range)", box=None), False
-    for name in arguments.workloads:
-        workload, pairs = HERE / "workloads" / f"{name}.yaml", []
-        for repeat in range(arguments.repeats):
-            ours, plain = time_rayfl(workload), time_plain_loop(workload)
-            print(
-                f"{name}, repeat {repeat + 1}: {ours.seconds:.3f} s against {plain.seconds:.3f} s", flush=True
-            )
-            pairs.append((ours, plain))
-        ratios = [plain.seconds / ours.seconds for ours, plain in pairs]
-        met = statistics.median(ratios) >= TARGETS[name]
-        missed |= not met
-        table.add_row(
-            name,
-            *(spread([timing.seconds for timing in side], 3) for side in zip(*pairs, strict=True)),
-            spread(ratios, 2),
-            f"{TARGETS[name]:g} {'met' if met else 'MISSED'}",
-            " / ".join(f"{timing.accuracy:.1%}" for timing in pairs[-1]),
-        )
-    Console(width=110).print(table)
-    sys.exit(missed)
+    headings = ("", "", "seconds", "over the first", "target", "start, s", "accuracy")
+    table = Table(*headings, title="Median (range)", box=None)
+    met = [take(name, known[name], arguments.repeats, table) for name in arguments.measures or known]
+    Console(width=120).print(table)
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

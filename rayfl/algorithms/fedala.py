@@ -7,7 +7,7 @@ them: ŵ = w_i + W·(w − w_i). It learns W, which starts at 1, on a random `da
 
 The first time, that goes on until the last 10 epochs' losses have a standard deviation under `tolerance`, or
 for `max_epochs`; later, for one epoch. It runs in evaluation mode. Training and averaging are then FedAvg's.
-A client is scored after mixing with the latest global model.
+The head's tensors count as the last. A client is scored after mixing with the latest global model.
 """
 
 import math
@@ -45,7 +45,9 @@ class FedALA(FedAvg):
     def train(self, client: Client) -> None:
         self.localize(client)
         client.fit()
-        top = client.layout.parameters()[-self.tensors :]
+        top = sorted(client.layout.parameters(), key=client.layout.groups["head"].__contains__)[
+            -self.tensors :
+        ]
         client.state["top"] = {name: client.weights[name] for name in top}
 
     def localize(self, client: Client) -> None:

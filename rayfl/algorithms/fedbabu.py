@@ -6,8 +6,7 @@ paper then fine-tunes the whole model on each client: that is `personalize: ft`.
 
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client
-from rayfl.core.errors import InputError
-from rayfl.core.methods import Setup
+from rayfl.core.model import Model
 
 
 class FedBABU(FedAvg):
@@ -15,13 +14,8 @@ class FedBABU(FedAvg):
 
     paper = "Oh et al., 2022"
 
-    def check(self, setup: Setup) -> None:
-        for part in ("body", "head"):
-            if not setup.layout.parameters(part):
-                raise InputError(
-                    f"{self.title} trains the body and not the head, but the model's {part} has no parameter "
-                    "to train. Use fedavg."
-                )
+    def prepare(self, model: Model) -> None:
+        model.require_two_parts(self.title)
 
     def train(self, client: Client) -> None:
         client.fit("body")

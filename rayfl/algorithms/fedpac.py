@@ -51,6 +51,7 @@ class FedPAC(FedAvg):
     def prepare(self, model: Model) -> None:
         model.require_classes(self.title)
         model.require_features()
+        model.require_two_parts(self.title)
 
     def localize(self, client: Client) -> None:
         client.load(client.state.pop("mixed_head", {}))

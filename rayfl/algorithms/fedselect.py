@@ -13,11 +13,13 @@ its model after local training. Each pass has a fresh optimizer.
 from typing import Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, PrivateAttr
 from torch import Tensor
 
 from rayfl.algorithms.own_model import OwnModel
 from rayfl.core.client import Client
+from rayfl.core.errors import InputError
+from rayfl.core.model import Model
 
 
 class FedSelect(OwnModel):
@@ -30,10 +32,16 @@ class FedSelect(OwnModel):
     growth: float = Field(0.25, ge=0, le=1)
     limit: float = Field(0.8, ge=0, le=1)
     grow_every: PositiveInt = 3
+    _selectable: list[str] = PrivateAttr()
+
+    def prepare(self, model: Model) -> None:
+        weights = model.weights
+        self._selectable = [n for n in model.layout.parameters() if "weight" in n or weights[n].dim() > 1]
+        if not self._selectable:
+            raise InputError(f"{self.title} selects among weights, but the model trains only biases")
 
     def train(self, client: Client) -> None:
-        state, start = client.state, client.weights
-        selectable = [name for name in client.layout.parameters() if name.endswith("weight")]
+        state, start, selectable = client.state, client.weights, self._selectable
         anchor = state.setdefault("anchor", {name: start[name] for name in selectable})
         private = state.get("private", {})
         client.load({name: state["model"][name].where(mask, start[name]) for name, mask in private.items()})

@@ -14,6 +14,7 @@ from rayfl.core.tensors import Tensors
 def head_of(model: Model, method: str) -> Part:
     model.require_classes(method)
     model.require_features()
+    model.require_untied_head(method)
     if not model.layout.parameters("head"):
         raise InputError(f"{method} calibrates the head, but this model's is frozen. Use fedavg.")
     return model.part(model.head)

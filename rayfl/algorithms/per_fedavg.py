@@ -8,7 +8,7 @@ The global model is trained to be good after a client's step of size α = `train
 With `hessian`, g gives way to g − α·(∇ℓ(w + δg; B₃) − ∇ℓ(w − δg; B₃)) / 2δ. Those two passes run in
 evaluation mode, or dropout's noise would swamp their difference. An epoch takes every sample once as B₂,
 which alone updates the running statistics. A client is scored after `adapt_epochs` at the rate α, where the
-paper takes one step.
+paper takes one step. The step of w is taken by the optimizer of `train`; the formula is plain SGD's.
 """
 
 from collections.abc import Iterator

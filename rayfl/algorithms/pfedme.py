@@ -8,6 +8,7 @@ On every batch,
 
 The server averages w; the paper's β is `server: {lr: β}`. Clients are scored with θ. Only the participants
 train, where the paper trains all clients and averages a sample. Running statistics follow θ, once a batch.
+The step of w is taken by the optimizer of `train`; the formula is plain SGD's.
 """
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt

@@ -32,7 +32,7 @@ class Model:
     head: str  # the name of a submodule
     shapes: Mapping[str, Shape]  # of one sample, as it enters each submodule; "" is the whole model
     layout: Layout  # as it was before this method
-    classes: int  # 0 for a regression
+    classes: int  # 0 for a regression, or for text
     groups: dict[str, list[nn.Module | Tensor]] = field(default_factory=dict)
 
     @property
@@ -59,6 +59,21 @@ class Model:
     def require_classes(self, method: str) -> None:
         if not self.classes:
             raise InputError(f"{method} is a method for classification, but the data has no classes")
+
+    def require_two_parts(self, method: str) -> None:
+        """A body and a head that each have parameters to train, and share none."""
+        for part in ("body", "head"):
+            if not self.layout.parameters(part):
+                raise InputError(
+                    f"{method} treats the body and the head apart, but the {part} has nothing to train"
+                )
+        self.require_untied_head(method)
+
+    def require_untied_head(self, method: str) -> None:
+        in_head = set(map(id, self.module.get_submodule(self.head).parameters()))
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if id(parameter) in in_head and not is_within(name, self.head):
+                raise InputError(f"{method} treats the head apart, but it shares a weight with {name}")
 
     def part(self, name: str) -> Part:
         """For running a submodule by itself, on a client or on the server."""

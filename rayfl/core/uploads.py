@@ -36,7 +36,7 @@ class Upload:
     position: int = 0
 
     def formed(self) -> Tensors:
-        return self.counted() | {name: stack.member(self.position) for name, stack in self.stacks.items()}
+        return {name: stack.member(self.position) for name, stack in self.stacks.items()} | self.counted()
 
     def counted(self) -> Tensors:
         """The tensors with zero wherever their weight is. It selects, so that a NaN left out does no harm."""

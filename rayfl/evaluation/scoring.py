@@ -36,25 +36,31 @@ def score_clients(
     network.set_mode(EVALUATION)
     if not isinstance(task, Generation):
         passed = _outputs(network, federation, np.concatenate(rows), device)
-        return {column: _by_client(getattr(task, name), *passed, sizes) for column, name in columns.items()}
+        return {column: by_client(getattr(task, name), *passed, sizes) for column, name in columns.items()}
     texts = _answers(network, task, federation, rows, device)
     passed = texts if score_only else _outputs(network, federation, np.concatenate(rows), device)
     return {
-        column: _by_client(getattr(task, name), *(passed if column == "loss" else texts), sizes)
+        column: by_client(getattr(task, name), *(passed if column == "loss" else texts), sizes)
         for column, name in columns.items()
     }
 
 
 def score_on_panel(
-    network: Network, federation: Federation, client: int, panel: Array, device: torch.device
+    network: Network, federation: Federation, client: int, panel: Array, device: torch.device, known: Sheet
 ) -> Sheet:
-    """A client's row of scores, for the loaded weights: those of `score_clients`, and `cross`, by split."""
+    """A client's row of scores, for the loaded weights: those of `score_clients`, and `cross`, by split.
+
+    `known` may have its scores on the panel already, by split.
+    """
     row: Sheet = {}
     others = panel != client
     for split in federation.held_out:
         own = score_clients(network, federation, split, np.array([client]), device)
         cross = np.full(len(panel), own["own"][0])
-        cross[others] = score_clients(network, federation, split, panel[others], device, True)["own"]
+        if split in known:
+            cross[others] = known[split][others]
+        else:
+            cross[others] = score_clients(network, federation, split, panel[others], device, True)["own"]
         row |= {f"{split}/{name}": values[0] for name, values in own.items()} | {f"{split}/cross": cross}
     return row
 
@@ -84,7 +90,7 @@ def _answers(
     return answers, federation.answers[np.concatenate(rows)].tolist()
 
 
-def _by_client(metric: Any, output: Any, y: Any, sizes: Array) -> Array:
+def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> Array:
     """A metric that gives a value for each sample is called just once."""
     values = torch.as_tensor(metric(output, y)).double().numpy()
     if values.shape == (len(y),):

@@ -210,10 +210,10 @@ class Driver:
 
         if personalizer:
             self._summary.fingerprints[label] = scoring.fingerprint()
-            if diverged := int(scoring.sheet["diverged"].sum()):
-                text = f"{diverged} clients diverged under {label}, and keep their starting model."
-                self._summary.notices = list(dict.fromkeys([*self._summary.notices, text]))
-                yield Notice(text)
+        if diverged := int(np.sum(scoring.sheet.get("diverged", 0))):
+            text = f"{diverged} clients diverged under {label}, and keep their starting model."
+            self._summary.notices = list(dict.fromkeys([*self._summary.notices, text]))
+            yield Notice(text)
         results = recorder.record(label, scoring)
         for name, splits in results.items():
             for split, metrics in splits.items():

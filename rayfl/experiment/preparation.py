@@ -26,6 +26,7 @@ from rayfl.models.foundation.frozen import FrozenWeight
 from rayfl.models.network import Network
 from rayfl.models.rouge import rouge1
 from rayfl.models.tasks import Generation, Task
+from rayfl.simulation.devices import using_threads
 from rayfl.simulation.job import Job, Personalization
 from rayfl.simulation.state import short_hash
 
@@ -69,6 +70,11 @@ class Prepared:
 def prepare(experiment: Experiment, built: tuple[Federation, str] | None = None) -> Prepared:
     """`built` is the experiment's federation and its digest, if the caller has them already."""
     federation, data_digest = built or build_data(experiment)
+    with using_threads(experiment.engine.threads):
+        return _prepare(experiment, federation, data_digest)
+
+
+def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -> Prepared:
     if not federation.held_out:
         raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
     is_new = _new_clients(experiment, federation)

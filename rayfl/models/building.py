@@ -15,7 +15,7 @@ from rayfl.core.randomness import seeded_torch
 from rayfl.models.architecture import Architecture
 from rayfl.models.network import Network, layout_of
 from rayfl.models.survey import survey
-from rayfl.models.tasks import Classification, Task
+from rayfl.models.tasks import Classification, Generation, Task
 
 M = TypeVar("M", bound=Method)
 # What a wrong shape or type raises. Any other error is a slip in the model's code, and gets its traceback.
@@ -64,6 +64,7 @@ def prepare_method(
     method, network = method.model_copy(), copy.deepcopy(network)
     network.set_trained(network.layout.parameters())  # an earlier fit may have left some looking frozen
     old = network.tensors()
+    classes = 0 if isinstance(network.task, Generation) else classes
     model = Model(network.module, network.head, network.survey.shapes, network.layout, classes)
     with seeded_torch(seed, "prepare", isinstance(method, Algorithm)):
         method.prepare(model)

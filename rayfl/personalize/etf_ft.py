@@ -1,7 +1,7 @@
 """FedETF's second stage: Li et al., "No Fear of Classifier Biases", ICCV 2023.
 
-A client trains once more as in a round. Then, `alternations` times and on the task's plain loss, it trains
-the frame M alone at `frame_lr`, and the projection and scale alone at `lr`. Every phase lasts `epochs`.
+A client trains all but the frame M on the balanced softmax. Then, `alternations` times and on the task's
+plain loss, it trains M alone at `frame_lr`, and the projection and scale alone. Every phase lasts `epochs`.
 """
 
 from pydantic import NonNegativeFloat, NonNegativeInt

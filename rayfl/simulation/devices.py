@@ -42,12 +42,19 @@ def placed(federation: Federation, device: torch.device, gpu_share: float) -> Fe
 
 
 @contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def repeatable(job: Job) -> Iterator[None]:
     """Fix the process-wide settings that results depend on, and give the caller's back afterwards."""
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(job.engine.threads)
-        stack.enter_context(seeded_torch(job.seed, "task"))
+    with using_threads(job.engine.threads), seeded_torch(job.seed, "task"):
         yield
 
 

@@ -16,6 +16,7 @@ from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
 from rayfl.evaluation.diagnostics.epochs import Epochs
 from rayfl.evaluation.scoring import score_clients
 from rayfl.evaluation.sheet import Sheet, sheet_of
+from rayfl.evaluation.stacked_panel import panel_scores
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort
 from rayfl.simulation.state import Broadcast
@@ -28,6 +29,7 @@ class ClientModel(NamedTuple):
     weights: Tensors
     start: Tensors  # before personalization
     has_diverged: bool
+    on_panel: Sheet  # its scores there by split, if they were taken for its whole cohort
 
 
 @dataclass(frozen=True)
@@ -60,32 +62,40 @@ class ScoreTask:
         occasion = replace(worker.occasion(broadcast, 0, training), keeps_epochs=keeps_epochs)
 
         for cohort in self.groups:
-            saved = localized(cohort) if job.algorithm.localizes else self.saved
+            saved, diverged = localized(cohort) if job.algorithm.localizes else (self.saved, set())
             if stage:
                 saved = {index: stage.rename(saved[index], "weights/") for index in cohort if index in saved}
             clients = worker.clients(occasion, cohort, saved)
             starts = [client.weights for client in clients]
             if stage and (with_data := [client for client in clients if client.samples]):
                 worker.run(stage.method.personalize, occasion, with_data)
-            for client, start in zip(clients, starts, strict=True):
-                fault = stage and _undo_divergence(job, client, start, stage.method.title)
-                weights = client.weights
+                diverged = _undo_divergence(job, clients, starts, stage.method.title)
+            models = [client.weights for client in clients]
+            on_panel = self._on_panel(worker, method, models)
+            for client, weights, start, scores in zip(clients, models, starts, on_panel, strict=True):
                 with method.deployed(client):
                     worker.job.network.load(weights)
-                    yield ClientModel(worker, client, weights, start, bool(fault))
+                    yield ClientModel(worker, client, weights, start, client.index in diverged, scores)
 
-    def _localized(self, worker: Worker, broadcast: Broadcast, cohort: Cohort) -> dict[int, Tensors]:
-        """The clients' saved tensors, with all the weights that the algorithm makes for them."""
-        job, saved = worker.job, {}
+    def _localized(
+        self, worker: Worker, broadcast: Broadcast, cohort: Cohort
+    ) -> tuple[dict[int, Tensors], set[int]]:
+        """The clients' saved tensors, with the weights that the algorithm makes; and who diverged."""
+        job = worker.job
         occasion = worker.occasion(broadcast, 0, job.training)
         clients = worker.clients(occasion, cohort, self.saved)
         starts = [client.weights for client in clients]
         if with_data := [client for client in clients if client.samples]:
             worker.run(job.algorithm.localize, occasion, with_data)
-        for client, start in zip(clients, starts, strict=True):
-            _undo_divergence(job, client, start, job.algorithm.title)
-            saved[client.index] = client.to_save() | flatten({"weights": client.weights})
-        return saved
+        diverged = _undo_divergence(job, clients, starts, job.algorithm.title)
+        return {c.index: c.to_save() | flatten({"weights": c.weights}) for c in clients}, diverged
+
+    def _on_panel(self, worker: Worker, method: Method, models: list[Tensors]) -> list[Sheet]:
+        job = worker.job
+        stacks = job.engine.name == "cohort" and len(models) > 1 and type(method).deployed is Method.deployed
+        if self.is_shared or not (stacks and len(self.panel)):
+            return [{} for _ in models]
+        return panel_scores(worker.evaluation, job.network, job.federation, models, self.panel, worker.device)
 
     def _shared(self, worker: Worker, broadcast: Broadcast) -> Sheet:
         job, sheet = worker.job, Sheet()
@@ -104,22 +114,26 @@ class ScoreTask:
             *(job.network, job.federation, model.worker.device, job.seed, self.panel),
             *(client.index, client.state, model.weights, model.start, client.epoch_weights),
         )
-        row = {} if self.is_shared else subject.scores()
-        if self.label is not None:
+        row = {} if self.is_shared else subject.scores(known=model.on_panel)
+        if self.label is not None or job.algorithm.localizes:
             row["diverged"] = np.array(model.has_diverged)
+        if self.label is not None:
             row["digest"] = np.frombuffer(digest(model.weights), np.uint8)
         for diagnostic in self.diagnostics:
             row |= {f"{diagnostic.name}/{key}": value for key, value in diagnostic.measure(subject).items()}
         return row
 
 
-def _undo_divergence(job: Job, client: EngineClient, start: Tensors, method: str) -> bool:
-    """Whether the client's weights were not finite, and are `start` again."""
-    if fault := first_not_finite(client.weights):
-        if job.on_divergence == "stop":
-            raise DivergenceError(
-                f"client {job.federation.names[client.index]} diverged under {method}: tensor {fault} is not "
-                "finite. Lower its lr, or set on_divergence: exclude to go on."
-            )
-        client.load(start)
-    return bool(fault)
+def _undo_divergence(job: Job, clients: list[EngineClient], starts: list[Tensors], method: str) -> set[int]:
+    """The clients whose weights were not finite, and who are back at their start."""
+    diverged = set()
+    for client, start in zip(clients, starts, strict=True):
+        if fault := first_not_finite(client.weights):
+            if job.on_divergence == "stop":
+                raise DivergenceError(
+                    f"client {job.federation.names[client.index]} diverged under {method}: tensor {fault} is "
+                    "not finite. Lower its lr, or set on_divergence: exclude to go on."
+                )
+            client.load(start)
+            diverged.add(client.index)
+    return diverged

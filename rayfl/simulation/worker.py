@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -14,7 +14,9 @@ from rayfl.core.training import Training
 from rayfl.data.dataset import Array
 from rayfl.engine.choice import ENGINES
 from rayfl.engine.client import EngineClient, Occasion
+from rayfl.engine.cohort.program import Program
 from rayfl.engine.contract import Submit
+from rayfl.models.network import EVALUATION
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort
 from rayfl.simulation.state import Broadcast
@@ -38,6 +40,11 @@ class Worker:
             job = replace(self.job, network=stage.network, initial=stage.initial, engine=stage.engine)
             self._personalizing = {label: Worker(job, self.device)}
         return self._personalizing[label]
+
+    @cached_property
+    def evaluation(self) -> Program:
+        """The model's forward pass for many clients at once, if it runs on the cohort engine."""
+        return Program(self.job.network, EVALUATION)
 
     def occasion(self, broadcast: Broadcast, round: int, training: Training) -> Occasion:
         tensors = self._initial | copied(broadcast.weights, self.device)

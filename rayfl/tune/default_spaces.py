@@ -1,6 +1,7 @@
 """What `space: default` searches: a method's learning rates, and the options that it declares."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import Any
 
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Method
@@ -21,22 +22,40 @@ def default_space(experiment: Experiment) -> Space:
     for method in experiment.personalize:
         if method.epochs:
             space |= _around("personalize.lr", method.lr * method.trains) | _declared("personalize", method)
-    if getattr(experiment.algorithm, "warmup_rounds", None) is not None:
-        space.pop("algorithm.warmup_share", None)  # two ways to say one thing
     return space
 
 
-def with_default_space(sweep: Sweep, label: str, experiment: Experiment, given: Collection[str]) -> Sweep:
-    """Keys that the method sets or searches already, and those `given` as overrides, stay as they are."""
-    method, searched = sweep.methods[label], sweep.space_of(label)
+def take_defaults(methods: dict[str, Any]) -> set[str]:
+    """The labels of the methods that ask for the default space, which is taken out of them."""
+    labels = {
+        k for k, method in methods.items() if isinstance(method, Mapping) and method.get("space") == DEFAULT
+    }
+    methods.update({label: {**methods[label], "space": None} for label in labels})
+    return labels
+
+
+def with_default_space(
+    sweep: Sweep, label: str, experiment: Experiment, overrides: Mapping[str, Any], is_written_out: bool
+) -> Sweep:
+    """Keys that are searched already, overridden, or in a `set` that the user wrote, stay as they are."""
+    method, searched, space = sweep.methods[label], sweep.space_of(label), default_space(experiment)
     if sweep.trials is None:
         raise InputError("the default space is drawn at random, so say how many `trials` to run")
+    if (
+        "algorithm.warmup_rounds" in searched
+        or getattr(experiment.algorithm, "warmup_rounds", None) is not None
+    ):
+        space.pop("algorithm.warmup_share", None)  # two ways to say one thing
+    fixed = [method.model_copy(update={"set": overrides}), *[method] * is_written_out]
     added = {
         key: values
-        for key, values in default_space(experiment).items()
-        if not (method.sets(key) or key in given or any(is_within(key, other) for other in searched))
+        for key, values in space.items()
+        if not any(one.sets(key) for one in fixed) and not any(is_within(key, other) for other in searched)
     }
-    method = method.model_copy(update={"space": added | method.space})
+    changes = dict(method.set)
+    if isinstance(options := changes.get("personalize"), Mapping):
+        changes["personalize"] = {k: value for k, value in options.items() if f"personalize.{k}" not in added}
+    method = method.model_copy(update={"set": changes, "space": added | method.space})
     return sweep.model_copy(update={"methods": sweep.methods | {label: method}})
 
 

@@ -13,7 +13,7 @@ from rayfl.experiment.reading import anchor_paths, explained, read_experiment, r
 from rayfl.experiment.schema import Experiment
 from rayfl.experiment.yaml_files import read_mapping
 from rayfl.personalize import PERSONALIZERS
-from rayfl.tune.default_spaces import DEFAULT, with_default_space
+from rayfl.tune.default_spaces import DEFAULT, take_defaults, with_default_space
 from rayfl.tune.schema import Method, Sweep, SweepLike, dotted
 from rayfl.tune.space import Point
 
@@ -42,32 +42,36 @@ def read_sweep(given: SweepLike, overrides: Mapping[str, Any] | None = None) -> 
     if isinstance(space, str) and space != DEFAULT:
         raise InputError(f"{origin}space: expected ranges by key, or `{DEFAULT}`, not {space!r}")
     content["space"] = None if space == DEFAULT else space
+    left_alone = of_experiment | of_personalizers
     for key, value in own.items():
-        _change(content, key.split(".", 1), value)
+        if space == DEFAULT and key.startswith("space.") and value is None:
+            left_alone[key.removeprefix("space.")] = None
+        else:
+            _change(content, key.split(".", 1), value)
     content = {key: value for key, value in content.items() if value is not None}
     methods, chosen = content.get("methods"), of_methods.pop("methods", None)
     is_written_out = isinstance(methods, Mapping) or isinstance(chosen, Mapping)
     with explained(f"{origin}experiment: ", Experiment, of_experiment):
         Experiment.model_validate(settings)
     methods = _methods(methods, chosen, settings, content.get("space"))
+    is_implied = "trials" in content and "space" not in content and not is_written_out
+    by_default = take_defaults(methods)
     for key, value in of_methods.items():
-        _change(methods, _method_path(key, methods), value)
+        _change(methods, path := _method_path(key, methods), value)
+        by_default = by_default - ({path[0]} if path[1:] in ([], ["space"]) else set()) | take_defaults(
+            methods
+        )
 
     content = _anchored(content | {"methods": methods}, Path.cwd())
-    is_implied = "trials" in content and "space" not in content and not is_written_out
-    by_default = set(content["methods"]) if space == DEFAULT or is_implied else set()
     for label, method in content["methods"].items():
-        if isinstance(method, Mapping) and method.get("space") == DEFAULT:
-            method = {**method, "space": None}
-            by_default.add(label)
         with explained(f"{origin}method {label}: "):
             content["methods"][label] = Method.model_validate(method)
     with explained(origin, overridden=own):
         sweep = Sweep.model_validate(content | {"experiment": settings})
-    for label in by_default:
+    for label in [label for label in methods if space == DEFAULT or is_implied or label in by_default]:
         with explained(f"{origin}method {label}: "):
             experiment = experiment_of(sweep, label, {})
-            sweep = with_default_space(sweep, label, experiment, of_experiment | of_personalizers)
+            sweep = with_default_space(sweep, label, experiment, left_alone, is_written_out)
     for key in of_experiment:
         if is_written_out or key != "personalize":  # else the methods were made from it
             _refuse_if_replaced(sweep, key)

@@ -27,7 +27,7 @@ def test_fedbabu_trains_the_body_alone():
 
 
 def test_fedbabu_needs_a_body():
-    with pytest.raises(rayfl.InputError, match="body has no parameter"):
+    with pytest.raises(rayfl.InputError, match="the body has nothing to train"):
         Simulation.of(small(algorithm="fedbabu", model={"name": "mlp", "hidden": []}))
 
 
@@ -70,3 +70,16 @@ def test_etf_ft_alternates_between_the_frame_and_the_projection():
         expected = hand.descend(expected, 1, names=hand.group("frame"), lr=0.3)
         expected = hand.descend(expected, 1, names=hand.group("head"), lr=0.05)
     assert_close(hand.scored("etf_ft")[1], expected)
+
+
+@pytest.mark.parametrize("name", ["fedbabu", "fedpac", "ccvr", "fedfa"])
+def test_a_head_that_is_tied_to_the_body_is_refused(name, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def build():\n"
+        "    net = nn.Sequential(nn.Flatten(), nn.Linear(36, 4), nn.Linear(4, 4), nn.Linear(4, 4))\n"
+        "    net[3].weight = net[2].weight\n"
+        "    return net\n"
+    )
+    with pytest.raises(rayfl.InputError, match=r"shares a weight with 2\.weight"):
+        Simulation.of(small(algorithm=name, model=f"{tmp_path}/net.py:build"))

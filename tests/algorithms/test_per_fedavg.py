@@ -1,7 +1,9 @@
+import pytest
 import torch
 
+import rayfl
 from tests.algorithms.support import CLIENTS, EPOCHS, LR, ByHand, assert_apart, moved
-from tests.support import assert_close, simulate
+from tests.support import MLP, assert_close, simulate, small
 
 
 def meta_round(hand, gradient):
@@ -42,3 +44,11 @@ def test_running_statistics_move_once_a_step():
         for algorithm in ({"name": "per_fedavg", "hessian": True}, {"name": "fedavg", "weighting": "uniform"})
     )
     assert ours == fedavg > 1
+
+
+def test_an_adaptation_that_diverges_is_reported(run):
+    changes = MLP, {"algorithm": {"name": "per_fedavg", "adapt_epochs": 3}, "rounds": 0, "train.lr": 1e30}
+    with pytest.raises(rayfl.DivergenceError, match="diverged under per_fedavg"):
+        run(small(*changes))
+    notices = run(small(*changes, on_divergence="exclude")).summary["notices"]
+    assert "7 clients diverged under per_fedavg, and keep their starting model." in notices

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rayfl.core.penalties import proximal
+from rayfl.core.uploads import Totals
+from rayfl.engine.cohort import early_pooling, layers
 from rayfl.engine.cohort.fused import FusedLinear
 from rayfl.engine.cohort.history import HistoryLinear
 from rayfl.engine.engine import Engine
@@ -37,14 +39,15 @@ def steps_of(clients):
     sizes=sizes(12),
     batch_size=st.integers(1, 6),
     decay=decays,
+    momentum=momenta,
     rate=st.sampled_from([1, 0.3]),
 )
-def test_fused_steps(shape, width, bias, sizes, batch_size, decay, rate):
+def test_fused_steps(shape, width, bias, sizes, batch_size, decay, momentum, rate):
     def method(client):
         client.load({name: weight + client.index / 10 for name, weight in client.weights.items()})
         client.fit(rates={"body": rate})
 
-    training = {"batch_size": batch_size, "weight_decay": decay, "epochs": 3}
+    training = {"batch_size": batch_size, "weight_decay": decay, "momentum": momentum, "epochs": 3}
     bench = Bench(
         lambda: chain(nn.Linear(shape[-1], width, bias), nn.Tanh()),
         shape,
@@ -52,9 +55,9 @@ def test_fused_steps(shape, width, bias, sizes, batch_size, decay, rate):
         training=training,
         occasion={"keeps_epochs": True},
     )
-    with watching(FusedLinear, "step") as step:
+    with watching(FusedLinear, "step") as fused, watching(HistoryLinear, "step") as history:
         clients = bench.agreed(method)
-    assert step.call_count >= 2 * steps_of(clients)
+    assert fused.call_count >= 2 * steps_of(clients) or (history.called and len(sizes) == 1)
 
 
 @given(
@@ -89,6 +92,80 @@ def test_clients_that_start_from_different_weights_share_no_history():
     with watching(HistoryLinear, "step") as history, watching(FusedLinear, "step") as fused:
         clients = Bench(lambda: chain(nn.Linear(60, 60)), (60,)).agreed(method)
     assert (history.call_count, fused.call_count) == (steps_of(clients) / 2, steps_of(clients) * 3 / 2)
+
+
+@given(
+    sizes=sizes(9),
+    batch_size=st.integers(1, 5),
+    momentum=momenta,
+    apart=st.booleans(),
+    weights=st.lists(st.sampled_from([None, 0.5, 3]), min_size=4, max_size=4).filter(lambda w: w[0]),
+)
+def test_a_sum_taken_in_the_stacks(sizes, batch_size, momentum, apart, weights):
+    """A client with no weight stands for one that diverged, and is left out."""
+
+    def method(client):
+        client.load({n: w + client.index / 10 for n, w in client.weights.items()} if apart else {})
+        client.fit()
+        client.send_weights(weight=weights[client.index] or 1)
+
+    training = {"batch_size": batch_size, "momentum": momentum, "weight_decay": 0.1}
+    bench, totals = Bench(lambda: chain(nn.Linear(60, 60), nn.Tanh()), (60,), sizes, training=training), {}
+    for engine in ("cohort", "loop"):
+        totals[engine] = Totals()
+        with watching(HistoryLinear, "member") as member:
+            for client in bench.run(engine, method):
+                assert bool(client.uploads["weights"].stacks) == (engine == "cohort")
+                if weights[client.index]:
+                    totals[engine].add(client.index, "weights", client.uploads["weights"])
+            totals[engine].settle()
+        assert not member.called
+    torch.testing.assert_close(*(total.results(bench.start) for total in totals.values()))
+
+
+@given(
+    side=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    channels=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    kernel=st.sampled_from([(3, 3), (3, 4), (5, 3)]),
+    stride=st.integers(1, 2),
+    dilation=st.integers(1, 2),
+    spare=st.integers(0, 2),
+    bias=st.booleans(),
+    sizes=sizes(9),
+)
+def test_a_convolution_on_a_small_map(side, channels, kernel, stride, dilation, spare, bias, sizes):
+    padding = tuple(dilation * (length // 2) + spare for length in kernel)
+
+    def model():
+        return chain(
+            nn.Conv2d(2, channels[0], 1), nn.Conv2d(*channels, kernel, stride, padding, dilation, bias=bias)
+        )
+
+    with patch.object(layers, "as_linear", side_effect=layers.as_linear) as shortcut:
+        Bench(model, (2, *side), sizes).agreed()
+    assert shortcut.called
+
+
+@given(
+    side=st.integers(5, 9),
+    width=st.integers(1, 5),
+    pool=st.sampled_from([(2,), (3, 2, 1), (2, 1), (2, 2, 0, 1, False, True)]),
+    rectifies=st.booleans(),
+    reused=st.booleans(),
+    sizes=sizes(9),
+)
+def test_pooling_goes_before_the_bias_and_relu(side, width, pool, rectifies, reused, sizes):
+    def forward(net, x):
+        x = net.conv(x)
+        pooled = net.pool(x.relu() if rectifies else x).flatten(1)
+        return net.fc(pooled + x.mean((1, 2, 3))[:, None] if reused else pooled)
+
+    def model():
+        return Net(forward, conv=nn.Conv2d(2, width, 2), pool=nn.MaxPool2d(*pool), fc=nn.LazyLinear(3))
+
+    with patch.object(early_pooling, "conv2d", side_effect=layers.conv2d) as without_bias:
+        Bench(model, (2, side, side), sizes).agreed()
+    assert without_bias.called != reused
 
 
 def with_and_without_the_table(bench, engine, method):

@@ -55,6 +55,27 @@ def test_what_is_set_searched_or_overridden_is_left_alone():
     assert read_sweep(by_name, {"space.train.lr": grid(1, 2)}).space_of("moon")["train.lr"].grid == (1, 2)
 
 
+def test_overrides_reach_it_in_any_form():
+    by_name = plan(methods=["moon"], space="default", trials=2)
+    for overrides in ({"train": {"lr": 0.1}}, {"space.train.lr": None}):
+        assert keys(read_sweep(by_name, overrides)) == {"moon": {"algorithm.mu"}}
+    own = plan(methods={"m": {"set": {"algorithm": "fedpews_fixed"}, "space": "default"}}, trials=2)
+    rounds = {"algorithm.warmup_rounds": grid(1, 2)}
+    assert keys(read_sweep(own, {"methods.m.space.algorithm.warmup_rounds": grid(1, 2)})) == {
+        "m": {"train.lr", *rounds}
+    }
+    assert keys(read_sweep(own, {"methods.m.space": rounds})) == {"m": set(rounds)}
+
+
+def test_the_experiments_personalizers_are_searched_alike_around_their_own_rates():
+    sweep = read_sweep(plan({"personalize": [{"name": "ft", "lr": 0.5, "epochs": 3}, "lp"]}, trials=2))
+    assert [sweep.space_of(label)["personalize.lr"].loguniform for label in sweep.methods] == [
+        (0.05, 5),
+        (0.001, 0.1),
+    ]
+    assert experiment_of(read_sweep(sweep.to_dict()), "ft", {}).personalize[0].epochs == 3
+
+
 def test_it_needs_a_number_of_trials_and_its_exact_name():
     with pytest.raises(InputError, match="how many `trials`"):
         read_sweep(plan(space="default"))

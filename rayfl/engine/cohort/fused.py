@@ -5,7 +5,9 @@ With inputs X and output gradients G, the weight's gradient is GᵀX, and a step
     W ← (1 − ηλ)·W − η·GᵀX.
 
 That is one `baddbmm_`: the gradient, as large as the weight, is never written or read. For small
-batches that traffic is most of a step's cost.
+batches that traffic is most of a step's cost. With momentum ρ it is the velocity that takes the product:
+
+    V ← ρ·V + GᵀX + λ·W,      W ← W − η·V.
 """
 
 from abc import ABC, abstractmethod
@@ -46,14 +48,23 @@ class SelfTrainingLinear(ABC):
 class FusedLinear(SelfTrainingLinear):
     def __init__(self, starts: list[Tensor], training: Training) -> None:
         self._stack = torch.stack(starts)
+        self._velocity = torch.zeros_like(self._stack) if training.momentum else None
         self._training = training
 
     def product(self, x: Tensor) -> Tensor:
         return matmul(x, self._stack[: len(x)])
 
     def step(self, gradient: Tensor) -> None:
-        lr, decay = self._training.lr, self._training.weight_decay
-        self._stack[: len(gradient)].baddbmm_(gradient.mT, self.input, beta=1 - lr * decay, alpha=-lr)
+        lr, decay, weight = self._training.lr, self._training.weight_decay, self._stack[: len(gradient)]
+        if self._velocity is None:
+            weight.baddbmm_(gradient.mT, self.input, beta=1 - lr * decay, alpha=-lr)
+            return
+        velocity = self._velocity[: len(gradient)].baddbmm_(
+            gradient.mT, self.input, beta=self._training.momentum
+        )
+        if decay:
+            velocity.add_(weight, alpha=decay)
+        weight.add_(velocity, alpha=-lr)
 
     @property
     def stack(self) -> Stack:

@@ -20,8 +20,9 @@ from rayfl.data.dataset import Array
 from rayfl.engine.cohort.fused import SelfTrainingLinear
 
 
-def history_is_smaller(weight: Tensor, rows: int) -> bool:
-    return rows * sum(weight.shape) <= weight.numel()
+def history_is_smaller(weight: Tensor, rows: int, training: Training) -> bool:
+    """Than the weight, and any velocity, which each step would otherwise both read and write."""
+    return rows * sum(weight.shape) <= 2 * weight.numel() * (2 if training.momentum else 1)
 
 
 class HistoryLinear(SelfTrainingLinear):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayfl.core.tensors import Tensors
+from rayfl.engine.cohort.small_maps import as_linear, map_is_small
 
 
 @dataclass
@@ -57,6 +58,8 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """(clients, rows, inputs) by (clients, outputs, inputs)."""
     if weight.stride(0) == 0:  # every client has the same weight: one large product
         return x @ weight[0].T
+    if weight.requires_grad:  # this way round, its gradient is laid out as it is
+        return torch.bmm(weight, x.mT).mT.contiguous()
     return torch.bmm(x, weight.transpose(1, 2))
 
 
@@ -72,14 +75,19 @@ def linear(run: Pass, layer: nn.Linear, prefix: str, x: Tensor) -> Tensor:
     return out if x.dim() == 3 else out.view(*x.shape[:-1], -1)
 
 
-def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor) -> Tensor:
-    weight, bias = run.weights[prefix + "weight"].flatten(0, 1), _flat(run, prefix + "bias")
-    groups, stride = layer.groups * len(x), layer.stride
+def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool = True) -> Tensor:
+    weight, bias = run.weights[prefix + "weight"], _flat(run, prefix + "bias") if with_bias else None
+    if map_is_small(layer, x):
+        return as_linear(layer, x, weight, bias)
+    clients, weight, stride = len(x), weight.flatten(0, 1), layer.stride
+    if x.stride(0) == 0 and layer.groups == 1:  # every client has the same input: one ordinary convolution
+        x = x[:1]
+    groups = layer.groups * len(x)
     if layer.kernel_size == (1, 1) and layer.padding in ((0, 0), "valid") and weight.shape[1] < 16:
         # With a stride, oneDNN's channels-last kernel for so few channels writes out of bounds.
         x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
     out = functional.conv2d(as_channels(x), weight, bias, stride, layer.padding, layer.dilation, groups)
-    return as_clients(out, len(x))
+    return as_clients(out, clients)
 
 
 def batch_norm(run: Pass, layer: nn.BatchNorm1d | nn.BatchNorm2d, prefix: str, x: Tensor) -> Tensor:

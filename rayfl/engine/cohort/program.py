@@ -4,19 +4,15 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional
 
 from rayfl.core.client import Output
 from rayfl.core.tensors import Tensors
+from rayfl.engine.cohort.early_pooling import pool_early
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.rules import Rule, UnsupportedModelError, kind_of, rule_for
 from rayfl.engine.precision import Precision, autocast, widened
 from rayfl.models.network import Mode, Network
-
-_RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
-_MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
 
 
 class _Tracer(fx.Tracer):
@@ -45,13 +41,13 @@ class Program:
         root = network.module
         tracer = _Tracer(root.get_submodule(network.head))
         graph = _trace(tracer, root)
-        _pool_before_relu(graph, root, keep=tracer.features)
+        own_rules = pool_early(graph, root, keep=tracer.features)
         nodes = list(graph.nodes)
         self._input, self._logits = nodes[0], nodes[-1].args[0]
         self._features = tracer.features or self._input
 
         self._aliases = network.aliases()
-        self._steps = [(node, self._rule(node, root)) for node in nodes[1:-1]]
+        self._steps = [(node, own_rules.get(node) or self._rule(node, root)) for node in nodes[1:-1]]
         self._precision = precision
         # Those that can take their own steps, which are worked out in float32.
         self.linear_weights = (
@@ -102,19 +98,6 @@ def _trace(tracer: _Tracer, root: nn.Module) -> fx.Graph:
         if node.kwargs.get("inplace"):
             node.update_kwarg("inplace", False)
     return graph
-
-
-def _pool_before_relu(graph: fx.Graph, root: nn.Module, keep: fx.Node | None) -> None:
-    """max(relu(x)) = relu(max(x)), and the second has a quarter as many values to rectify."""
-    for pool in list(graph.nodes):
-        if pool.op == "placeholder" or kind_of(pool, root) not in _MAX_POOLS:
-            continue
-        relu = pool.args[0]
-        if kind_of(relu, root) in _RELUS and len(relu.users) == 1 and keep not in (pool, relu):
-            pool.update_arg(0, relu.args[0])
-            pool.replace_all_uses_with(relu)
-            relu.update_arg(0, pool)
-            pool.append(relu)
 
 
 def stacked(tensors: Tensors, clients: int) -> Tensors:

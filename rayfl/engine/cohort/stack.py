@@ -90,9 +90,9 @@ class StackedFit:
         training = first.training.model_copy(update={"lr": first.training.lr * first.rates.get(name, 1)})
         rows = sum(max(len(batch.rows) for batch in batches) for batches in self._steps)
         takes_vectors = len(self._network.survey.shapes.get(name.rpartition(".")[0], ())) == 1
-        if takes_vectors and _are_one(starts) and history_is_smaller(starts[0], rows):
+        if takes_vectors and _are_one(starts) and history_is_smaller(starts[0], rows, training):
             return HistoryLinear(starts[0], len(starts), rows, training)
-        return None if training.momentum else FusedLinear(starts, training)
+        return FusedLinear(starts, training)
 
     def _stack(self, name: str) -> Tensor:
         tensors = [fit.weights[name] for fit in self._fits]

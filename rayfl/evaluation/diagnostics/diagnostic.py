@@ -52,9 +52,9 @@ class Subject:
         self.network.load(self.weights if weights else {})
         return Output(logits, features.flatten(1)), y
 
-    def scores(self, weights: Tensors | None = None) -> Sheet:
+    def scores(self, weights: Tensors | None = None, known: Sheet | None = None) -> Sheet:
         self.network.load(weights or {})
-        row = score_on_panel(self.network, self.federation, self.index, self.panel, self.device)
+        row = score_on_panel(self.network, self.federation, self.index, self.panel, self.device, known or {})
         self.network.load(self.weights if weights else {})
         return row
 

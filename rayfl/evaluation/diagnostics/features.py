@@ -35,7 +35,8 @@ class Cosine(Metrics):
     def check(self, network: Network) -> None:
         if not isinstance(head := network.module.get_submodule(network.head), nn.Linear):
             raise InputError(
-                f"the diagnostic cosine needs a Linear head, not {type(head).__name__}. Set model.head."
+                f"the diagnostic cosine needs a Linear head, not {type(head).__name__}. Set model.head, or "
+                "leave it out if the algorithm has made this head."
             )
 
     def measure(self, subject: Subject) -> Sheet:

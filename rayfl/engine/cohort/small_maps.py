@@ -1,0 +1,49 @@
+"""A convolution on a map that is no larger than its kernel, as a Linear layer on the whole map.
+
+The last stages of a ResNet see maps of 2x2 or 1x1 pixels, where most of a 3x3 kernel meets only padding. If
+output pixel q reads input pixel p through the kernel's tap t(q, p), then
+
+    y[q] = Σₚ W[t(q, p)]·x[p]
+
+is one matrix product, with no work on the padding.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+
+def map_is_small(layer: nn.Conv2d, x: Tensor) -> bool:
+    taps = layer.kernel_size[0] * layer.kernel_size[1]
+    return layer.groups == 1 and not isinstance(layer.padding, str) and x.shape[3] * x.shape[4] < taps
+
+
+def as_linear(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x` and `weight` have the clients first. `bias` has theirs end to end."""
+    geometry = zip(x.shape[3:], layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True)
+    taps, reads, shape = _taps(tuple(geometry), x.device)
+    matrix = weight.movedim(2, -1).flatten(2, 3).index_select(2, taps)  # (clients, outputs, q x p, inputs)
+    if reads is not None:
+        matrix = matrix * reads
+    pixels = x.movedim(2, -1).flatten(2)
+    out = torch.bmm(pixels, matrix.view(len(x), -1, pixels.shape[2]).mT).unflatten(2, (-1, *shape))
+    return out if bias is None else out + bias.view(len(x), 1, -1, 1, 1)
+
+
+@cache
+def _taps(
+    geometry: tuple[tuple[int, ...], ...], device: torch.device
+) -> tuple[Tensor, Tensor | None, list[int]]:
+    """For each (q, p): its tap, and unless all have one, whether it has. Last, the output's shape."""
+    axes = []
+    for length, kernel, stride, padding, dilation in geometry:
+        firsts = torch.arange(-padding, length + padding - dilation * (kernel - 1), stride)
+        offsets = torch.arange(length) - firsts[:, None]
+        axes.append(
+            (offsets // dilation, (offsets % dilation == 0) & (offsets >= 0) & (offsets < dilation * kernel))
+        )
+    (rows, in_rows), (columns, in_columns) = axes
+    reads = (in_rows[:, None, :, None] & in_columns[:, None]).flatten()
+    taps = (rows[:, None, :, None] * geometry[1][1] + columns[:, None]).flatten() * reads
+    return taps.to(device), None if reads.all() else reads[:, None].to(device), [len(rows), len(columns)]

@@ -1,0 +1,74 @@
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from rayfl.engine.cohort.program import Program
+from rayfl.evaluation import stacked_panel
+from rayfl.evaluation.scoring import score_clients
+from rayfl.models.network import EVALUATION
+from rayfl.models.tasks import Classification
+from rayfl.simulation import score_task
+from tests.engine.support import Bench, chain
+from tests.support import simulate
+
+
+class Likelihood(Classification):
+    """A score that any error in the logits would change."""
+
+    metrics: tuple[str, ...] = ("likelihood",)
+
+    def likelihood(self, output, y):
+        return -self.losses(output, y)
+
+
+@given(
+    side=st.integers(4, 8),
+    width=st.integers(1, 4),
+    kernel=st.integers(1, 3),
+    stride=st.integers(1, 2),
+    groups=st.integers(1, 2),
+    sizes=st.lists(st.integers(0, 40), min_size=2, max_size=5).map(tuple),
+    count=st.integers(2, 4),
+    own=st.sampled_from(["", "0.", "1.", "6."]),
+)
+def test_stacked_models_score_as_each_does_alone(side, width, kernel, stride, groups, sizes, count, own):
+    def model():
+        conv = nn.Conv2d(2, groups * width, kernel, stride, padding=1, groups=groups)
+        return chain(conv, nn.BatchNorm2d(groups * width), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout())
+
+    bench, random = Bench(model, (2, side, side), sizes), torch.Generator().manual_seed(0)
+    network, rows = replace(bench.network, task=Likelihood(), pass_size=16), bench.federation.train
+    federation = replace(bench.federation, splits=dict.fromkeys(("train", "val", "test"), rows))
+    changed = [name for name, t in bench.start.items() if name.startswith(own) and t.is_floating_point()]
+    models = [
+        bench.start
+        | {n: bench.start[n] + torch.rand(bench.start[n].shape, generator=random) for n in changed}
+        for _ in range(count)
+    ]
+    panel = np.arange(1, len(sizes))
+    with bench.typed(), patch.object(stacked_panel, "_ROWS_AT_ONCE", 50):
+        together = stacked_panel.panel_scores(
+            Program(network, EVALUATION), network, federation, models, panel, "cpu"
+        )
+        for weights, scores in zip(models, together, strict=True):
+            network.load(weights)
+            for split in federation.held_out:
+                np.testing.assert_allclose(
+                    scores[split], score_clients(network, federation, split, panel, "cpu")["own"]
+                )
+
+
+@pytest.mark.parametrize("label", [None, "lora"])
+def test_a_run_uses_it_and_gets_the_same_matrix(label):
+    simulation = simulate(algorithm="fedbn", personalize={"name": "lora", "epochs": 1})
+    with patch.object(score_task, "panel_scores", side_effect=stacked_panel.panel_scores) as stacked:
+        quick = simulation.score(label).scores()["test"].cross
+    with patch.object(score_task, "panel_scores", side_effect=lambda *given: [{} for _ in given[3]]):
+        np.testing.assert_array_equal(quick, simulation.score(label).scores()["test"].cross)
+    assert stacked.called
