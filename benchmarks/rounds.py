@@ -16,7 +16,7 @@ from functools import partial
 import torch
 from rich.console import Console
 from rich.table import Table
-from sides import IN_PROCESS, ON_RAY, Timing, peer, plain_loop, rayfl_run
+from sides import IN_PROCESS, ON_RAY, Timing, bare_ray, peer, plain_loop, rayfl_run
 
 Side = Callable[[], Timing]
 
@@ -62,7 +62,11 @@ def measures(with_peers: bool) -> dict[str, Measure]:
         # Ray's share of the round is one less this ratio.
         "ray_share": Measure({"on Ray": partial(rayfl_run, "w1", *ON_RAY), "without": without_ray}, 0.8),
         "start": Measure(
-            {"on Ray": partial(short_w1, *ON_RAY), "in-process": partial(short_w1, *IN_PROCESS)},
+            {
+                "on Ray": partial(short_w1, *ON_RAY),
+                "in-process": partial(short_w1, *IN_PROCESS),
+                "Ray and torch alone": bare_ray,
+            },
             None,
             "start",
             {"on Ray": 10, "in-process": 5},
@@ -95,7 +99,7 @@ def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
     ours, verdicts = next(iter(seconds.values())), []
     for place, (side, own) in enumerate(timings.items()):
         ratios, target = [theirs / one for theirs, one in zip(seconds[side], ours, strict=True)], ""
-        if measure.starts:
+        if measure.starts and side in measure.starts:
             verdicts.append(statistics.median(seconds[side]) < measure.starts[side])
             target = f"under {measure.starts[side]:g} s"
         elif place == 1 and measure.target:
@@ -105,7 +109,7 @@ def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
             *(name * (place == 0), side, spread(seconds[side], 3), spread(ratios, 2) * (place > 0)),
             target and f"{target}: {'met' if verdicts[-1] else 'MISSED'}",
             f"{statistics.median(timing.start for timing in own):.1f}",
-            f"{statistics.median(timing.accuracy for timing in own):.1%}",
+            f"{statistics.median(timing.accuracy for timing in own):.1%}".replace("nan%", ""),
         )
     return all(verdicts)
 

@@ -1,5 +1,6 @@
 """The `rayfl` command. Each command imports what it needs when it runs, so that help comes at once."""
 
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -50,6 +51,17 @@ def exit_status() -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
+@contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """Imports make many objects that never become garbage, so the collector need not look at them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         print(f"rayfl {installed_version('rayfl')}")
@@ -93,8 +105,9 @@ def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None
       rayfl run examples/quickstart.yaml algorithm=fedprox algorithm.mu=0.1 --out runs/prox
     """
     with exit_status():
-        from rayfl.experiment.overrides import parse_overrides
-        from rayfl.runner.run import run as run_experiment
+        with _lasting_objects():
+            from rayfl.experiment.overrides import parse_overrides
+            from rayfl.runner.run import run as run_experiment
 
         run_experiment(experiment, out, overrides=parse_overrides(overrides or []))
 

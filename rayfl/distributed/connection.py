@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import node, ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from rayfl.core.errors import InputError
@@ -80,6 +80,9 @@ def private_ray(**options: Any) -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this means loopback only
+        # Workers started ahead lack the real home, so none of them would be used.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
@@ -94,7 +97,13 @@ def private_ray(**options: Any) -> Iterator[None]:
         stack.callback(ray.shutdown)
         options = {"num_cpus": usable_cpus()} | options
         real_home = {"env_vars": {"HOME": str(Path.home())}}
-        with patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()), _interrupts_held():
+        # One machine has no use for the dashboard's server or the autoscaler, which take seconds to start.
+        unused = dict.fromkeys(("start_api_server", "start_monitor"), lambda *_, **__: None)
+        with (
+            patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()),
+            patch.multiple(node.Node, create=True, **unused),
+            _interrupts_held(),
+        ):
             _init(address="local", include_dashboard=False, runtime_env=real_home, **options)
         yield
 

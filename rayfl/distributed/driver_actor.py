@@ -1,5 +1,6 @@
 """The process that runs the rounds."""
 
+import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +17,8 @@ from rayfl.experiment.events import Event, Notice
 from rayfl.experiment.folder import RunFolder
 from rayfl.experiment.preparation import Prepared
 from rayfl.simulation.allocator import keep_freed_memory
+
+_LOOK_SECONDS = 0.2
 
 
 def drive(pool: ActorPool, prepared: Prepared, run: Any, folder: RunFolder) -> Generator[Event]:
@@ -39,10 +42,14 @@ class DriverActor:
     def run(self, run: list[Any], folder: Path) -> Iterator[Event]:
         """`run` holds a reference to the `Prepared`."""
         target = RunFolder(folder)
-        was_locked = target.is_locked()
+        was_locked, looked_at = target.is_locked(), 0.0
 
         def stop_if_unwanted() -> None:
             """If the caller is killed its lock goes at once, but Ray takes seconds to end this actor."""
+            nonlocal looked_at
+            if time.monotonic() - looked_at < _LOOK_SECONDS:
+                return
+            looked_at = time.monotonic()
             if was_locked and not target.is_locked():
                 ray.actor.exit_actor()
             if target.stop_request.exists():

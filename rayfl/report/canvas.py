@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from rayfl.core.errors import InputError
+from rayfl.report.labels import short
 from rayfl.report.looks import GREY, INK, Drawn
 from rayfl.simulation.storage import atomically
 
@@ -99,12 +99,6 @@ def panels(
     for spare in grid[count:]:
         spare.remove()
     return figure, grid[:count]
-
-
-def short(label: object, limit: int = 40) -> str:
-    """The user's text, on one line that leaves room for the figure."""
-    text = re.sub(r"[\s\x00-\x1f\x7f\ufffe\uffff]+", " ", str(label))
-    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
 
 
 def legend(figure: Figure, entries: Sequence[Entry]) -> None:

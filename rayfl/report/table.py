@@ -7,7 +7,7 @@ from typing import Any
 from rayfl.evaluation.metrics import SHARES
 from rayfl.experiment.result import Result
 from rayfl.experiment.summary import Results
-from rayfl.report.canvas import short
+from rayfl.report.labels import short
 
 # Each metric's heading and meaning, in the order of the columns.
 COLUMNS = {

@@ -17,7 +17,8 @@ from rayfl.experiment.preparation import Prepared, prepare
 from rayfl.experiment.reading import ExperimentLike, read_experiment
 from rayfl.experiment.schema import Runtime
 from rayfl.experiment.tables import labels_table
-from rayfl.report.canvas import save_image, short, styled
+from rayfl.report.canvas import save_image, styled
+from rayfl.report.labels import short
 from rayfl.report.plots.label_map import label_map
 from rayfl.report.table import ResultTable
 from rayfl.runner.backends import needs_of

@@ -16,7 +16,6 @@ from rayfl.experiment.preparation import Prepared, prepare
 from rayfl.experiment.reading import ExperimentLike, read_experiment
 from rayfl.experiment.result import Result, load
 from rayfl.experiment.resuming import begin_run, check_folder
-from rayfl.report.page import write_report
 from rayfl.runner.backends import Backend, open_backend
 from rayfl.runner.callbacks import Audience, Callback, load_callbacks
 from rayfl.runner.display import Display
@@ -107,6 +106,12 @@ def execute(
     audience.tell("on_end", result)
     display.conclude(result)
     return result
+
+
+def write_report(result: Result) -> None:
+    from rayfl.report import page  # Matplotlib is a slow import, which the first round should not wait for
+
+    page.write_report(result)
 
 
 def _record_failure(folder: RunFolder, error: BaseException, audience: Audience) -> None:

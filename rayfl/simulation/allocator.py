@@ -1,13 +1,20 @@
-"""Tunes the C allocator of a process that belongs to rayfl."""
+"""Tunes the memory management of a process that belongs to rayfl."""
 
 import ctypes
+import gc
 import platform
+from functools import cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+@cache
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's tensors back to the kernel, and faulting them in again."""
+    """Stop glibc from handing each step's tensors back to the kernel, and faulting them in again.
+
+    Also spare Python's collector from looking through all that has been imported.
+    """
+    gc.freeze()
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from rayfl.data.dataset import Array
-from rayfl.report.canvas import Plot, legend, panel, panels, short, whole_ticks
+from rayfl.report.canvas import Plot, legend, panel, panels, whole_ticks
+from rayfl.report.labels import short
 from rayfl.report.looks import GREY, INK, SHADE
 from rayfl.report.methods import SPLIT_NAMES, Findings, Method, over_seeds
 from rayfl.report.plots.series import Series

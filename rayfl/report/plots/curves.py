@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from matplotlib.axes import Axes
 
-from rayfl.report.canvas import Entry, Plot, legend, log_ticks, panel, panels, short, whole_ticks
+from rayfl.report.canvas import Entry, Plot, legend, log_ticks, panel, panels, whole_ticks
+from rayfl.report.labels import short
 from rayfl.report.looks import GREY, INK, SHADE, Drawn
 from rayfl.report.methods import Findings, Stage, numbers
 from rayfl.report.plots.series import BAND_NOTE, Series

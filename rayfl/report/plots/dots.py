@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rayfl.data.dataset import Array
-from rayfl.report.canvas import legend, panel, short
+from rayfl.report.canvas import legend, panel
+from rayfl.report.labels import short
 from rayfl.report.looks import GREY, Drawn
 from rayfl.report.methods import Method, over_seeds
 from rayfl.report.study_table import scale_of

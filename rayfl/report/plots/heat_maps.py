@@ -10,7 +10,8 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
 from rayfl.experiment.sweep_folder import SweepResult
-from rayfl.report.canvas import Plot, bare, panels, short, value_ticks
+from rayfl.report.canvas import Plot, bare, panels, value_ticks
+from rayfl.report.labels import short
 from rayfl.report.looks import GREY, INK, SHADE
 from rayfl.report.plots.search_space import Dimension, Row, ended_trials, file_part, objective, space_of
 from rayfl.report.study_table import shown

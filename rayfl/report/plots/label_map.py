@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from matplotlib.figure import Figure
 
-from rayfl.report.canvas import FULL, Plot, bare, name_ticks, short
+from rayfl.report.canvas import FULL, Plot, bare, name_ticks
+from rayfl.report.labels import short
 from rayfl.report.looks import GREY
 from rayfl.report.methods import Findings
 

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayfl.data.dataset import Array
-from rayfl.report.canvas import Plot, bare, name_ticks, panels, short
+from rayfl.report.canvas import Plot, bare, name_ticks, panels
+from rayfl.report.labels import short
 from rayfl.report.methods import SPLIT_NAMES, Findings, Method, numbers, over_seeds, where
 from rayfl.report.table import capitalized
 

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rayfl.experiment.sweep_folder import SweepResult
-from rayfl.report.canvas import FULL, HALF, Entry, Plot, legend, log_ticks, short, value_ticks, whole_ticks
+from rayfl.report.canvas import FULL, HALF, Entry, Plot, legend, log_ticks, value_ticks, whole_ticks
+from rayfl.report.labels import short
 from rayfl.report.looks import INK, SHADE, Drawn
 from rayfl.report.methods import Findings, Method
 from rayfl.report.plots.search_space import (

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from rayfl.experiment.sweep_folder import SweepResult
-from rayfl.report.canvas import Plot, short
+from rayfl.report.canvas import Plot
+from rayfl.report.labels import short
 from rayfl.report.looks import INK
 from rayfl.report.methods import SPLIT_NAMES, Findings, Method
 from rayfl.report.plots.dots import plane, rows, rows_for, seed_note

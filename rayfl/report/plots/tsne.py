@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import matplotlib
 import numpy as np
 
-from rayfl.report.canvas import Plot, legend, panels, short
+from rayfl.report.canvas import Plot, legend, panels
+from rayfl.report.labels import short
 from rayfl.report.looks import Drawn, Look
 from rayfl.report.methods import Findings, numbers
 
