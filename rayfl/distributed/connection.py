@@ -98,7 +98,7 @@ def private_ray(**options: Any) -> Iterator[None]:
         options = {"num_cpus": usable_cpus()} | options
         real_home = {"env_vars": {"HOME": str(Path.home())}}
         # One machine has no use for the dashboard's server or the autoscaler, which take seconds to start.
-        unused = dict.fromkeys(("start_api_server", "start_monitor"), lambda *_, **__: None)
+        unused: Any = dict.fromkeys(("start_api_server", "start_monitor"), lambda *_, **__: None)
         with (
             patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()),
             patch.multiple(node.Node, create=True, **unused),

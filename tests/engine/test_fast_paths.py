@@ -10,10 +10,10 @@ from torch import nn
 
 from rayfl.core.penalties import proximal
 from rayfl.core.uploads import Totals
+from rayfl.engine import engine as engines
 from rayfl.engine.cohort import early_pooling, layers
 from rayfl.engine.cohort.fused import FusedLinear
 from rayfl.engine.cohort.history import HistoryLinear
-from rayfl.engine.engine import Engine
 from tests.engine.support import Bench, Net, assert_alike, chain
 
 decays = st.sampled_from([0, 0.2])
@@ -147,6 +147,24 @@ def test_a_convolution_on_a_small_map(side, channels, kernel, stride, dilation, 
 
 
 @given(
+    side=st.tuples(st.integers(4, 7), st.integers(4, 7)),
+    channels=st.tuples(st.integers(1, 10), st.integers(1, 4)),
+    kernel=st.tuples(st.integers(2, 4), st.integers(2, 4)),
+    padding=st.tuples(st.integers(0, 4), st.integers(0, 2)),
+    bias=st.booleans(),
+    trained=st.sampled_from([(), ("0",)]),
+    sizes=sizes(9),
+)
+def test_the_gradient_of_a_narrow_input(side, channels, kernel, padding, bias, trained, sizes):
+    def model():
+        return chain(nn.Conv2d(2, channels[0], 1), nn.Conv2d(*channels, kernel, padding=padding, bias=bias))
+
+    with patch.object(layers, "convolved", side_effect=layers.convolved) as shortcut:
+        Bench(model, (2, *side), sizes, training={"lr": 0.01}).agreed(lambda client: client.fit(*trained))
+    assert shortcut.called
+
+
+@given(
     side=st.integers(5, 9),
     width=st.integers(1, 5),
     pool=st.sampled_from([(2,), (3, 2, 1), (2, 1), (2, 2, 0, 1, False, True)]),
@@ -170,7 +188,7 @@ def test_pooling_goes_before_the_bias_and_relu(side, width, pool, rectifies, reu
 
 def with_and_without_the_table(bench, engine, method):
     """How many fits used the table. They must end as they do on the whole model."""
-    with watching(Engine, "_fit_tail") as fit_tail:
+    with watching(engines, "on_a_table") as fit_tail:
         clients = bench.run(engine, method)
     with patch.object(type(bench.network), "tail", return_value=None):
         assert_alike(clients, bench.run("loop", method))

@@ -1,0 +1,128 @@
+"""What each fast path gains: the same work in one process, in turns with the path on and off.
+
+    python benchmarks/fast_paths.py [--repeats N] [PATH ...]
+
+No setting turns one off, so this alone of the benchmarks reaches into rayfl.
+Exits with 1 if one gains under 10%.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from sides import file_of
+
+from rayfl.core.uploads import Upload
+from rayfl.experiment.preparation import prepare
+from rayfl.experiment.reading import read_experiment
+from rayfl.simulation.allocator import keep_freed_memory
+from rayfl.simulation.devices import repeatable
+from rayfl.simulation.executor import LocalExecutor
+from rayfl.simulation.rounds import play_round
+from rayfl.simulation.scoring import Scoring
+from rayfl.simulation.state import RunState
+
+LEAST_GAIN = 1.1
+NO_HISTORY = {"engine.cohort.stack.history_is_smaller": lambda *_: False}
+ONE_COHORT = {"clients_per_round": 10, "engine.cohort_size": 10}
+
+
+@dataclass(frozen=True)
+class FastPath:
+    workload: str
+    off: dict[str, Callable[..., Any]]  # what stands in for parts of rayfl
+    overrides: dict[str, Any] = field(default_factory=dict)
+    both: dict[str, Callable[..., Any]] = field(default_factory=dict)  # likewise, with it on too
+    scores: bool = False  # in place of a round
+
+
+PATHS = {
+    "history": FastPath("w1", NO_HISTORY),
+    "fused": FastPath(
+        "w1", {"engine.cohort.stack.StackedFit._self_training": lambda *_: None}, both=NO_HISTORY
+    ),
+    "held_weights": FastPath(
+        "w1",
+        {
+            "engine.held_weights.HeldWeights.upload": lambda held, names, w: Upload(
+                "mean", held.read(names), w
+            )
+        },
+    ),
+    "early_pooling": FastPath("w2", {"engine.cohort.program.pool_early": lambda *_, **__: {}}, ONE_COHORT),
+    "narrow_inputs": FastPath("w2", {"engine.cohort.layers.input_is_narrow": lambda *_: False}, ONE_COHORT),
+    "small_maps": FastPath(
+        "w3", {"engine.cohort.layers.map_is_small": lambda *_: False}, {"clients_per_round": 1}
+    ),
+    "frozen_body": FastPath(
+        "w2",
+        {"models.network.Network.tail": lambda *_: None},
+        {"algorithm": "fedrep", "clients_per_round": 5, "engine.cohort_size": 5},
+    ),
+    "stacked_panel": FastPath(
+        "lp_ft",
+        {"simulation.score_task.panel_scores": lambda *given: [{} for _ in given[3]]},
+        {"algorithm": "local", "data.partition.clients": 10, "data.subsample": {"train": 200, "test": 1000}}
+        | ONE_COHORT,
+        scores=True,
+    ),
+}
+
+
+class Side:
+    def __init__(self, path: FastPath, stand_ins: dict[str, Callable[..., Any]]) -> None:
+        self._stand_ins = stand_ins
+        self._job = job = prepare(read_experiment(file_of(path.workload), path.overrides)).job
+        with self._patched():
+            self._given = RunState.first(job), LocalExecutor(job, use_gpu=False)
+        self._work: Callable[[], object] = partial(play_round, job, *self._given)
+        self.seconds()
+        if path.scores:
+            self._work = lambda: list(
+                Scoring(job, None, np.arange(job.federation.clients)).advance(*self._given)
+            )
+
+    def seconds(self) -> float:
+        with self._patched(), repeatable(self._job):
+            began = time.process_time()
+            self._work()
+            return time.process_time() - began
+
+    def _patched(self) -> ExitStack:
+        stack = ExitStack()
+        for name, stand_in in self._stand_ins.items():
+            stack.enter_context(patch(f"rayfl.{name}", stand_in))
+        return stack
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("paths", nargs="*", help=f"of {', '.join(PATHS)}; default: all")
+    parser.add_argument("--repeats", type=int, default=15)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.paths) - PATHS.keys():
+        parser.error(f"there is no fast path {unknown.pop()!r}")
+    if arguments.repeats < 2:
+        parser.error("--repeats must be at least 2")
+
+    keep_freed_memory()
+    gains = []
+    for name in arguments.paths or PATHS:
+        path = PATHS[name]
+        on, off = Side(path, path.both), Side(path, path.both | path.off)
+        low, gain, high = statistics.quantiles(off.seconds() / on.seconds() for _ in range(arguments.repeats))
+        print(f"{name:15}{path.workload:7}{gain:.2f} (quartiles {low:.2f}-{high:.2f})", flush=True)
+        gains.append(gain)
+    sys.exit(min(gains) < LEAST_GAIN)
+
+
+if __name__ == "__main__":
+    main()
