@@ -1,6 +1,6 @@
 """The gradient of a convolution's input, where that has few channels.
 
-The CPU's own kernel fills its vectors with channels, so with six it runs at a third of its speed. The gradient
+The CPU's own kernel fills its vectors with channels, so with six it is slow. The gradient
 
     dx[c, i + u, j + v] = Σ W[o, c, u, v]·g[o, i, j],   over o, u and v,
 
