@@ -10,10 +10,12 @@ import rayfl
 
 class Clock(rayfl.Callback):
     def on_start(self, config: dict[str, Any], folder: Path) -> None:
-        self.file, self.ends = folder / "ends.json", []
+        self.file, self.origin, self.ends = folder / "ends.json", 0.0, []
 
     def on_round(self, row: dict[str, float]) -> None:
-        self.ends.append(time.time())
+        # A round is told of only after its evaluation, which the other sides do not time.
+        self.origin = self.origin or time.time() - row["elapsed"]
+        self.ends.append(self.origin + row["elapsed"])
 
     def on_end(self, result: rayfl.Result) -> None:
         self.file.write_text(json.dumps(self.ends))

@@ -179,7 +179,7 @@ class EngineClient(Client):
     def send_weights(self, *groups: str, weight: float) -> None:
         self._take_from_module()
         names = (name for name in self.layout.select(*groups) if name not in self._private)
-        self._post("weights", self._held.upload(names, weight))
+        self._post("weights", self._held.upload(names, float(weight)))
 
     def send_mean(self, key: str, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
         self._send(key, "mean", tensors, weight)

@@ -19,6 +19,7 @@ class HeldWeights:
         self.like = tensors  # for names, shapes and types
         self._stacks, self._position = stacks, position
         self._formed = {name: tensor for name, tensor in tensors.items() if name not in stacks}
+        self._versions: dict[str, int] = {}
 
     def read(self, names: Iterable[str] | None = None) -> Tensors:
         return {name: self._tensor(name) for name in (self.like if names is None else names)}
@@ -28,12 +29,19 @@ class HeldWeights:
 
     def upload(self, names: Iterable[str], weight: float) -> Upload:
         names = list(names)
-        stacks = {name: self._stacks[name] for name in names if name in self._stacks}
+        stacks = {
+            name: self._stacks[name] for name in names if name in self._stacks and not self._was_edited(name)
+        }
         return Upload("mean", self.read(n for n in names if n not in stacks), weight, stacks, self._position)
+
+    def _was_edited(self, name: str) -> bool:
+        """In place, which a stack that forms its members would not know of."""
+        return name in self._versions and self._formed[name]._version != self._versions[name]
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self._formed:
             self._formed[name] = self._stacks[name].member(self._position)
+            self._versions[name] = self._formed[name]._version
         return self._formed[name]
 
 

@@ -93,7 +93,7 @@ class ScoreTask:
     def _on_panel(self, worker: Worker, method: Method, models: list[Tensors]) -> list[Sheet]:
         job = worker.job
         stacks = job.engine.name == "cohort" and len(models) > 1 and type(method).deployed is Method.deployed
-        if self.is_shared or not (stacks and len(self.panel)):
+        if self.is_shared or not (stacks and len(self.panel)) or worker.evaluation.varies_with_batches:
             return [{} for _ in models]
         return panel_scores(worker.evaluation, job.network, job.federation, models, self.panel, worker.device)
 

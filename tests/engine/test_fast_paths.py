@@ -1,5 +1,6 @@
 """Each shortcut against training without it, on random shapes. Every case checks that it was taken."""
 
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -141,9 +142,32 @@ def test_a_convolution_on_a_small_map(side, channels, kernel, stride, dilation, 
             nn.Conv2d(2, channels[0], 1), nn.Conv2d(*channels, kernel, stride, padding, dilation, bias=bias)
         )
 
-    with patch.object(layers, "as_linear", side_effect=layers.as_linear) as shortcut:
+    with patch.object(layers, "map_is_small", return_value=True) as shortcut:
         Bench(model, (2, *side), sizes).agreed()
     assert shortcut.called
+
+
+@pytest.mark.parametrize(
+    ("side", "kernel", "is_small"), [(1, 3, True), (2, 3, True), (3, 3, False), (4, 5, False)]
+)
+def test_a_map_is_small_only_while_its_matrix_is(side, kernel, is_small):
+    layer = nn.Conv2d(1, 1, kernel, padding=kernel // 2)
+    assert layers.map_is_small(layer, torch.zeros(1, 1, 1, side, side)) == is_small
+
+
+def test_an_edit_in_place_reaches_the_sum_though_the_weight_was_a_history():
+    def method(client):
+        client.fit()
+        client.weights["0.weight"].zero_()
+        client.send_weights(weight=1)
+
+    for client in Bench(lambda: chain(nn.Linear(60, 60)), (60,)).run("cohort", method):
+        assert not client.uploads["weights"].formed()["0.weight"].any()
+
+
+def test_a_dilated_convolution_on_a_map_one_pixel_wide():
+    model = partial(chain, nn.Conv2d(10, 1, (4, 1), stride=2, padding=3, dilation=2))
+    Bench(model, (10, 6, 1), dtype=torch.float32).agreed(tolerance=1e-4)
 
 
 @given(

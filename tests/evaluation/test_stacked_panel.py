@@ -72,3 +72,25 @@ def test_a_run_uses_it_and_gets_the_same_matrix(label):
     with patch.object(score_task, "panel_scores", side_effect=lambda *given: [{} for _ in given[3]]):
         np.testing.assert_array_equal(quick, simulation.score(label).scores()["test"].cross)
     assert stacked.called
+
+
+@pytest.mark.parametrize(
+    "features", ["functional.dropout(self.a(x), 0.1)", "self.norm(self.a(x))", "self.a(torch.relu_(x))"]
+)
+def test_a_model_that_stacking_would_disturb_is_scored_alone(features, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import torch\nfrom torch import nn\nfrom torch.nn import functional\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.a, self.head = nn.Linear(36, 5), nn.Linear(5, 4)\n"
+        f"        self.norm = nn.BatchNorm1d(5, track_running_stats={'norm' not in features})\n"
+        "    def forward(self, x):\n"
+        "        x = x.flatten(1)\n"
+        f"        return self.head({features})\n"
+    )
+    even = {"data.partition": {"name": "iid", "clients": 7}}
+    simulation = simulate(even, algorithm="fedper", model=f"{tmp_path}/net.py:Net", rounds=1)
+    with patch.object(score_task, "panel_scores") as stacked:
+        assert np.isfinite(simulation.score().scores()["test"].cross).all()
+    assert not stacked.called

@@ -22,11 +22,11 @@ def pool_early(graph: fx.Graph, root: nn.Module, keep: fx.Node | None) -> dict[f
     """Reorders `graph`, and gives the rules of the nodes that now do less or more. `keep` keeps its value."""
 
     def feeds_one(node: Any, kinds: set[Any]) -> bool:
-        return kind_of(node, root) in kinds and len(node.users) == 1 and node is not keep
+        return kind_of(node, root) in kinds and bool(node.args) and len(node.users) == 1 and node is not keep
 
     rules: dict[fx.Node, Rule] = {}
     for pool in list(graph.nodes):
-        if pool.op == "placeholder" or kind_of(pool, root) not in _MAX_POOLS:
+        if pool.op == "placeholder" or kind_of(pool, root) not in _MAX_POOLS or not pool.args:
             continue
         if feeds_one(relu := pool.args[0], _RELUS) and pool is not keep:
             pool.update_arg(0, relu.args[0])

@@ -89,7 +89,10 @@ def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool 
     if layer.kernel_size == (1, 1) and layer.padding in ((0, 0), "valid") and weight.shape[1] < 16:
         # With a stride, oneDNN's channels-last kernel for so few channels writes out of bounds.
         x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
-    out = functional.conv2d(as_channels(x), weight, bias, stride, layer.padding, layer.dilation, groups)
+    channels = as_channels(x)
+    if channels.shape[3] == 1:  # likewise with a dilation, on a map one pixel wide
+        channels = channels.contiguous()
+    out = functional.conv2d(channels, weight, bias, stride, layer.padding, layer.dilation, groups)
     return as_clients(out, clients)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from rayfl.core.client import Output
 from rayfl.core.tensors import Tensors
@@ -49,6 +50,10 @@ class Program:
         self._aliases = network.aliases()
         self._steps = [(node, own_rules.get(node) or self._rule(node, root)) for node in nodes[1:-1]]
         self._precision = precision
+        # Whether a sample's output can depend on chance or on its batch, even in evaluation mode.
+        self.varies_with_batches = any(node.kwargs.get("training") for node in nodes) or any(
+            isinstance(layer, _BatchNorm) and not layer.track_running_stats for layer in root.modules()
+        )
         # Those that can take their own steps, which are worked out in float32.
         self.linear_weights = (
             frozenset() if precision == "bfloat16" else self._used_once_by_linear(nodes, root)

@@ -77,6 +77,8 @@ def rule_for(node: fx.Node, root: nn.Module) -> Rule:
             raise UnsupportedModelError(f"the model changes a tensor in place, with {kind}")
         # A cohort's strides are not the ones that the model's author had in mind for `view`.
         function = partial(_call_method, "reshape" if kind == "view" else kind)
+    elif kind.__name__.endswith("_") and kind not in (operator.and_, operator.or_):
+        raise UnsupportedModelError(f"the model changes a tensor in place, with {kind.__name__}")
     else:
         function = kind
 

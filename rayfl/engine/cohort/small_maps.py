@@ -1,4 +1,4 @@
-"""A convolution on a map that is no larger than its kernel, as a Linear layer on the whole map.
+"""A convolution on a map that is smaller than its kernel, as a Linear layer on the whole map.
 
 The last stages of a ResNet see maps of 2x2 or 1x1 pixels, where most of a 3x3 kernel meets only padding. If
 output pixel q reads input pixel p through the kernel's tap t(q, p), then
@@ -9,26 +9,35 @@ is one matrix product, with no work on the padding.
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 
 def map_is_small(layer: nn.Conv2d, x: Tensor) -> bool:
-    taps = layer.kernel_size[0] * layer.kernel_size[1]
-    return layer.groups == 1 and not isinstance(layer.padding, str) and x.shape[3] * x.shape[4] < taps
+    """And the matrix at most twice as large as the kernel."""
+    size = layer.kernel_size[0] * layer.kernel_size[1]
+    if layer.groups > 1 or isinstance(layer.padding, str) or x.shape[3] * x.shape[4] >= size:
+        return False
+    return len(_taps(_geometry(layer, x), x.device)[0]) <= 2 * size
 
 
 def as_linear(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`x` and `weight` have the clients first. `bias` has theirs end to end."""
-    geometry = zip(x.shape[3:], layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True)
-    taps, reads, shape = _taps(tuple(geometry), x.device)
+    taps, reads, shape = _taps(_geometry(layer, x), x.device)
     matrix = weight.movedim(2, -1).flatten(2, 3).index_select(2, taps)  # (clients, outputs, q x p, inputs)
     if reads is not None:
         matrix = matrix * reads
     pixels = x.movedim(2, -1).flatten(2)
     out = torch.bmm(pixels, matrix.view(len(x), -1, pixels.shape[2]).mT).unflatten(2, (-1, *shape))
     return out if bias is None else out + bias.view(len(x), 1, -1, 1, 1)
+
+
+def _geometry(layer: nn.Conv2d, x: Tensor) -> tuple[tuple[Any, ...], ...]:
+    return tuple(
+        zip(x.shape[3:], layer.kernel_size, layer.stride, layer.padding, layer.dilation, strict=True)
+    )
 
 
 @cache
