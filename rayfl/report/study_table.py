@@ -150,7 +150,8 @@ def heading_of(column: str) -> str:
 def cell_of(column: str, values: list[float], finished: int) -> str:
     if not values:
         return "-"
-    spread = f" ± {shown(column, statistics.stdev(values))}" if len(values) > 1 else ""
+    has_spread = len(set(values) if column.startswith("training/bytes") else values) > 1
+    spread = f" ± {shown(column, statistics.stdev(values))}" if has_spread else ""
     return (
         shown(column, statistics.mean(values))
         + spread

@@ -98,4 +98,4 @@ def test_the_leaderboard_has_every_algorithm_with_equal_tuning_and_the_page_has_
     assert algorithms == ALGORITHMS.entries.keys() - set(ON_ADAPTERS)
     for label in sweep.methods:
         assert len(random_points(sweep.space_of(label), sweep.trials, 0)) == sweep.trials
-        assert "leaderboard.yaml" in page
+        assert f"| {label} |" in page
