@@ -93,7 +93,7 @@ def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
             shown = (
                 f"{getattr(timing, measure.time):.3f} s, start {timing.start:.1f} s, {timing.accuracy:.1%}"
             )
-            print(f"{name}, {side}, repeat {repeat}: {shown}", flush=True)
+            print(f"{name}, {side}, repeat {repeat}: {shown}".removesuffix(", nan%"), flush=True)
 
     seconds = {side: [getattr(timing, measure.time) for timing in own] for side, own in timings.items()}
     ours, verdicts = next(iter(seconds.values())), []
