@@ -46,7 +46,10 @@ class Pass:
 def as_channels(x: Tensor) -> Tensor:
     """(clients, batch, channels, ...) to (batch, clients x channels, ...)."""
     if x.dim() == 5:
-        return x.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+        x = x.permute(1, 3, 4, 0, 2).flatten(3).contiguous()
+        if x.shape[3] == 1:  # any stride fits a single channel, and kernels choose their layout by it
+            x = x.squeeze(3).unsqueeze(3)
+        return x.permute(0, 3, 1, 2)
     return x.transpose(0, 1).flatten(1, 2)
 
 

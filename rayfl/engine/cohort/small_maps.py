@@ -30,7 +30,8 @@ def as_linear(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) 
     if reads is not None:
         matrix = matrix * reads
     pixels = x.movedim(2, -1).flatten(2)
-    out = torch.bmm(pixels, matrix.view(len(x), -1, pixels.shape[2]).mT).unflatten(2, (-1, *shape))
+    # This way round, the matrix's gradient is laid out as it is.
+    out = torch.bmm(matrix.view(len(x), -1, pixels.shape[2]), pixels.mT).mT.unflatten(2, (-1, *shape))
     return out if bias is None else out + bias.view(len(x), 1, -1, 1, 1)
 
 
