@@ -4,7 +4,7 @@ import gc
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Annotated
@@ -104,12 +104,18 @@ def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None
     Example:
       rayfl run examples/quickstart.yaml algorithm=fedprox algorithm.mu=0.1 --out runs/prox
     """
-    with exit_status():
+    with exit_status(), ExitStack() as stack:
         with _lasting_objects():
             from rayfl.experiment.overrides import parse_overrides
-            from rayfl.runner.run import run as run_experiment
+            from rayfl.runner.head_start import head_start
 
-        run_experiment(experiment, out, overrides=parse_overrides(overrides or []))
+            changes = parse_overrides(overrides or [])
+            stack.enter_context(head_start(experiment, changes))
+            from rayfl.runner.run import run as run_experiment
+            from rayfl.simulation.allocator import keep_freed_memory
+
+        keep_freed_memory()
+        run_experiment(experiment, out, overrides=changes)
 
 
 @app.command()

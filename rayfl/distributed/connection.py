@@ -8,8 +8,8 @@ import site
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -68,9 +68,19 @@ def _knock(address: str) -> None:
         raise ConnectionError(f"nothing answers ({error}). Is the cluster's head running there?") from error
 
 
+def private_ray(**options: Any) -> AbstractContextManager[None]:
+    """A Ray that listens only on loopback, asks for a token, and contacts nothing.
+
+    Options go to `ray.init`.
+    """
+    return private_ray_while(lambda: None, {}, options)
+
+
 @contextmanager
-def private_ray(**options: Any) -> Iterator[None]:
-    """A Ray that listens only on loopback, asks for a token, and contacts nothing. Options go to `ray.init`.
+def private_ray_while(
+    meanwhile: Callable[[], object], runtime_env: dict[str, str], options: dict[str, Any]
+) -> Iterator[None]:
+    """`meanwhile` runs in the seconds that Ray's processes take to come up, and must not raise.
 
     By default Ray listens on the outside interface, and queries cloud metadata addresses even with
     usage statistics off, unless ~/ray_bootstrap_config.yaml exists. So its processes get a scratch
@@ -102,10 +112,23 @@ def private_ray(**options: Any) -> Iterator[None]:
         with (
             patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()),
             patch.multiple(node.Node, create=True, **unused),
+            _after_launching(meanwhile),
             _interrupts_held(),
         ):
-            _init(address="local", include_dashboard=False, runtime_env=real_home, **options)
+            _init(address="local", include_dashboard=False, runtime_env=runtime_env | real_home, **options)
         yield
+
+
+def _after_launching(meanwhile: Callable[[], object]) -> AbstractContextManager[object]:
+    """Not on a thread, since Ray forks as it launches."""
+    if (launch := getattr(node.Node, "start_ray_processes", None)) is None:
+        return nullcontext()
+
+    def launch_and_go_on(*args: Any, **kwargs: Any) -> None:
+        launch(*args, **kwargs)
+        meanwhile()
+
+    return patch.object(node.Node, "start_ray_processes", launch_and_go_on)
 
 
 def _init(**options: Any) -> None:

@@ -15,6 +15,7 @@ def keep_freed_memory() -> None:
     Also spare Python's collector from looking through all that has been imported.
     """
     gc.freeze()
+    gc.enable()  # an actor may have started with it off
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows

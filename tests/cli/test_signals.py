@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="inspects other 
 
 # Waits in the middle of round 3, for as long as the file `hold` exists.
 ALGORITHM = """
-import time
+import gc, time
 from pathlib import Path
 
 from rayfl.algorithms.scaffold import Scaffold
@@ -30,6 +30,7 @@ HERE = Path(__file__).parent
 
 class Held(Scaffold):
     def train(self, client):
+        assert gc.isenabled()
         super().train(client)
         while (client.round, client.index) == (3, 3) and (HERE / "hold").exists():
             (HERE / "held").touch()
@@ -200,6 +201,15 @@ def test_sigterm_while_ray_is_starting(project):
     process.terminate()
     output, _ = process.communicate(timeout=300)
     assert (process.returncode, output.splitlines()[-1]) == (130, "Interrupted.")
+    assert not project.out.exists()
+    wait_until(lambda: not project.processes(), seconds=30)
+
+
+def test_bad_input_ends_the_ray_that_was_started_ahead(project):
+    process = project.start_and_hold("train.lrr=1", until=lambda: len(project.started[0].children()) > 1)
+    output, _ = process.communicate(timeout=300)
+    assert (process.returncode, output.count("\n")) == (2, 1)
+    assert "Did you mean 'lr'?" in output
     assert not project.out.exists()
     wait_until(lambda: not project.processes(), seconds=30)
 

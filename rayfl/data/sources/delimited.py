@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from bs4.dammit import UnicodeDammit
 
 from rayfl.core.errors import InputError, reading
 from rayfl.data import limits
@@ -54,6 +53,8 @@ def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Pa
 
 
 def _in_utf8(path: Path, notes: list[str]) -> bytes:
+    from bs4.dammit import UnicodeDammit  # a slow import, which actors never need
+
     with reading(path, "text"):
         content = limits.read_text_file(path, "Save it as Parquet.")
     text = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"])

@@ -1,0 +1,56 @@
+"""Starts a command's private Ray while PyTorch is imported, since each takes seconds.
+
+So the experiment is not yet checked, and nothing here may import PyTorch. Where in doubt, it starts nothing.
+"""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from rayfl.core.errors import InputError, failures_as_run_errors
+from rayfl.experiment.overrides import apply_overrides
+from rayfl.experiment.yaml_files import read_mapping
+
+# Collecting garbage takes a seventh of an actor's imports. `keep_freed_memory` turns it on again.
+_RUNTIME_ENV = {"worker_process_setup_hook": "gc.disable"}
+
+
+@contextmanager
+def head_start(file: Path, overrides: Mapping[str, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if "torch" not in sys.modules and asks_for_private_ray(file, overrides):
+            with failures_as_run_errors():
+                _start(stack)
+        yield
+
+
+def asks_for_private_ray(file: Path, overrides: Mapping[str, Any]) -> bool:
+    if os.environ.get("RAY_ADDRESS") or not file.is_file():  # a pipe can be read only once
+        return False
+    try:
+        runtime = apply_overrides(read_mapping(file), overrides).get("runtime", {})
+    except InputError:
+        return False
+    return isinstance(runtime, dict) and runtime.get("backend", "ray") == "ray" and not runtime.get("address")
+
+
+def _start(stack: ExitStack) -> None:
+    try:
+        from rayfl.distributed.connection import private_ray_while
+    except ImportError:
+        return  # the run itself reports it
+    failures = []
+
+    def import_the_rest() -> None:
+        try:
+            import_module("rayfl.runner.run")
+        except Exception as error:
+            failures.append(error)
+
+    stack.enter_context(private_ray_while(import_the_rest, _RUNTIME_ENV, {}))
+    if failures:  # only now, when Ray is whole and can be stopped
+        raise failures[0]
