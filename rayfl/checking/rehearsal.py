@@ -46,6 +46,7 @@ class Miniature:
             "train.epochs": min(train.epochs, 2),
             "eval": {"every": 0},
             "engine.cohort_size": 2,
+            "engine.personal_cohort_size": 2,
             "on_divergence": "stop",
             "runtime.gpus_per_actor": 0,
         }

@@ -32,6 +32,7 @@ _LARGEST_COHORT = 32
 class EngineSettings(Options):
     name: Literal["auto", "cohort", "loop"] = "auto"
     cohort_size: PositiveInt | None = None
+    personal_cohort_size: PositiveInt | None = None  # for work on every client, outside the rounds
     threads: PositiveInt = 1
     precision: Precision = "float32"
     deterministic: bool = True  # on a GPU
@@ -48,6 +49,7 @@ def choose_engine(
     network: Network,
     examples: Tensor,
     participants: int,
+    clients: int,
     batch_size: int,
     needs_loop: str | None = None,
 ) -> tuple[EngineSettings, str]:
@@ -63,10 +65,13 @@ def choose_engine(
             name, reason = "loop", f"the model cannot run in cohorts: {problem}"
         elif name == "auto":
             name, reason = "cohort", "every layer of the model has a cohort rule"
-    size = settings.cohort_size
-    if size is None:
-        size = 1 if name == "loop" else _cohort_size(network, participants, batch_size)
-    return settings.model_copy(update={"name": name, "cohort_size": size}), reason
+
+    def size(count: int) -> int:
+        return settings.cohort_size or (1 if name == "loop" else _cohort_size(network, count, batch_size))
+
+    personal = settings.personal_cohort_size or size(clients)
+    resolved = {"name": name, "cohort_size": size(participants), "personal_cohort_size": personal}
+    return settings.model_copy(update=resolved), reason
 
 
 def activation_bytes(network: Network, batch_size: int) -> int:
@@ -74,9 +79,9 @@ def activation_bytes(network: Network, batch_size: int) -> int:
     return _ACTIVATION_COPIES * batch_size * network.survey.activation_bytes
 
 
-def _cohort_size(network: Network, participants: int, batch_size: int) -> int:
-    """The largest size that fits the cache and cuts a round into 2, 4, 8, ... cohorts, to share out."""
+def _cohort_size(network: Network, clients: int, batch_size: int) -> int:
+    """The largest size that fits the cache and cuts `clients` into 2, 4, 8, ... cohorts, to share out."""
     per_client = size_in_bytes(network.read()) + activation_bytes(network, batch_size)
     fitting = min(max(_COHORT_BYTES // per_client, 1), _LARGEST_COHORT)
-    cohorts = 2 ** max(math.ceil(math.log2(participants / fitting)), 1)
-    return math.ceil(participants / cohorts)
+    cohorts = 2 ** max(math.ceil(math.log2(clients / fitting)), 1)
+    return math.ceil(clients / cohorts)

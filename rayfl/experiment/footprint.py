@@ -49,14 +49,15 @@ class Footprint:
         model, states = size_in_bytes(job.initial), state * _visited(job)
         batch_size = min(job.training.batch_size, int(job.federation.train.sizes().max()))
         client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
+        cohort = min(job.cohort_size, job.participants)
+        if job.personalizations or job.has_personal_models:
+            cohort = max(cohort, min(job.personal_cohort_size, job.federation.clients))
         written = state * (job.participants * job.rounds + job.algorithm.concludes * len(job.eligible))
         return cls(
             data=job.federation.x.nbytes + job.federation.y.nbytes,
             state=state,
             states=states,
-            training=size_in_bytes(job.network.tensors())
-            + model
-            + min(job.cohort_size, job.participants) * client,
+            training=size_in_bytes(job.network.tensors()) + model + cohort * client,
             driver=_PROCESS + _SERVER_COPIES * model + min(states, experiment.runtime.state_memory),
             disk=(_DISK_COPIES + 1) * model + min(_DISK_COPIES * states, written),
         )

@@ -99,6 +99,7 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
         network,
         examples,
         participants,
+        federation.clients,
         experiment.train.batch_size,
         experiment.model.needs_loop,
     )

@@ -37,8 +37,9 @@ class LocalBackend:
 
 def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
     job = prepared.job
-    busiest = job.federation.clients if prepared.experiment.personalize else job.participants
-    useful = math.ceil(busiest / job.cohort_size)
+    useful = math.ceil(job.participants / job.cohort_size)
+    if job.personalizations:
+        useful = max(useful, math.ceil(job.federation.clients / job.personal_cohort_size))
     return Needs(job.engine.threads, useful, footprint.actor, footprint.data + footprint.driver)
 
 

@@ -55,6 +55,11 @@ class Job:
         assert self.engine.cohort_size is not None
         return self.engine.cohort_size
 
+    @property
+    def personal_cohort_size(self) -> int:
+        assert self.engine.personal_cohort_size is not None
+        return self.engine.personal_cohort_size
+
     @cached_property
     def private(self) -> frozenset[str]:
         groups = self.algorithm.private

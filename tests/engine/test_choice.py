@@ -10,7 +10,7 @@ from rayfl.engine.choice import EngineSettings, choose_engine
 from tests.engine.support import Bench, Net, chain, mlp
 
 
-def choose(bench, settings="auto", algorithm=None, participants=10):
+def choose(bench, settings="auto", algorithm=None, participants=10, clients=100):
     with bench.typed():
         return choose_engine(
             EngineSettings.model_validate(settings),
@@ -18,6 +18,7 @@ def choose(bench, settings="auto", algorithm=None, participants=10):
             bench.network,
             bench.examples,
             participants,
+            clients,
             4,
         )
 
@@ -149,6 +150,15 @@ def test_an_algorithm_can_ask_for_the_loop_engine_and_the_experiment_can_overrul
 @pytest.mark.parametrize(("participants", "size"), [(1, 1), (15, 8), (64, 32), (100, 25)])
 def test_the_cohort_size_cuts_a_round_into_a_power_of_two(participants, size):
     assert choose(Bench(mlp), participants=participants)[0].cohort_size == size
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes"),
+    [({}, (2, 25)), ({"cohort_size": 9}, (9, 9)), ({"personal_cohort_size": 9}, (2, 9)), ("loop", (1, 1))],
+)
+def test_personal_cohorts_are_cut_from_all_the_clients_unless_a_size_is_given(settings, sizes):
+    chosen, _ = choose(Bench(mlp), settings, participants=4, clients=100)
+    assert (chosen.cohort_size, chosen.personal_cohort_size) == sizes
 
 
 def test_a_large_model_gets_small_cohorts_unless_the_size_is_given():

@@ -210,6 +210,28 @@ def test_pooling_goes_before_the_bias_and_relu(side, width, pool, rectifies, reu
     assert without_bias.called != reused
 
 
+@given(
+    side=st.tuples(st.integers(1, 9), st.integers(1, 9)),
+    outputs=st.integers(1, 17),
+    kernel=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    stride=st.integers(1, 3),
+    dilation=st.integers(1, 2),
+    size=st.integers(1, 9),
+)
+def test_one_client_with_one_channel_in_the_cpus_own_kernels(side, outputs, kernel, stride, dilation, size):
+    padding = tuple(dilation * (length // 2) for length in kernel)
+
+    def model():
+        return chain(nn.Conv2d(1, 1, 1), nn.Conv2d(1, outputs, kernel, stride, padding, dilation))
+
+    Bench(model, (1, *side), (size,), dtype=torch.float32, training={"lr": 0.01}).agreed(tolerance=1e-4)
+
+
+def test_a_convolution_of_one_channel_gives_channels_last():
+    out = torch.conv2d(layers.as_channels(torch.ones(1, 2, 1, 6, 6)), torch.ones(4, 1, 3, 3))
+    assert out.is_contiguous(memory_format=torch.channels_last)
+
+
 def with_and_without_the_table(bench, engine, method):
     """How many fits used the table. They must end as they do on the whole model."""
     with watching(engines, "on_a_table") as fit_tail:

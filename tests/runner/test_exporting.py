@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import rayfl
+from rayfl.engine.cohort.engine import CohortEngine
 from rayfl.experiment.preparation import prepare
 from rayfl.experiment.reading import read_experiment
 from rayfl.runner.exporting import export
@@ -75,6 +76,14 @@ def test_a_state_dict_loads_into_the_users_own_class(run, tmp_path, recwarn):
         logged(result, "lp_ft", "2")[1]
     )
     assert not [warning for warning in recwarn if "other bits" in str(warning.message)]
+
+
+def test_a_model_is_computed_again_in_the_personal_cohort_that_the_run_used(run, monkeypatch):
+    cohorts, train = [], CohortEngine.train
+    monkeypatch.setattr(CohortEngine, "train", lambda *given: cohorts.append(len(given[-1])) or train(*given))
+    result = run(small({"engine.personal_cohort_size": 7}, rounds=1, personalize={"name": "ft", "epochs": 1}))
+    result.model(0)
+    assert sorted(cohorts) == [1, 2, 2, 7, 7]
 
 
 def test_other_bits_than_the_runs_are_warned_of(run, monkeypatch):
