@@ -16,7 +16,7 @@ from functools import partial
 import torch
 from rich.console import Console
 from rich.table import Table
-from sides import IN_PROCESS, ON_RAY, Timing, bare_ray, peer, plain_loop, rayfl_run
+from sides import IN_PROCESS, ON_RAY, Timing, peer, plain_loop, rayfl_run
 
 Side = Callable[[], Timing]
 
@@ -40,8 +40,9 @@ def without_ray() -> Timing:
 
 
 def measures(with_peers: bool) -> dict[str, Measure]:
-    def sides(workload: str, peers: bool = with_peers) -> dict[str, Side]:
-        own = {"rayfl": partial(rayfl_run, workload, *ON_RAY), "plain loop": partial(plain_loop, workload)}
+    def sides(workload: str, *overrides: str, peers: bool = with_peers) -> dict[str, Side]:
+        ours = partial(rayfl_run, workload, *ON_RAY, *overrides)
+        own = {"rayfl": ours, "plain loop": partial(plain_loop, workload)}
         return own | {name: partial(peer, name, workload) for name in ("pfl", "flower") if peers}
 
     short_w3, short_w1 = partial(rayfl_run, "w3", *ON_RAY, "rounds=3"), partial(rayfl_run, "w1", "rounds=3")
@@ -51,6 +52,13 @@ def measures(with_peers: bool) -> dict[str, Measure]:
         "w3": Measure(sides("w3"), 1.2),
         "w1_unequal": Measure(sides("w1_unequal", peers=False), 2),
         "own_cnn": Measure(sides("own_cnn", peers=False), 1.7),
+        # One cohort for each actor. The default is smaller, to leave work for more cores.
+        "w1_halves": Measure(sides("w1", "engine.cohort_size=50", peers=False), None),
+        "w2_halves": Measure(sides("w2", "engine.cohort_size=20", peers=False), None),
+        "own_cnn_halves": Measure(sides("own_cnn", "engine.cohort_size=20", peers=False), None),
+        "w1_limit": Measure(
+            {"large batches": partial(plain_loop, "w1_limit"), "plain loop": partial(plain_loop, "w1")}, None
+        ),
         "lp_ft": Measure(sides("lp_ft", peers=False), 2, "personalizing"),
         "fedpft": Measure(
             {
@@ -62,11 +70,7 @@ def measures(with_peers: bool) -> dict[str, Measure]:
         # Ray's share of the round is one less this ratio.
         "ray_share": Measure({"on Ray": partial(rayfl_run, "w1", *ON_RAY), "without": without_ray}, 0.8),
         "start": Measure(
-            {
-                "on Ray": partial(short_w1, *ON_RAY),
-                "in-process": partial(short_w1, *IN_PROCESS),
-                "Ray and torch alone": bare_ray,
-            },
+            {"on Ray": partial(short_w1, *ON_RAY), "in-process": partial(short_w1, *IN_PROCESS)},
             None,
             "start",
             {"on Ray": 10, "in-process": 5},
@@ -90,10 +94,8 @@ def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
     for repeat in range(1, repeats + 1):
         for side, run in measure.sides.items():
             timings[side].append(timing := run())
-            shown = (
-                f"{getattr(timing, measure.time):.3f} s, start {timing.start:.1f} s, {timing.accuracy:.1%}"
-            )
-            print(f"{name}, {side}, repeat {repeat}: {shown}".removesuffix(", nan%"), flush=True)
+            shown = f"{getattr(timing, measure.time):.3f} s, start {timing.start:.1f} s"
+            print(f"{name}, {side}, repeat {repeat}: {shown}, {timing.accuracy:.1%}", flush=True)
 
     seconds = {side: [getattr(timing, measure.time) for timing in own] for side, own in timings.items()}
     ours, verdicts = next(iter(seconds.values())), []
@@ -109,7 +111,7 @@ def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
             *(name * (place == 0), side, spread(seconds[side], 3), spread(ratios, 2) * (place > 0)),
             target and f"{target}: {'met' if verdicts[-1] else 'MISSED'}",
             f"{statistics.median(timing.start for timing in own):.1f}",
-            f"{statistics.median(timing.accuracy for timing in own):.1%}".replace("nan%", ""),
+            f"{statistics.median(timing.accuracy for timing in own):.1%}",
         )
     return all(verdicts)
 

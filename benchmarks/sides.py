@@ -1,7 +1,6 @@
 """The programs that are compared. Each runs a workload in a process of its own, and gives its timing."""
 
 import json
-import math
 import tempfile
 import time
 from pathlib import Path
@@ -47,11 +46,6 @@ def rayfl_run(workload: str, *overrides: str) -> Timing:
 
 def plain_loop(workload: str, device: str = "cpu") -> Timing:
     return _script(HERE / "plain_loop.py", file_of(workload), device)
-
-
-def bare_ray() -> Timing:
-    began = time.time()
-    return Timing(math.nan, float(python(HERE / "bare_ray.py").splitlines()[-1]) - began, None, math.nan)
 
 
 def peer(name: str, workload: str) -> Timing:

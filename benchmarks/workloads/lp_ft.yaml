@@ -5,8 +5,8 @@ data:
   partition: {name: iid, clients: 100}  # 120 training and 40 test samples each
   split: {val: 0}
 model: lenet
-rounds: 8
-clients_per_round: 20
-train: {epochs: 3, batch_size: 20, lr: 0.03, momentum: 0.9}
+rounds: 20
+clients_per_round: 4
+train: {epochs: 2, batch_size: 20, lr: 0.03, momentum: 0.9}
 eval: {every: 0, panel: 100}
 personalize: {name: lp_ft, epochs: 15, lp_epochs: 5, lr: 0.01, lp_lr: 0.01, momentum: 0.9}
