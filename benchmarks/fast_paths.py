@@ -59,6 +59,11 @@ PATHS = {
     ),
     "early_pooling": FastPath("w2", {"engine.cohort.program.pool_early": lambda *_, **__: {}}, ONE_COHORT),
     "narrow_inputs": FastPath("w2", {"engine.cohort.layers.input_is_narrow": lambda *_: False}, ONE_COHORT),
+    "colour_inputs": FastPath(
+        "w3",
+        {"engine.cohort.layers.input_is_colour": lambda *_: False},
+        {"model": "lenet", "train.batch_size": 20, "clients_per_round": 5, "engine.cohort_size": 5},
+    ),
     "small_maps": FastPath(
         "w3", {"engine.cohort.layers.map_is_small": lambda *_: False}, {"clients_per_round": 1}
     ),

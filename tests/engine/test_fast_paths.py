@@ -189,6 +189,25 @@ def test_the_gradient_of_a_narrow_input(side, channels, kernel, padding, bias, t
 
 
 @given(
+    side=st.tuples(st.integers(4, 7), st.integers(4, 7)),
+    outputs=st.integers(1, 8),
+    kernel=st.tuples(st.integers(2, 3), st.integers(2, 4)),
+    stride=st.integers(1, 2),
+    padding=st.integers(0, 2),
+    is_first=st.booleans(),
+    sizes=sizes(9).map(lambda sizes: (*sizes, 5)),
+)
+def test_a_fourth_channel_for_colour(side, outputs, kernel, stride, padding, is_first, sizes):
+    def model():
+        return chain(*[nn.Conv2d(3, 3, 1)][is_first:], nn.Conv2d(3, outputs, kernel, stride, padding))
+
+    bench = Bench(model, (3, *side), sizes, training={"lr": 0.01})
+    with patch.object(layers, "with_fourth_channel", side_effect=layers.with_fourth_channel) as shortcut:
+        bench.agreed()
+    assert shortcut.called
+
+
+@given(
     side=st.integers(5, 9),
     width=st.integers(1, 5),
     pool=st.sampled_from([(2,), (3, 2, 1), (2, 1), (2, 2, 0, 1, False, True)]),

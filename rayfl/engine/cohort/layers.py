@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayfl.core.tensors import Tensors
+from rayfl.engine.cohort.colour_inputs import input_is_colour, with_fourth_channel
 from rayfl.engine.cohort.narrow_inputs import convolved, input_is_narrow
 from rayfl.engine.cohort.small_maps import as_linear, map_is_small
 
@@ -83,6 +84,8 @@ def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool 
     weight, bias = run.weights[prefix + "weight"], _flat(run, prefix + "bias") if with_bias else None
     if map_is_small(layer, x):
         return as_linear(layer, x, weight, bias)
+    if input_is_colour(layer, x, weight):
+        x, weight = with_fourth_channel(x), with_fourth_channel(weight)
     clients, weight, stride = len(x), weight.flatten(0, 1), layer.stride
     if input_is_narrow(layer, x):
         return as_clients(convolved(layer, as_channels(x), weight, bias, clients), clients)

@@ -1,0 +1,21 @@
+"""Gives a convolution of colour images a fourth channel, of zeros in both the input and the weight.
+
+    Σ W[o, c]·x[c]  over c < 3   =   Σ W[o, c]·x[c]  over c < 4.
+
+For groups of exactly three channels, the CPU's library takes the weight's gradient by a general routine,
+which costs several times as much as the quick kernel that it has for four.
+"""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def input_is_colour(layer: nn.Conv2d, x: Tensor, weight: Tensor) -> bool:
+    """And the filters few enough that a third more arithmetic pays."""
+    is_slow = x.is_cpu and len(x) > 1 and (layer.in_channels, layer.groups) == (3, 1) and weight.requires_grad
+    return is_slow and layer.out_channels <= 2 * layer.kernel_size[0] * layer.kernel_size[1]
+
+
+def with_fourth_channel(stack: Tensor) -> Tensor:
+    """(clients, samples or filters, channels, rows, columns)."""
+    return functional.pad(stack, (0, 0, 0, 0, 0, 1))
