@@ -145,11 +145,10 @@ def _interrupts_held() -> Iterator[None]:
     """Deliver Ctrl-C and SIGTERM after the block: a Ray that is stopped half started leaves processes."""
     caught: list[int] = []
     with ExitStack() as stack:
+        stack.callback(lambda: caught and signal.raise_signal(caught[0]))  # last, and even if Ray has failed
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if callable(handler := signal.getsignal(number)):
                     signal.signal(number, lambda number, _: caught.append(number))
                     stack.callback(signal.signal, number, handler)
         yield
-    if caught:
-        signal.raise_signal(caught[0])

@@ -129,7 +129,7 @@ class ActorPool:
             if order.deaths >= _MOST_DEATHS:
                 raise RunError(
                     f"{order.deaths} client actors in a row died on the same work. If memory ran out, lower "
-                    f"runtime.actors or engine.cohort_size. Ray's account of the last: {error}"
+                    f"runtime.actors or engine's cohort sizes. Ray's account of the last: {error}"
                 ) from error
             return [order]
         self.roster.idle.append(slot)

@@ -32,7 +32,7 @@ _LARGEST_COHORT = 32
 class EngineSettings(Options):
     name: Literal["auto", "cohort", "loop"] = "auto"
     cohort_size: PositiveInt | None = None
-    personal_cohort_size: PositiveInt | None = None  # for work on every client, outside the rounds
+    personal_cohort_size: PositiveInt | None = None  # for the personalizers alone
     threads: PositiveInt = 1
     precision: Precision = "float32"
     deterministic: bool = True  # on a GPU
@@ -41,6 +41,13 @@ class EngineSettings(Options):
     @classmethod
     def _from_a_name(cls, given: Any) -> Any:
         return {"name": given} if isinstance(given, str) else given
+
+    def cohort_keys(self) -> str:
+        """For advice on memory."""
+        keys = f"engine.cohort_size (now {self.cohort_size})"
+        if self.personal_cohort_size in (None, self.cohort_size):
+            return keys
+        return f"{keys} or engine.personal_cohort_size (now {self.personal_cohort_size})"
 
 
 def choose_engine(

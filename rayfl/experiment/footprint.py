@@ -50,7 +50,7 @@ class Footprint:
         batch_size = min(job.training.batch_size, int(job.federation.train.sizes().max()))
         client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
         cohort = min(job.cohort_size, job.participants)
-        if job.personalizations or job.has_personal_models:
+        if job.personalizations:
             cohort = max(cohort, min(job.personal_cohort_size, job.federation.clients))
         written = state * (job.participants * job.rounds + job.algorithm.concludes * len(job.eligible))
         return cls(
@@ -92,7 +92,7 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
         raise InputError(
             f"the run needs about {shown(need)} of memory, but this machine allows {shown(usable_memory())}: "
             f"{shown(footprint.data)} for the data, {shown(footprint.driver)} for the driver (see "
-            f"runtime.state_memory_mb) and {shown(trains_here)} to train (see engine.cohort_size and "
+            f"runtime.state_memory_mb) and {shown(trains_here)} to train (see {job.engine.cohort_keys()} and "
             "train.batch_size)."
         )
     return footprint

@@ -43,7 +43,7 @@ class Prepared:
     def stage_key(self) -> str:
         """A hash of all that determines the federated stage and its log."""
         settings = self.experiment.to_dict()
-        del settings["runtime"], settings["personalize"]
+        del settings["runtime"], settings["personalize"], settings["engine"]["personal_cohort_size"]
         settings["eval"] = [
             self.experiment.eval.every,
             [d.to_dict() for d in self.experiment.eval.during_rounds],
@@ -64,6 +64,7 @@ class Prepared:
         for method in experiment.personalize:
             if method.title == label:
                 parts += [method.to_dict() | {"label": None}, self.personalizer_code[label]]
+                parts.append(self.job.personal_cohort_size)
         return short_hash(json.dumps(parts).encode())
 
 

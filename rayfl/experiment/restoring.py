@@ -93,9 +93,10 @@ def _index(prepared: Prepared, client: str) -> int:
 def _personal(prepared: Prepared, state: RunState, index: int, label: str) -> tuple[nn.Module, bytes]:
     """With the rest of its cohort, as in the run, so that the rounding is the same."""
     job, federation = prepared.job, prepared.job.federation
-    cohorts = form_cohorts(np.arange(federation.clients), federation.train.sizes(), job.personal_cohort_size)
-    cohort = next(cohort for cohort in cohorts if index in cohort)
     personalizer = label if label in job.personalizations else None
+    size = job.personal_cohort_size if personalizer else job.cohort_size
+    cohorts = form_cohorts(np.arange(federation.clients), federation.train.sizes(), size)
+    cohort = next(cohort for cohort in cohorts if index in cohort)
     scoring = ScoreTask([cohort], state.saved_by(cohort), personalizer, np.arange(0))
 
     def task(worker: Worker, broadcast: Broadcast) -> tuple[nn.Module, bytes]:

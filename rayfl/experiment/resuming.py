@@ -100,7 +100,9 @@ def _trained_with(settings: dict[str, Any], experiment: Experiment) -> dict[str,
         {key: value for key, value in settings.get(part, {}).items() if key not in component.scoring_options}
         for part, component in (("task", experiment.task), ("model", experiment.model))
     )
-    return settings | {"task": task | {"metrics": task.get("metrics", [])[:1]}, "model": model}
+    task["metrics"] = task.get("metrics", [])[:1]
+    engine = settings.get("engine", {}) | {"personal_cohort_size": None}
+    return settings | {"task": task, "model": model, "engine": engine}
 
 
 def differences(old: Any, new: Any, key: str) -> Iterator[str]:

@@ -48,6 +48,8 @@ class Display:
         if backbone := prepared.inputs.get("backbone") and getattr(experiment.model, "backbone", None):
             rest = f"beside the frozen {backbone}"
         cohorts = f", up to {engine.cohort_size} clients at once" if engine.name == "cohort" else ""
+        if cohorts and job.personalizations and engine.personal_cohort_size != engine.cohort_size:
+            cohorts += f", and {engine.personal_cohort_size} to personalize"
         self.line("Data", f"{experiment.data.source.name}: {federation.clients:,} clients, {sizes} samples")
         self.line("Model", f"{experiment.model.title}: {parameters:,} parameters, {rest}")
         self.line(

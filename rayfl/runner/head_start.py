@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rayfl.core.errors import InputError, failures_as_run_errors
+from rayfl.core.user_code import is_reference
 from rayfl.experiment.overrides import apply_overrides
 from rayfl.experiment.yaml_files import read_mapping
 
@@ -32,10 +33,19 @@ def asks_for_private_ray(file: Path, overrides: Mapping[str, Any]) -> bool:
     if os.environ.get("RAY_ADDRESS") or not file.is_file():  # a pipe can be read only once
         return False
     try:
-        runtime = apply_overrides(read_mapping(file), overrides).get("runtime", {})
+        settings = apply_overrides(read_mapping(file), overrides)
     except InputError:
         return False
-    return isinstance(runtime, dict) and runtime.get("backend", "ray") == "ray" and not runtime.get("address")
+    # The user's files may set variables as they load, which the actors must inherit.
+    if not isinstance(runtime := settings.pop("runtime", {}), dict) or _names_code(settings):
+        return False
+    return (runtime.get("backend", "ray"), runtime.get("address")) == ("ray", None)
+
+
+def _names_code(node: Any) -> bool:
+    if isinstance(node, dict | list):
+        return any(map(_names_code, node.values() if isinstance(node, dict) else node))
+    return isinstance(node, str) and is_reference(node)
 
 
 def _start(stack: ExitStack) -> None:

@@ -69,10 +69,7 @@ def computing(engine: EngineSettings, device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         text = str(error).partition("\n")[0]
         if isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate" in text:
-            cohorts = f"engine.cohort_size (now {engine.cohort_size}) or "
-            if (personal := engine.personal_cohort_size) not in (None, engine.cohort_size):
-                cohorts += f"engine.personal_cohort_size (now {personal}) or "
-            cohorts *= engine.name == "cohort"
+            cohorts = f"{engine.cohort_keys()} or " * (engine.name == "cohort")
             sharing = "lower runtime.actors" if device.type == "cpu" else "raise runtime.gpus_per_actor"
             raise RunError(
                 f"{describe_device(device)} ran out of memory. To give each client actor more, {sharing}. "

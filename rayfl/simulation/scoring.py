@@ -47,7 +47,7 @@ class Scoring:
         """Score the clients that are still missing, pausing after each task."""
         job, clients = self._job, self._job.federation.clients
         is_shared = self._is_shared
-        size = _GROUP_SIZE if is_shared else job.personal_cohort_size
+        size = job.personal_cohort_size if self._label else _GROUP_SIZE if is_shared else job.cohort_size
         groups = form_cohorts(np.arange(clients), job.federation.train.sizes(), size)
         groups = [group for group in groups if not self.sheet["done"][group[0]]]
         # Quick work goes out in as few tasks as the workers and memory allow, and slow work by cohorts.

@@ -87,6 +87,7 @@ def trial_key(prepared: Prepared) -> str:
     """A hash of all that determines a run's results."""
     settings = prepared.experiment.to_dict()
     parts = [prepared.stage_key(), settings["personalize"], settings["eval"], prepared.personalizer_code]
+    parts += [prepared.job.personal_cohort_size] if settings["personalize"] else []
     return short_hash(json.dumps(parts).encode())
 
 

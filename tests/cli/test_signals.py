@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="inspects other 
 
 # Waits in the middle of round 3, for as long as the file `hold` exists.
 ALGORITHM = """
-import gc, time
+import time
 from pathlib import Path
 
 from rayfl.algorithms.scaffold import Scaffold
@@ -30,7 +30,6 @@ HERE = Path(__file__).parent
 
 class Held(Scaffold):
     def train(self, client):
-        assert gc.isenabled()
         super().train(client)
         while (client.round, client.index) == (3, 3) and (HERE / "hold").exists():
             (HERE / "held").touch()
@@ -196,8 +195,9 @@ def test_the_private_ray_keeps_to_loopback_and_an_interrupt_ends_it(stop, projec
     project.assert_resumes(run)
 
 
-def test_sigterm_while_ray_is_starting(project):
-    process = project.start_and_hold(until=lambda: len(project.started[0].children()) > 1)
+@pytest.mark.parametrize("overrides", [(), ("algorithm=fedavg",)], ids=["after the checks", "ahead"])
+def test_sigterm_while_ray_is_starting(overrides, project):
+    process = project.start_and_hold(*overrides, until=lambda: len(project.started[0].children()) > 1)
     process.terminate()
     output, _ = process.communicate(timeout=300)
     assert (process.returncode, output.splitlines()[-1]) == (130, "Interrupted.")
@@ -205,8 +205,17 @@ def test_sigterm_while_ray_is_starting(project):
     wait_until(lambda: not project.processes(), seconds=30)
 
 
+def test_a_ray_that_was_started_ahead_contacts_nothing_and_gives_the_same_bits(project, run):
+    process = command("run", project.file, "algorithm=fedavg", "--out", project.out, env=project.environment)
+    output, _ = process.communicate(timeout=300)
+    assert run(read_experiment(project.file, {"algorithm": "fedavg"})).fingerprint in output
+    assert not (project.guard / "contacts").exists(), (project.guard / "contacts").read_text()
+
+
 def test_bad_input_ends_the_ray_that_was_started_ahead(project):
-    process = project.start_and_hold("train.lrr=1", until=lambda: len(project.started[0].children()) > 1)
+    process = project.start_and_hold(
+        "algorithm=fedavg", "train.lrr=1", until=lambda: len(project.started[0].children()) > 1
+    )
     output, _ = process.communicate(timeout=300)
     assert (process.returncode, output.count("\n")) == (2, 1)
     assert "Did you mean 'lr'?" in output

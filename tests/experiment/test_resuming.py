@@ -57,6 +57,14 @@ def test_a_changed_personalizer_is_scored_again_and_a_dropped_one_leaves_the_res
     assert set(again.clients["method"].to_pylist()) == {"fedavg", "ft"}
 
 
+def test_another_personal_cohort_size_keeps_the_rounds_and_personalizes_again(run, trained_rounds):
+    first = run(small(personalize=FT))
+    trained_rounds.clear()
+    again = run(small({"engine.personal_cohort_size": 5}, personalize=FT), out=first.path)
+    assert (trained_rounds, again.fingerprint) == (set(), first.fingerprint)
+    assert len(list((again.path / "scores").iterdir())) == 3  # FedAvg's, and one for each size
+
+
 def test_rounds_can_grow_from_none_and_by_editing_config_yaml(run, trained_rounds):
     folder = run(small(rounds=0)).path
     run(small(rounds=2), out=folder)

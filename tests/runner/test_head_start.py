@@ -21,6 +21,9 @@ def _no_address(monkeypatch):
         ("runtime: {backend: local}", {}, False),
         ("rounds: 3", {"runtime.backend": "local"}, False),
         ("runtime: {address: auto}", {}, False),
+        ("runtime: {address: ''}", {}, False),
+        ("personalize: [{name: ./own.py:Method}]", {}, False),
+        ("runtime: {callbacks: ./own.py:Tracker}", {}, True),
         ("runtime: [ray]", {}, False),
         ("rounds: [", {}, False),
     ],
@@ -46,3 +49,10 @@ def test_ray_can_be_launched_before_torch_is_imported():
     modules = subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True).split()
     assert "ray" in modules
     assert "torch" not in modules
+
+
+def test_an_actor_that_starts_with_the_collector_off_turns_it_on():
+    code = (
+        "from rayfl.simulation.allocator import *; gc.disable(); keep_freed_memory(); print(gc.isenabled())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], env=ENVIRONMENT, text=True) == "True\n"
