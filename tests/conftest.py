@@ -3,6 +3,7 @@ from functools import cache, partial
 from itertools import count
 
 import pytest
+import torch
 from hypothesis import settings
 
 from rayfl.experiment.folder import RunFolder
@@ -16,6 +17,7 @@ from tests.backbones import save_backbone
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests run side by side, and threads that wait for each other's core crawl
 
 
 def pytest_runtest_setup(item):

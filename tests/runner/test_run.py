@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import rayfl
 from rayfl.core.randomness import global_states
 from rayfl.experiment.preparation import prepare
+from rayfl.simulation.devices import using_threads
 from tests.support import MLP, RANDOM, small
 
 FT = {"name": "ft", "epochs": 2, "lr": 0.05}
@@ -75,13 +76,12 @@ def test_personalizers_start_from_the_federated_result_whatever_ran_before(run):
 def test_a_run_neither_reads_nor_changes_the_callers_generator_or_grad_mode(run):
     first = run(small(RANDOM, personalize=FT))
     torch.rand(1)
-    state, threads = torch.get_rng_state(), torch.get_num_threads()
-    with torch.no_grad():
+    state = torch.get_rng_state()
+    with torch.no_grad(), using_threads(3):
         second = run(small(RANDOM, {"eval.every": 1}, personalize=FT))
-        assert not torch.is_grad_enabled()
+        assert (torch.is_grad_enabled(), torch.get_num_threads()) == (False, 3)
     assert (second.fingerprint, second.results) == (first.fingerprint, first.results)
     assert torch.equal(state, torch.get_rng_state())
-    assert torch.get_num_threads() == threads
 
 
 class Careless(rayfl.FedAvg):
