@@ -18,7 +18,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from sides import file_of
+from sides import HERE, file_of
 
 from rayfl.core.uploads import Upload
 from rayfl.experiment.preparation import prepare
@@ -56,6 +56,16 @@ PATHS = {
                 "mean", held.read(names), w
             )
         },
+    ),
+    "product": FastPath(
+        "w1",
+        {"engine.cohort.layers.matmul": lambda x, weight: x @ weight.mT},
+        {"algorithm": "fedprox"} | ONE_COHORT,
+    ),
+    "gradient_layout": FastPath(
+        "w2",
+        {"engine.cohort.rules.with_gradient_like_it": lambda x: x},
+        {"model": f"{HERE / 'workloads' / 'separable.py'}:build", "clients_per_round": 4},
     ),
     "early_pooling": FastPath("w2", {"engine.cohort.program.pool_early": lambda *_, **__: {}}, ONE_COHORT),
     "narrow_inputs": FastPath("w2", {"engine.cohort.layers.input_is_narrow": lambda *_: False}, ONE_COHORT),
@@ -124,7 +134,7 @@ def main() -> None:
         path = PATHS[name]
         on, off = Side(path, path.both), Side(path, path.both | path.off)
         low, gain, high = statistics.quantiles(off.seconds() / on.seconds() for _ in range(arguments.repeats))
-        print(f"{name:15}{path.workload:7}{gain:.2f} (quartiles {low:.2f}-{high:.2f})", flush=True)
+        print(f"{name:17}{path.workload:7}{gain:.2f} (quartiles {low:.2f}-{high:.2f})", flush=True)
         gains.append(gain)
     sys.exit(min(gains) < LEAST_GAIN)
 

@@ -144,8 +144,13 @@ def _init(**options: Any) -> None:
 def _interrupts_held() -> Iterator[None]:
     """Deliver Ctrl-C and SIGTERM after the block: a Ray that is stopped half started leaves processes."""
     caught: list[int] = []
+
+    def deliver() -> None:
+        if caught:
+            signal.raise_signal(caught[0])
+
     with ExitStack() as stack:
-        stack.callback(lambda: caught and signal.raise_signal(caught[0]))  # last, and even if Ray has failed
+        stack.callback(deliver)  # last, and even if Ray has failed
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if callable(handler := signal.getsignal(number)):

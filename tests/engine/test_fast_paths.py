@@ -12,7 +12,7 @@ from torch import nn
 from rayfl.core.penalties import proximal
 from rayfl.core.uploads import Totals
 from rayfl.engine import engine as engines
-from rayfl.engine.cohort import early_pooling, layers
+from rayfl.engine.cohort import early_pooling, gradient_layout, layers, product
 from rayfl.engine.cohort.fused import FusedLinear
 from rayfl.engine.cohort.history import HistoryLinear
 from tests.engine.support import Bench, Net, assert_alike, chain
@@ -83,6 +83,43 @@ def test_steps_kept_as_a_history(widths, bias, sizes, batch_size, epochs, decay,
     with watching(HistoryLinear, "step") as step:
         clients = bench.agreed(lambda client: client.fit(rates={"0": rate}))
     assert step.call_count >= 2 * steps_of(clients)
+
+
+@given(
+    shape=st.lists(st.integers(1, 5), min_size=1, max_size=3).map(tuple),
+    widths=st.tuples(st.integers(1, 7), st.integers(1, 7)),
+    sizes=sizes(12),
+    batch_size=st.integers(1, 6),
+)
+def test_a_product_with_its_gradients_written_out(shape, widths, sizes, batch_size):
+    def model():
+        return chain(nn.Linear(shape[-1], widths[0]), nn.Tanh(), nn.Linear(*widths))
+
+    bench = Bench(model, shape, sizes, training={"batch_size": batch_size})
+    with patch.object(product._Product, "backward", side_effect=product._Product.backward) as backward:
+        clients = bench.agreed(lambda client: client.fit(correction=proximal(client.weights, 0.1)))
+    assert backward.call_count >= 3 * steps_of(clients)
+
+
+def test_that_product_has_second_derivatives_too():
+    factors = [torch.linspace(-1, 1, 24).double().view(2, -1, 4).requires_grad_() for _ in range(2)]
+    assert torch.autograd.gradgradcheck(product.matmul, factors)
+
+
+@given(
+    side=st.tuples(st.integers(3, 6), st.integers(3, 6)),
+    width=st.integers(2, 5),
+    activation=st.sampled_from([nn.ReLU, nn.GELU, nn.Identity]),
+    averages=st.booleans(),
+    sizes=sizes(9),
+)
+def test_a_gradient_is_copied_into_its_images_layout(side, width, activation, averages, sizes):
+    def model():
+        return chain(nn.Conv2d(2, width, 2), activation(), *[nn.AdaptiveAvgPool2d(1)] * averages)
+
+    with patch.object(gradient_layout, "as_channels", side_effect=layers.as_channels) as copy:
+        clients = Bench(model, (2, *side), sizes).agreed()
+    assert copy.call_count >= steps_of(clients)
 
 
 def test_clients_that_start_from_different_weights_share_no_history():

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from rayfl.core.training import Training
 from rayfl.core.uploads import Stack
-from rayfl.engine.cohort.layers import matmul
+from rayfl.engine.cohort.product import matmul
 from rayfl.engine.held_weights import PlainStack
 
 

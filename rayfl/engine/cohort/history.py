@@ -22,7 +22,7 @@ from rayfl.engine.cohort.fused import SelfTrainingLinear
 
 def history_is_smaller(weight: Tensor, rows: int, training: Training) -> bool:
     """Than the weight, and any velocity, which each step would otherwise both read and write."""
-    return rows * sum(weight.shape) <= 2 * weight.numel() * (2 if training.momentum else 1)
+    return rows * sum(weight.shape) <= weight.numel() * (2 if training.momentum else 1)
 
 
 class HistoryLinear(SelfTrainingLinear):

@@ -19,6 +19,7 @@ from torch.nn import functional
 from rayfl.core.tensors import Tensors
 from rayfl.engine.cohort.colour_inputs import input_is_colour, with_fourth_channel
 from rayfl.engine.cohort.narrow_inputs import convolved, input_is_narrow
+from rayfl.engine.cohort.product import matmul
 from rayfl.engine.cohort.small_maps import as_linear, map_is_small
 
 
@@ -57,15 +58,6 @@ def as_channels(x: Tensor) -> Tensor:
 def as_clients(x: Tensor, clients: int) -> Tensor:
     """The inverse of `as_channels`."""
     return x.unflatten(1, (clients, -1)).transpose(0, 1)
-
-
-def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """(clients, rows, inputs) by (clients, outputs, inputs)."""
-    if weight.stride(0) == 0:  # every client has the same weight: one large product
-        return x @ weight[0].T
-    if weight.requires_grad:  # this way round, its gradient is laid out as it is
-        return torch.bmm(weight, x.mT).mT.contiguous()
-    return torch.bmm(x, weight.transpose(1, 2))
 
 
 def _flat(run: Pass, name: str) -> Tensor | None:

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from rayfl.engine.cohort import layers
+from rayfl.engine.cohort.gradient_layout import with_gradient_like_it
 from rayfl.engine.cohort.layers import Pass
 
 # Takes the pass and then the node's arguments.
@@ -83,7 +84,7 @@ def rule_for(node: fx.Node, root: nn.Module) -> Rule:
         function = kind
 
     if kind in _ELEMENTWISE:
-        return lambda run, *args, **kwargs: function(*args, **kwargs)
+        return lambda run, *args, **kwargs: with_gradient_like_it(function(*args, **kwargs))
     if kind in _POOLS:
         return lambda run, *args, **kwargs: layers.pool(function, *args, **kwargs)
     return partial(_arithmetic if kind in _ARITHMETIC else _mapped, function)

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rayfl.engine.cohort.product import matmul
+
 
 def map_is_small(layer: nn.Conv2d, x: Tensor) -> bool:
     """And the matrix at most twice as large as the kernel."""
@@ -30,8 +32,7 @@ def as_linear(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) 
     if reads is not None:
         matrix = matrix * reads
     pixels = x.movedim(2, -1).flatten(2)
-    # This way round, the matrix's gradient is laid out as it is.
-    out = torch.bmm(matrix.view(len(x), -1, pixels.shape[2]), pixels.mT).mT.unflatten(2, (-1, *shape))
+    out = matmul(pixels, matrix.view(len(x), -1, pixels.shape[2])).unflatten(2, (-1, *shape))
     return out if bias is None else out + bias.view(len(x), 1, -1, 1, 1)
 
 
