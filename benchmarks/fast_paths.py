@@ -21,6 +21,7 @@ import numpy as np
 from sides import HERE, file_of
 
 from rayfl.core.uploads import Upload
+from rayfl.engine.cohort import colour_inputs
 from rayfl.experiment.preparation import prepare
 from rayfl.experiment.reading import read_experiment
 from rayfl.simulation.allocator import keep_freed_memory
@@ -42,6 +43,7 @@ class FastPath:
     overrides: dict[str, Any] = field(default_factory=dict)
     both: dict[str, Callable[..., Any]] = field(default_factory=dict)  # likewise, with it on too
     scores: bool = False  # in place of a round
+    is_used: bool = True  # on this processor
 
 
 PATHS = {
@@ -68,11 +70,11 @@ PATHS = {
         {"model": f"{HERE / 'workloads' / 'separable.py'}:build", "clients_per_round": 4},
     ),
     "early_pooling": FastPath("w2", {"engine.cohort.program.pool_early": lambda *_, **__: {}}, ONE_COHORT),
-    "narrow_inputs": FastPath("w2", {"engine.cohort.layers.input_is_narrow": lambda *_: False}, ONE_COHORT),
     "colour_inputs": FastPath(
         "w3",
         {"engine.cohort.layers.input_is_colour": lambda *_: False},
         {"model": "lenet", "train.batch_size": 20, "clients_per_round": 5, "engine.cohort_size": 5},
+        is_used=colour_inputs.PAYS_ON_THIS_CPU,
     ),
     "small_maps": FastPath(
         "w3", {"engine.cohort.layers.map_is_small": lambda *_: False}, {"clients_per_round": 1}
@@ -131,12 +133,14 @@ def main() -> None:
     keep_freed_memory()
     gains = []
     for name in arguments.paths or PATHS:
-        path = PATHS[name]
+        if not (path := PATHS[name]).is_used:
+            print(f"{name:17}is not used on this processor")
+            continue
         on, off = Side(path, path.both), Side(path, path.both | path.off)
         low, gain, high = statistics.quantiles(off.seconds() / on.seconds() for _ in range(arguments.repeats))
         print(f"{name:17}{path.workload:7}{gain:.2f} (quartiles {low:.2f}-{high:.2f})", flush=True)
         gains.append(gain)
-    sys.exit(min(gains) < LEAST_GAIN)
+    sys.exit(any(gain < LEAST_GAIN for gain in gains))
 
 
 if __name__ == "__main__":

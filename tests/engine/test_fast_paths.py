@@ -12,7 +12,7 @@ from torch import nn
 from rayfl.core.penalties import proximal
 from rayfl.core.uploads import Totals
 from rayfl.engine import engine as engines
-from rayfl.engine.cohort import early_pooling, gradient_layout, layers, product
+from rayfl.engine.cohort import colour_inputs, early_pooling, gradient_layout, layers, product
 from rayfl.engine.cohort.fused import FusedLinear
 from rayfl.engine.cohort.history import HistoryLinear
 from tests.engine.support import Bench, Net, assert_alike, chain
@@ -216,13 +216,14 @@ def test_a_dilated_convolution_on_a_map_one_pixel_wide():
     trained=st.sampled_from([(), ("0",)]),
     sizes=sizes(9),
 )
-def test_the_gradient_of_a_narrow_input(side, channels, kernel, padding, bias, trained, sizes):
+def test_groups_of_few_channels_in_the_cpus_own_kernels(
+    side, channels, kernel, padding, bias, trained, sizes
+):
     def model():
         return chain(nn.Conv2d(2, channels[0], 1), nn.Conv2d(*channels, kernel, padding=padding, bias=bias))
 
-    with patch.object(layers, "convolved", side_effect=layers.convolved) as shortcut:
-        Bench(model, (2, *side), sizes, training={"lr": 0.01}).agreed(lambda client: client.fit(*trained))
-    assert shortcut.called
+    bench = Bench(model, (2, *side), sizes, dtype=torch.float32, training={"lr": 0.01})
+    bench.agreed(lambda client: client.fit(*trained), tolerance=1e-4)
 
 
 @given(
@@ -239,7 +240,10 @@ def test_a_fourth_channel_for_colour(side, outputs, kernel, stride, padding, is_
         return chain(*[nn.Conv2d(3, 3, 1)][is_first:], nn.Conv2d(3, outputs, kernel, stride, padding))
 
     bench = Bench(model, (3, *side), sizes, training={"lr": 0.01})
-    with patch.object(layers, "with_fourth_channel", side_effect=layers.with_fourth_channel) as shortcut:
+    with (
+        patch.object(colour_inputs, "PAYS_ON_THIS_CPU", True),
+        patch.object(layers, "with_fourth_channel", side_effect=layers.with_fourth_channel) as shortcut,
+    ):
         bench.agreed()
     assert shortcut.called
 

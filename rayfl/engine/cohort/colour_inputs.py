@@ -2,17 +2,22 @@
 
     Σ W[o, c]·x[c]  over c < 3   =   Σ W[o, c]·x[c]  over c < 4.
 
-For groups of exactly three channels, the CPU's library takes the weight's gradient by a general routine,
-which costs several times as much as the quick kernel that it has for four.
+With AVX2, the CPU's library takes the weight's gradient for groups of exactly three channels by a general
+routine, which costs several times as much as the quick kernel that it has for four. With AVX-512 it has a
+quick kernel for three as well, and the fourth channel would only add work.
 """
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+PAYS_ON_THIS_CPU = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def input_is_colour(layer: nn.Conv2d, x: Tensor, weight: Tensor) -> bool:
     """And the filters few enough that a third more arithmetic pays."""
-    is_slow = x.is_cpu and len(x) > 1 and (layer.in_channels, layer.groups) == (3, 1) and weight.requires_grad
+    are_groups_of_three = len(x) > 1 and (layer.in_channels, layer.groups) == (3, 1)
+    is_slow = PAYS_ON_THIS_CPU and x.is_cpu and are_groups_of_three and weight.requires_grad
     return is_slow and layer.out_channels <= 2 * layer.kernel_size[0] * layer.kernel_size[1]
 
 

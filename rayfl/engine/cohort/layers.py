@@ -18,7 +18,6 @@ from torch.nn import functional
 
 from rayfl.core.tensors import Tensors
 from rayfl.engine.cohort.colour_inputs import input_is_colour, with_fourth_channel
-from rayfl.engine.cohort.narrow_inputs import convolved, input_is_narrow
 from rayfl.engine.cohort.product import matmul
 from rayfl.engine.cohort.small_maps import as_linear, map_is_small
 
@@ -79,8 +78,6 @@ def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool 
     if input_is_colour(layer, x, weight):
         x, weight = with_fourth_channel(x), with_fourth_channel(weight)
     clients, weight, stride = len(x), weight.flatten(0, 1), layer.stride
-    if input_is_narrow(layer, x):
-        return as_clients(convolved(layer, as_channels(x), weight, bias, clients), clients)
     if x.stride(0) == 0 and layer.groups == 1:  # every client has the same input: one ordinary convolution
         x = x[:1]
     groups = layer.groups * len(x)
