@@ -202,9 +202,13 @@ def test_an_edit_in_place_reaches_the_sum_though_the_weight_was_a_history():
         assert not client.uploads["weights"].formed()["0.weight"].any()
 
 
-def test_a_dilated_convolution_on_a_map_one_pixel_wide():
-    model = partial(chain, nn.Conv2d(10, 1, (4, 1), stride=2, padding=3, dilation=2))
-    Bench(model, (10, 6, 1), dtype=torch.float32).agreed(tolerance=1e-4)
+@pytest.mark.parametrize(
+    ("side", "kernel", "stride", "padding", "dilation"),
+    [((6, 1), (4, 1), 2, 3, 2), ((1, 1), 1, 2, (2, 1), 2), ((2, 2), 1, 3, (0, 1), 3)],
+)
+def test_a_convolution_on_a_map_narrower_than_its_dilation(side, kernel, stride, padding, dilation):
+    model = partial(chain, nn.Conv2d(10, 4, kernel, stride, padding, dilation))
+    Bench(model, (10, *side), dtype=torch.float32).agreed(tolerance=1e-4)
 
 
 @given(

@@ -85,8 +85,8 @@ def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool 
         # With a stride, oneDNN's channels-last kernel for so few channels writes out of bounds.
         x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
     channels = as_channels(x)
-    if channels.shape[3] == 1:  # likewise with a dilation, on a map one pixel wide
-        channels = channels.contiguous()
+    if channels.shape[3] <= layer.dilation[1]:  # likewise on a map no wider than the dilation
+        channels = channels.clone(memory_format=torch.contiguous_format)  # `contiguous` skips a single pixel
     out = functional.conv2d(channels, weight, bias, stride, layer.padding, layer.dilation, groups)
     return as_clients(out, clients)
 
