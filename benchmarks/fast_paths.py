@@ -32,7 +32,6 @@ from rayfl.simulation.scoring import Scoring
 from rayfl.simulation.state import RunState
 
 LEAST_GAIN = 1.1
-NO_HISTORY = {"engine.cohort.stack.history_is_smaller": lambda *_: False}
 ONE_COHORT = {"clients_per_round": 10, "engine.cohort_size": 10}
 
 
@@ -41,15 +40,16 @@ class FastPath:
     workload: str
     off: dict[str, Callable[..., Any]]  # what stands in for parts of rayfl
     overrides: dict[str, Any] = field(default_factory=dict)
-    both: dict[str, Callable[..., Any]] = field(default_factory=dict)  # likewise, with it on too
     scores: bool = False  # in place of a round
     is_used: bool = True  # on this processor
 
 
 PATHS = {
-    "history": FastPath("w1", NO_HISTORY),
+    "history": FastPath("w1", {"engine.cohort.stack.history_is_smaller": lambda *_: False}),
     "fused": FastPath(
-        "w1", {"engine.cohort.stack.StackedFit._self_training": lambda *_: None}, both=NO_HISTORY
+        "w1",
+        {"engine.cohort.stack.StackedFit._self_training": lambda *_: None},
+        {"data.partition.clients": 100, "clients_per_round": 10},  # too many steps for a history
     ),
     "held_weights": FastPath(
         "w1",
@@ -58,6 +58,7 @@ PATHS = {
                 "mean", held.read(names), w
             )
         },
+        {"data.partition.clients": 3000},
     ),
     "product": FastPath(
         "w1",
@@ -77,7 +78,9 @@ PATHS = {
         is_used=colour_inputs.PAYS_ON_THIS_CPU,
     ),
     "small_maps": FastPath(
-        "w3", {"engine.cohort.layers.map_is_small": lambda *_: False}, {"clients_per_round": 1}
+        "w3",
+        {"engine.cohort.layers.map_is_small": lambda *_: False},
+        {"model": "resnet18", "clients_per_round": 1},
     ),
     "frozen_body": FastPath(
         "w2",
@@ -136,7 +139,7 @@ def main() -> None:
         if not (path := PATHS[name]).is_used:
             print(f"{name:17}is not used on this processor")
             continue
-        on, off = Side(path, path.both), Side(path, path.both | path.off)
+        on, off = Side(path, {}), Side(path, path.off)
         low, gain, high = statistics.quantiles(off.seconds() / on.seconds() for _ in range(arguments.repeats))
         print(f"{name:17}{path.workload:7}{gain:.2f} (quartiles {low:.2f}-{high:.2f})", flush=True)
         gains.append(gain)

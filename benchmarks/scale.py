@@ -19,7 +19,8 @@ import numpy as np
 import psutil
 from rich.console import Console
 from rich.table import Table
-from rounds import WARMUP_ROUNDS, spread
+from rounds import spread
+from sides import WARMUP_ROUNDS
 
 import rayfl
 
