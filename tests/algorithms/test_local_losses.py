@@ -58,8 +58,8 @@ def test_feddecorr_adds_its_penalty():
 def test_feddecorrs_penalty_on_known_features():
     rising = torch.arange(5.0)[:, None]
     assert correlation_penalty(rising * torch.tensor([1, -2, 3])) == pytest.approx(4**2 / 5)
-    uncorrelated = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]])
-    assert correlation_penalty(uncorrelated) == pytest.approx(0, abs=1e-12)
+    uncorrelated = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1], [0, 0]])  # variance 1: no rounding
+    assert correlation_penalty(uncorrelated) == 0
     assert correlation_penalty(rising) == correlation_penalty(rising.T) == 0
 
 
