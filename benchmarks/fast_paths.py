@@ -20,16 +20,15 @@ from unittest.mock import patch
 import numpy as np
 from sides import HERE, file_of
 
+from rayfl.config.reading import read_experiment
 from rayfl.core.uploads import Upload
 from rayfl.engine.cohort import colour_inputs
-from rayfl.experiment.preparation import prepare
-from rayfl.experiment.reading import read_experiment
-from rayfl.simulation.allocator import keep_freed_memory
+from rayfl.evaluation.scoring import Scoring
+from rayfl.runner.preparation import prepare
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import LocalExecutor
-from rayfl.simulation.rounds import play_round
-from rayfl.simulation.scoring import Scoring
-from rayfl.simulation.state import RunState
+from rayfl.simulation.process import keep_freed_memory
+from rayfl.simulation.rounds import first_state, run_round
 
 LEAST_GAIN = 1.1
 ONE_COHORT = {"clients_per_round": 10, "engine.cohort_size": 10}
@@ -102,8 +101,8 @@ class Side:
         self._stand_ins = stand_ins
         self._job = job = prepare(read_experiment(file_of(path.workload), path.overrides)).job
         with self._patched():
-            self._given = RunState.first(job), LocalExecutor(job, use_gpu=False)
-        self._work: Callable[[], object] = partial(play_round, job, *self._given)
+            self._given = first_state(job), LocalExecutor(job, use_gpu=False)
+        self._work: Callable[[], object] = partial(run_round, job, *self._given)
         self.seconds()
         if path.scores:
             self._work = lambda: list(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rayfl.algorithms.fedavg import FedAvg as FedAvg
+    from rayfl.config.schema import Experiment as Experiment
     from rayfl.core.client import Client as Client
     from rayfl.core.client import Step as Step
     from rayfl.core.errors import DivergenceError as DivergenceError
@@ -16,16 +17,15 @@ if TYPE_CHECKING:
     from rayfl.core.model import Model as Model
     from rayfl.core.server import Server as Server
     from rayfl.distributed.connection import private_ray as private_ray
-    from rayfl.experiment.result import Result as Result
-    from rayfl.experiment.result import load as load
-    from rayfl.experiment.schema import Experiment as Experiment
-    from rayfl.experiment.sweep_folder import SweepResult as SweepResult
-    from rayfl.experiment.sweep_folder import load_sweep as load_sweep
+    from rayfl.launch import run as run
     from rayfl.models.tasks import Classification as Classification
     from rayfl.models.tasks import Regression as Regression
     from rayfl.models.tasks import Task as Task
     from rayfl.runner.callbacks import Callback as Callback
-    from rayfl.runner.run import run as run
+    from rayfl.runner.result import Result as Result
+    from rayfl.runner.result import load as load
+    from rayfl.storage.sweep_folder import SweepResult as SweepResult
+    from rayfl.storage.sweep_folder import load_sweep as load_sweep
     from rayfl.tune.commands import study as study
     from rayfl.tune.commands import sweep as sweep
     from rayfl.tune.trainables import trainable as trainable
@@ -37,23 +37,23 @@ _HOMES = {
     "Classification": "models.tasks",
     "Client": "core.client",
     "DivergenceError": "core.errors",
-    "Experiment": "experiment.schema",
+    "Experiment": "config.schema",
     "FedAvg": "algorithms.fedavg",
     "InputError": "core.errors",
     "Model": "core.model",
     "Personalizer": "core.methods",
     "Regression": "models.tasks",
-    "Result": "experiment.result",
+    "Result": "runner.result",
     "RunError": "core.errors",
     "Server": "core.server",
     "Setup": "core.methods",
     "Step": "core.client",
-    "SweepResult": "experiment.sweep_folder",
+    "SweepResult": "storage.sweep_folder",
     "Task": "models.tasks",
-    "load": "experiment.result",
-    "load_sweep": "experiment.sweep_folder",
+    "load": "runner.result",
+    "load_sweep": "storage.sweep_folder",
     "private_ray": "distributed.connection",
-    "run": "runner.run",
+    "run": "launch",
     "study": "tune.commands",
     "sweep": "tune.commands",
     "trainable": "tune.trainables",

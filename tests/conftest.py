@@ -6,12 +6,12 @@ import pytest
 import torch
 from hypothesis import settings
 
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.preparation import prepare
+from rayfl.launch import execute
+from rayfl.report.terminal import Display
 from rayfl.runner.backends import LocalBackend
-from rayfl.runner.display import Display
-from rayfl.runner.run import execute
+from rayfl.runner.preparation import prepare
 from rayfl.simulation.devices import gpu_count
+from rayfl.storage.folder import RunFolder
 from tests.backbones import save_backbone
 
 pytest.register_assert_rewrite("tests.support")
@@ -37,7 +37,7 @@ def shared_ray():
 @pytest.fixture(scope="session")
 def two_actors(shared_ray):
     from rayfl.distributed.backend import RayBackend
-    from rayfl.distributed.resources import ResourcePlan
+    from rayfl.runner.resources import ResourcePlan
 
     backend = RayBackend(ResourcePlan(actors=2, cpus=1, gpus=0))
     yield backend
@@ -51,9 +51,8 @@ def backbones(tmp_path_factory):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    """`rayfl.run` on a backend that is already up (default: in-process), without the slow report page."""
-    monkeypatch.setattr("rayfl.runner.run.write_report", lambda result: None)
+def run(tmp_path):
+    """`rayfl.run` on a backend that is already up (default: in-process)."""
     numbers = count()
 
     def run(experiment, out=None, on=None):

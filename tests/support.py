@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
+from rayfl.config.reading import read_experiment
 from rayfl.core.tensors import unflatten
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
-from rayfl.experiment.preparation import prepare
-from rayfl.experiment.reading import read_experiment
+from rayfl.evaluation.scoring import Scoring
+from rayfl.runner.preparation import prepare
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.simulation.job import Job
-from rayfl.simulation.rounds import play_round
-from rayfl.simulation.scoring import Scoring
-from rayfl.simulation.state import RunState
+from rayfl.simulation.rounds import first_state, run_round
+from rayfl.storage.run_state import RunState
 
 # As it was before the tests' own Ray added its token.
 ENVIRONMENT = dict(os.environ)
@@ -33,6 +33,7 @@ SMALL = {
     "train": {"batch_size": 8, "lr": 0.05},
     "engine": {"cohort_size": 2},
     "runtime": {"backend": "local", "gpus_per_actor": 0},
+    "report": False,
 }
 # Overrides that add every source of randomness.
 RANDOM = {"model.dropout": 0.2, "data.augment": ["flip", {"name": "crop", "padding": 1}]}
@@ -62,11 +63,11 @@ class Simulation:
     @classmethod
     def of(cls, experiment):
         job = prepare(experiment).job
-        return cls(job, RunState.first(job), LocalExecutor(job, use_gpu=False), [])
+        return cls(job, first_state(job), LocalExecutor(job, use_gpu=False), [])
 
     def play(self, rounds=1):
         with repeatable(self.job):
-            self.log += [play_round(self.job, self.state, self.executor).row for _ in range(rounds)]
+            self.log += [run_round(self.job, self.state, self.executor).row for _ in range(rounds)]
         return self
 
     @property

@@ -8,11 +8,11 @@ import pytest
 import rayfl
 from rayfl.algorithms import ALGORITHMS
 from rayfl.algorithms.server_optimizers import SERVER_OPTIMIZERS
+from rayfl.config.schema import Evaluation, Runtime
 from rayfl.core.training import Training
 from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.metrics import METRICS
-from rayfl.experiment.schema import Evaluation, Runtime
 from rayfl.models import MODELS
 from rayfl.models.tasks import TASKS
 from rayfl.personalize import PERSONALIZERS

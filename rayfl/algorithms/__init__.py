@@ -35,9 +35,9 @@ from rayfl.algorithms.pfedme import PFedMe
 from rayfl.algorithms.pfedsd import PFedSD
 from rayfl.algorithms.scaffold import Scaffold
 from rayfl.core.methods import Algorithm
-from rayfl.core.options import Table
+from rayfl.core.options import Registry
 
-ALGORITHMS = Table(
+ALGORITHMS = Registry(
     "algorithm",
     Algorithm,
     {

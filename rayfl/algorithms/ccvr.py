@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.algorithms.head_training import HeadTraining, head_of
 from rayfl.core.client import Client
-from rayfl.core.model import Model, Part
+from rayfl.core.model import Model, Submodule
 from rayfl.core.server import Server
 from rayfl.core.tensors import in_float64
 
@@ -44,7 +44,7 @@ class Ccvr(FedAvg):
     head_epochs: NonNegativeInt = 1
     head_lr: PositiveFloat = 0.01
     head_batch_size: PositiveInt = 32
-    _head: Part = PrivateAttr()
+    _head: Submodule = PrivateAttr()
 
     def prepare(self, model: Model) -> None:
         self._head = head_of(model, self.title)

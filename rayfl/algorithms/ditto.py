@@ -6,14 +6,14 @@ the initial one, for `personal_epochs` on ℓ(v) + (pull / 2)·‖v − w‖², 
 
 from pydantic import NonNegativeFloat, PositiveInt, PrivateAttr
 
-from rayfl.algorithms.own_model import OwnModel
+from rayfl.algorithms.own_model import KeepsOwnModel
 from rayfl.core.client import Client
 from rayfl.core.model import Model
 from rayfl.core.penalties import proximal
 from rayfl.core.tensors import Tensors
 
 
-class Ditto(OwnModel):
+class Ditto(KeepsOwnModel):
     """FedAvg, and for each client a personal model that is pulled towards the global one."""
 
     paper = "Li et al., 2021"

@@ -22,7 +22,7 @@ from rayfl.algorithms.class_means import class_means
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.algorithms.head_training import HeadTraining, head_of
 from rayfl.core.client import Client, Step
-from rayfl.core.model import Model, Part
+from rayfl.core.model import Model, Submodule
 from rayfl.core.server import Server
 
 
@@ -33,7 +33,7 @@ class FedFA(FedAvg):
     search_space = {"alignment": {"loguniform": [0.003, 0.3]}}
     alignment: NonNegativeFloat = 0.1
     calibration_lr: NonNegativeFloat = 1e-3
-    _head: Part = PrivateAttr()
+    _head: Submodule = PrivateAttr()
     _first_anchors: Tensor = PrivateAttr()
 
     def prepare(self, model: Model) -> None:

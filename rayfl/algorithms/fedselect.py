@@ -16,13 +16,13 @@ import torch
 from pydantic import Field, PositiveInt, PrivateAttr
 from torch import Tensor
 
-from rayfl.algorithms.own_model import OwnModel
+from rayfl.algorithms.own_model import KeepsOwnModel
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
 from rayfl.core.model import Model
 
 
-class FedSelect(OwnModel):
+class FedSelect(KeepsOwnModel):
     """Each client makes the entries that it changes most private, a few at a time."""
 
     paper = "Tamirisa et al., 2024"

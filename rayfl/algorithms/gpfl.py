@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client, Step
-from rayfl.core.model import Model, Part
+from rayfl.core.model import Model, Submodule
 from rayfl.core.tensors import as_vector
 
 
@@ -51,7 +51,7 @@ class Gpfl(FedAvg):
     search_space = {"magnitude": {"loguniform": [0.001, 0.1]}, "decay": {"loguniform": [0.001, 0.1]}}
     magnitude: NonNegativeFloat = 0.01
     decay: NonNegativeFloat = 0.1
-    _gate: Part = PrivateAttr()
+    _gate: Submodule = PrivateAttr()
 
     def prepare(self, model: Model) -> None:
         model.require_classes(self.title)

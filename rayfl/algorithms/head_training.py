@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from rayfl.core.errors import InputError
-from rayfl.core.model import Model, Part
+from rayfl.core.model import Model, Submodule
 from rayfl.core.tensors import Tensors
 
 
-def head_of(model: Model, method: str) -> Part:
+def head_of(model: Model, method: str) -> Submodule:
     model.require_classes(method)
     model.require_features()
     model.require_untied_head(method)
@@ -24,7 +24,7 @@ class HeadTraining:
     """A copy of the head's parameters, and an optimizer whose state lasts from one `fit` to the next."""
 
     def __init__(
-        self, head: Part, start: Tensors, optimizer: Callable[[list[Tensor]], torch.optim.Optimizer]
+        self, head: Submodule, start: Tensors, optimizer: Callable[[list[Tensor]], torch.optim.Optimizer]
     ) -> None:
         self._head = head
         self._own = {name: tensor.clone().requires_grad_() for name, tensor in start.items()}

@@ -14,12 +14,12 @@ The step of w is taken by the optimizer of `train`; the formula is plain SGD's.
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from rayfl.algorithms.own_model import OwnModel
+from rayfl.algorithms.own_model import KeepsOwnModel
 from rayfl.core.client import Client, Step
 from rayfl.core.tensors import as_vector, from_vector
 
 
-class PFedMe(OwnModel):
+class PFedMe(KeepsOwnModel):
     """Personal models as proximal points, which the global model follows."""
 
     paper = "Dinh et al., 2020"

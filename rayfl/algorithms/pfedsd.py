@@ -13,12 +13,12 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from rayfl.algorithms.own_model import OwnModel
+from rayfl.algorithms.own_model import KeepsOwnModel
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model
 
 
-class PFedSD(OwnModel):
+class PFedSD(KeepsOwnModel):
     """FedAvg, in which each client distils its previous model into its next."""
 
     paper = "Jin et al., 2023"

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from rayfl.core.options import Component, Table
+from rayfl.core.options import Component, Registry
 from rayfl.core.server import Server
 
 
@@ -93,7 +93,7 @@ class Yogi(Adaptive):
         return (1 - self.beta2) * square * (square - second).sign()
 
 
-SERVER_OPTIMIZERS = Table(
+SERVER_OPTIMIZERS = Registry(
     "server optimizer",
     ServerOptimizer,
     {"sgd": Sgd, "heavy_ball": HeavyBall, "adagrad": Adagrad, "adam": Adam, "yogi": Yogi},

@@ -22,12 +22,12 @@ from rayfl.core.client import Client, Step
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm, Setup
 from rayfl.core.model import Model
-from rayfl.core.options import Table, one_or_many
+from rayfl.core.options import Registry, one_or_many
 from rayfl.core.server import Server
 from rayfl.core.tensors import Tensors
 from rayfl.models.neurons import Neurons, find_neurons
 
-BASES = Table(
+BASES = Registry(
     "base for a warmup",
     FedAvg,
     {

@@ -10,22 +10,22 @@ from typing import Any, Literal, get_args, get_origin
 import numpy as np
 import torch
 
+from rayfl.checking.dry_run import ROUNDS, DryRun, SmallExperiment
 from rayfl.checking.memory import attributes, is_users
-from rayfl.checking.rehearsal import ROUNDS, Miniature, Rehearsal
 from rayfl.core.errors import DivergenceError, InputError
 from rayfl.core.methods import Method, Personalizer
 from rayfl.core.randomness import global_states, seeded_torch
 from rayfl.core.tensors import Tensors, digest, flatten
 from rayfl.engine.client import EngineClient
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.resuming import begin_run
+from rayfl.evaluation.score_task import ScoreTask
+from rayfl.launch import open_backend
 from rayfl.personalize import PERSONALIZERS
-from rayfl.runner.backends import open_backend
-from rayfl.simulation.checkpoints import Checkpoints
+from rayfl.runner.resuming import begin_run
 from rayfl.simulation.devices import repeatable
-from rayfl.simulation.score_task import ScoreTask
-from rayfl.simulation.state import Broadcast
 from rayfl.simulation.worker import Worker
+from rayfl.storage.checkpoints import Checkpoints
+from rayfl.storage.folder import RunFolder
+from rayfl.storage.run_state import Broadcast
 
 _LOOP = {"engine.name": "loop"}
 _KEEP = "Keep what must last in client.state or server.state, and draw from client.generator."
@@ -36,9 +36,9 @@ class SkippedError(Exception):
 
 
 class Checks:
-    def __init__(self, miniature: Miniature) -> None:
-        self._prepare = miniature.prepare
-        self._experiment = miniature.experiment
+    def __init__(self, small: SmallExperiment) -> None:
+        self._prepare = small.prepare
+        self._experiment = small.experiment
 
     @cached_property
     def _expected(self) -> Tensors:
@@ -49,20 +49,20 @@ class Checks:
         return self._outcome(_LOOP)
 
     def _outcome(self, changes: Mapping[str, Any] | None = None) -> Tensors:
-        return Rehearsal(self._prepare(changes)).play().outcome()
+        return DryRun(self._prepare(changes)).play().outcome()
 
     def repeats(self) -> str | None:
         name = _difference(self._expected, self._outcome())
         return name and f"{name} differs in a second run. Is a generator unseeded, or used on import? {_KEEP}"
 
     def state_on_self(self) -> str | None:
-        rehearsal = Rehearsal(self._prepare())
+        dry_run = DryRun(self._prepare())
         methods = [
-            rehearsal.job.algorithm,
-            *(stage.method for stage in rehearsal.job.personalizations.values()),
+            dry_run.job.algorithm,
+            *(stage.method for stage in dry_run.job.personalizations.values()),
         ]
         before = list(map(attributes, methods))
-        rehearsal.play().outcome()
+        dry_run.play().outcome()
         for method, old in zip(methods, before, strict=True):
             if changed := [name for name, value in attributes(method).items() if old.get(name) != value]:
                 return f"{method.title} changes self.{changed[0]}, which no other actor would see. {_KEEP}"
@@ -70,7 +70,7 @@ class Checks:
 
     def client_order(self) -> str | None:
         """In a second round, so that clients have states."""
-        ours, theirs = (Rehearsal(self._prepare(_LOOP)).play(1) for _ in range(2))
+        ours, theirs = (DryRun(self._prepare(_LOOP)).play(1) for _ in range(2))
         cohort = tuple(range(ours.job.federation.clients))
         name = _difference(_updates(ours, cohort), _updates(theirs, cohort[::-1]))
         return name and (
@@ -79,12 +79,12 @@ class Checks:
         )
 
     def actor_count(self) -> str | None:
-        spread = Rehearsal(*(self._prepare() for _ in range(4))).play().outcome()
+        spread = DryRun(*(self._prepare() for _ in range(4))).play().outcome()
         name = _difference(self._expected, spread)
         return name and f"{name} differs on three actors: something is kept in a process. {_KEEP}"
 
     def resume(self) -> str | None:
-        first, second = Rehearsal(self._prepare()), Rehearsal(self._prepare())
+        first, second = DryRun(self._prepare()), DryRun(self._prepare())
         with tempfile.TemporaryDirectory() as folder:
             checkpoints = Checkpoints(Path(folder))
             first.state.clients = checkpoints.new_store(first.job.federation.clients, 0)
@@ -109,14 +109,14 @@ class Checks:
         )
 
     def tiny_clients(self) -> str | None:
-        Rehearsal(self._prepare(sizes=(1, 2, 1, 3))).play().outcome()
+        DryRun(self._prepare(sizes=(1, 2, 1, 3))).play().outcome()
         return None
 
     def batch_norm(self) -> str | None:
         try:
             if not (prepared := self._prepare()).job.network.layout.select("batchnorm"):
                 prepared = self._prepare({"model": {"name": "mlp", "hidden": [16], "norm": "batch"}})
-            job, weights = prepared.job, Rehearsal(prepared).play().state.broadcast.weights
+            job, weights = prepared.job, DryRun(prepared).play().state.broadcast.weights
         except InputError as error:
             raise SkippedError(f"it does not take an MLP with BatchNorm: {error}") from error
         for name in set(job.network.layout.buffers("batchnorm")) & weights.keys():
@@ -151,21 +151,21 @@ class Checks:
         return False
 
     def reduces_to(self, other: str, when: Mapping[str, Any]) -> str | None:
-        ours, label = Rehearsal(self._prepare(_LOOP | dict(when))).play(), None
+        ours, label = DryRun(self._prepare(_LOOP | dict(when))).play(), None
         changes: dict[str, Any] = {"algorithm": other}
         if other in PERSONALIZERS.entries and ours.job.personalizations:
             label, stage = list(ours.job.personalizations.items())[-1]
             common = {name: getattr(stage.method, name) for name in Personalizer.model_fields}
             changes = {"personalize": common | {"name": other, "label": label}}
         kept = {key: value for key, value in when.items() if key.partition(".")[0] not in changes}
-        theirs = Rehearsal(self._prepare(_LOOP | kept | changes)).play()
+        theirs = DryRun(self._prepare(_LOOP | kept | changes)).play()
         name = _difference(ours.models(label), theirs.models(label), 1e-4)
         return name and f"{name} is not that of {other}."
 
     def on_ray(self) -> str | None:
         if self._experiment.runtime.backend == "local":
             raise SkippedError("runtime.backend is local")
-        expected, prepared = Rehearsal(self._prepare()).play(), self._prepare({"runtime.actors": 1})
+        expected, prepared = DryRun(self._prepare()).play(), self._prepare({"runtime.actors": 1})
         with tempfile.TemporaryDirectory() as path, open_backend(prepared) as backend:
             begin_run(folder := RunFolder(Path(path)), prepared)
             list(backend.run(prepared, folder))
@@ -173,18 +173,18 @@ class Checks:
         return None if is_same else f"the fingerprint differs on Ray's actors. {_KEEP}"
 
 
-def _updates(rehearsal: Rehearsal, cohort: tuple[int, ...]) -> Tensors:
+def _updates(dry_run: DryRun, cohort: tuple[int, ...]) -> Tensors:
     """What each client uploads and keeps in the next round, and each personalizer's models."""
-    job, state, parts = rehearsal.job, rehearsal.state, {}
+    job, state, parts = dry_run.job, dry_run.state, {}
 
     def note(title: str, client: EngineClient) -> None:
         uploads = flatten({key: upload.tensors for key, upload in client.uploads.items()})
         parts[f"{title} on client {client.index}"] = client.weights | client.to_save() | uploads
 
     def task(worker: Worker, broadcast: Broadcast) -> None:
-        occasion = worker.occasion(broadcast, state.round + 1, job.training)
-        clients = worker.clients(occasion, cohort, state.saved_by(cohort))
-        worker.run(job.algorithm.train, occasion, clients, partial(note, "training"))
+        context = worker.context(broadcast, state.round + 1, job.training)
+        clients = worker.clients(context, cohort, state.saved_by(cohort))
+        worker.run(job.algorithm.train, context, clients, partial(note, "training"))
         for number, label in enumerate(job.personalizations):
             for model in ScoreTask([cohort], state.saved_by(cohort), label, np.arange(0)).models(
                 worker, broadcast
@@ -192,7 +192,7 @@ def _updates(rehearsal: Rehearsal, cohort: tuple[int, ...]) -> Tensors:
                 note(f"personalizer {number + 1}", model.client)
 
     with repeatable(job):
-        list(rehearsal.map([task], state.broadcast))
+        list(dry_run.map([task], state.broadcast))
     return flatten(parts)
 
 

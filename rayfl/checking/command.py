@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from rayfl.checking.checks import Checks, SkippedError
-from rayfl.checking.rehearsal import Miniature, Rehearsal
+from rayfl.checking.dry_run import DryRun, SmallExperiment
+from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
-from rayfl.experiment.reading import ExperimentLike, read_experiment
-from rayfl.runner.display import Display
+from rayfl.report.terminal import Display
 
 
 class Verdict(NamedTuple):
@@ -24,20 +24,20 @@ def check(
         raise InputError("--when gives the settings for --reduces-to, so it needs that too")
     display, failed = Display(quiet=False), []
     with failures_as_run_errors():
-        miniature = Miniature(read_experiment(experiment, overrides))
-        display.line("Check", "on a miniature of the experiment")
-        display.introduce(prepared := miniature.prepare())
-        Rehearsal(prepared).play().outcome()  # a method that cannot run at all gets just its own error
+        small = SmallExperiment(read_experiment(experiment, overrides))
+        display.line("Check", "on a small copy of the experiment")
+        display.introduce(prepared := small.prepare())
+        DryRun(prepared).play().outcome()  # a method that cannot run at all gets just its own error
     display.line("", "")
-    for verdict in verdicts(miniature, reduces_to, when):
+    for verdict in verdicts(small, reduces_to, when):
         display.line(verdict.status, ": ".join(filter(None, (verdict.check, verdict.reason))))
         failed += [verdict.check] * (verdict.status == "FAILED")
     if failed:
         raise RunError(f"these checks failed: {'; '.join(failed)}")
 
 
-def verdicts(miniature: Miniature, reduces_to: str | None, when: Mapping[str, Any]) -> Iterator[Verdict]:
-    checks = Checks(miniature)
+def verdicts(small: SmallExperiment, reduces_to: str | None, when: Mapping[str, Any]) -> Iterator[Verdict]:
+    checks = Checks(small)
     listed: dict[str, Callable[[], str | None]] = {
         "A second run": checks.repeats,
         "State on self": checks.state_on_self,

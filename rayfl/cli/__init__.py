@@ -106,13 +106,13 @@ def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None
     """
     with exit_status(), ExitStack() as stack:
         with _lasting_objects():
-            from rayfl.experiment.overrides import parse_overrides
-            from rayfl.runner.head_start import head_start
+            from rayfl.cli.early_ray import start_ray_early
+            from rayfl.config.overrides import parse_overrides
 
             changes = parse_overrides(overrides or [])
-            stack.enter_context(head_start(experiment, changes))
-            from rayfl.runner.run import run as run_experiment
-            from rayfl.simulation.allocator import keep_freed_memory
+            stack.enter_context(start_ray_early(experiment, changes))
+            from rayfl.launch import run as run_experiment
+            from rayfl.simulation.process import keep_freed_memory
 
         keep_freed_memory()
         run_experiment(experiment, out, overrides=changes)
@@ -127,7 +127,7 @@ def tune(sweep: SweepFile, overrides: Overrides = None, out: Out = None) -> None
       rayfl tune tuning/learning_rate.yaml trials=20 rounds=200 --out runs/lr
     """
     with exit_status():
-        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.config.overrides import parse_overrides
         from rayfl.tune import commands
 
         commands.sweep(sweep, out, overrides=parse_overrides(overrides or []))
@@ -142,7 +142,7 @@ def study(sweep: SweepFile, overrides: Overrides = None, out: Out = None) -> Non
       rayfl study tuning/pft_methods.yaml 'seeds=[1,2,3,4,5]' --out runs/pft
     """
     with exit_status():
-        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.config.overrides import parse_overrides
         from rayfl.tune import commands
 
         commands.study(sweep, out, overrides=parse_overrides(overrides or []))
@@ -166,8 +166,8 @@ def report(
       rayfl report runs/avg runs/prox --out runs/avg-vs-prox
     """
     with exit_status():
+        from rayfl.launch import new_folder
         from rayfl.report import command
-        from rayfl.runner.run import new_folder
 
         print(f"{'Report':<10}{command.report(folders, out, new_folder)}")
 
@@ -196,8 +196,8 @@ def export(
       rayfl export runs/prox --client 3 --method lp_ft --out client3.pt2
     """
     with exit_status():
-        from rayfl.experiment.overrides import parse_overrides
-        from rayfl.runner import exporting
+        from rayfl.cli import exporting
+        from rayfl.config.overrides import parse_overrides
 
         print(*exporting.export(folder, out, client, method, parse_overrides(overrides or [])), sep="\n")
 
@@ -218,8 +218,8 @@ def inspect(
       rayfl inspect examples/quickstart.yaml data.partition.alpha=0.1 --plot labels.png
     """
     with exit_status():
-        from rayfl.experiment.overrides import parse_overrides
-        from rayfl.runner import inspection
+        from rayfl.cli import inspection
+        from rayfl.config.overrides import parse_overrides
 
         inspection.inspect(experiment, parse_overrides(overrides or []), out, plot)
 
@@ -245,7 +245,7 @@ def check(
     """
     with exit_status():
         from rayfl.checking import command
-        from rayfl.experiment.overrides import parse_overrides
+        from rayfl.config.overrides import parse_overrides
 
         command.check(experiment, parse_overrides(overrides or []), reduces_to, parse_overrides(when or []))
 
@@ -262,8 +262,8 @@ def list_components(
       rayfl list fedpews
     """
     with exit_status():
-        from rayfl.runner.display import Display
-        from rayfl.runner.listing import listing
+        from rayfl.cli.listing import listing
+        from rayfl.report.terminal import Display
 
         Display(quiet=False).entries(listing(wanted))
 

@@ -29,6 +29,11 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return f"The choices are: {', '.join(names[:40])}{', ...' if len(names) > 40 else ''}."
 
 
+def indented(lines: Iterable[str]) -> str:
+    """A list for the end of a message, with each item on a line of its own."""
+    return "".join(f"\n  {line}" for line in lines)
+
+
 @contextmanager
 def failures_as_run_errors() -> Iterator[None]:
     """Turn a foreign exception into a `RunError` whose text holds the traceback.

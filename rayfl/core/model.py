@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class Submodule:
     """A submodule in evaluation mode, as a function of the whole model's weights and of its own inputs."""
 
     name: str
@@ -75,9 +75,9 @@ class Model:
             if id(parameter) in in_head and not is_within(name, self.head):
                 raise InputError(f"{method} treats the head apart, but it shares a weight with {name}")
 
-    def part(self, name: str) -> Part:
+    def part(self, name: str) -> Submodule:
         """For running a submodule by itself, on a client or on the server."""
-        return Part(name, copy.deepcopy(self.module.get_submodule(name)).eval())
+        return Submodule(name, copy.deepcopy(self.module.get_submodule(name)).eval())
 
     def group(self, name: str, *parts: nn.Module | Tensor) -> None:
         """Make the tensors of `parts` a group of their own, outside the body and the head."""
@@ -97,3 +97,6 @@ class Model:
         self.head = f"{head}.head".lstrip(".")
         if head in self.shapes:
             self.shapes = {**self.shapes, self.head: self.shapes[head]}
+
+
+Part = Submodule  # its name in release 1

@@ -1,4 +1,4 @@
-"""Strict, frozen settings, and the tables that give components their names."""
+"""Strict, frozen settings, and the registries that give components their names."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -87,10 +87,10 @@ C = TypeVar("C", bound=Component)
 
 
 @dataclass(frozen=True)
-class Table(Generic[C]):
+class Registry(Generic[C]):
     """The components of one kind, by name.
 
-    `other` gives the class that stands for a name outside the table, such as a file's path.
+    `other` gives the class that stands for a name outside the registry, such as a file's path.
     Without it, `./file.py:Object` must name a subclass of `base`.
     """
 
@@ -147,3 +147,6 @@ class Table(Generic[C]):
     def _name_of(self, component: type[C]) -> str:
         names = [name for name, entry in self.entries.items() if entry is component]
         return names[0] if names else f"{component.__module__}:{component.__name__}"
+
+
+Table = Registry  # its name in release 1

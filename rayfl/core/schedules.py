@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field, PositiveInt
 
-from rayfl.core.options import Component, Table
+from rayfl.core.options import Component, Registry
 
 
 class Schedule(Component):
@@ -17,7 +17,7 @@ class Schedule(Component):
         """The multiple of `train.lr` in `round`, counted from 1."""
 
 
-class Cosine(Schedule):
+class CosineSchedule(Schedule):
     """Half a cosine wave, from the full rate down towards `final` times it."""
 
     depends_on_rounds = True
@@ -46,4 +46,9 @@ class Steps(Schedule):
         return self.decay ** sum(round > milestone for milestone in self.after)
 
 
-SCHEDULES = Table("schedule", Schedule, {"cosine": Cosine, "exponential": Exponential, "steps": Steps})
+SCHEDULES = Registry(
+    "schedule", Schedule, {"cosine": CosineSchedule, "exponential": Exponential, "steps": Steps}
+)
+
+
+Cosine = CosineSchedule  # its name in release 1

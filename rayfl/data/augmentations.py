@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
-from rayfl.core.options import Component, Table
+from rayfl.core.options import Component, Registry
 
 
 class Augmentation(Component):
@@ -64,4 +64,4 @@ def augment(x: Tensor, uniform: Tensor, augmentations: Sequence[Augmentation]) -
     return x
 
 
-AUGMENTATIONS = Table("augmentation", Augmentation, {"crop": Crop, "flip": Flip, "rotate": Rotate})
+AUGMENTATIONS = Registry("augmentation", Augmentation, {"crop": Crop, "flip": Flip, "rotate": Rotate})

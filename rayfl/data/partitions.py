@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rayfl.core.errors import InputError
-from rayfl.core.options import Component, Table, one_or_many
+from rayfl.core.options import Component, Registry, one_or_many
 from rayfl.data.dataset import TRAIN, Array, ClassName, Dataset, find_classes
 from rayfl.data.shares import Correlations, apportion, deal, label_counts, ranks
 
@@ -229,7 +229,7 @@ class SpuriousGroups(Partition):
         return np.column_stack([agree[:, 0], halves - agree, agree[:, 1]])
 
 
-PARTITIONS = Table(
+PARTITIONS = Registry(
     "partition",
     Partition,
     {

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from rayfl.core.errors import InputError, suggest
-from rayfl.core.options import Component, Table, one_or_many
+from rayfl.core.options import Component, Registry, one_or_many
 from rayfl.data.corruptions import CORRUPTIONS, corrupt
 from rayfl.data.dataset import Array, ClassName, Dataset, find_classes
 from rayfl.data.shares import Correlations, ranks
@@ -154,7 +154,7 @@ class LabelFlip(Shift):
         return x, labels[y]
 
 
-SHIFTS = Table(
+SHIFTS = Registry(
     "shift",
     Shift,
     {"domains": Domains, "corruptions": Corruptions, "spurious": Spurious, "label_flip": LabelFlip},

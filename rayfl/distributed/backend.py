@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError, RunError
 from rayfl.core.user_code import modules_to_ship
 from rayfl.distributed.client_actor import Handle, start_client_actor
@@ -17,11 +18,10 @@ from rayfl.distributed.connection import connected
 from rayfl.distributed.driver_actor import DriverActor
 from rayfl.distributed.nodes import check_nodes, node_resources, this_node
 from rayfl.distributed.pool import own_errors
-from rayfl.distributed.resources import Needs, ResourcePlan, plan_resources
-from rayfl.experiment.events import Event, Notice, Progress
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.preparation import Prepared
-from rayfl.experiment.schema import Runtime
+from rayfl.runner.events import Event, Notice, Progress
+from rayfl.runner.preparation import Prepared
+from rayfl.runner.resources import Needs, ResourcePlan, plan_resources
+from rayfl.storage.folder import RunFolder
 
 _RemoteDriver = ray.remote(DriverActor)
 _PATIENCE, _SAVE_SECONDS, _STOP_SECONDS = 60, 100, 10

@@ -7,13 +7,13 @@ import torch
 
 from rayfl.core.errors import failures_as_run_errors
 from rayfl.core.heartbeat import listening
+from rayfl.distributed.heartbeat import HeartbeatSender
 from rayfl.distributed.nodes import Software, software, this_node
-from rayfl.distributed.pulse import PulseSender
-from rayfl.distributed.resources import ResourcePlan
 from rayfl.distributed.transport import Packet, pack, unpack
-from rayfl.simulation.allocator import keep_freed_memory
+from rayfl.runner.resources import ResourcePlan
 from rayfl.simulation.devices import describe_device, pick_device, repeatable
-from rayfl.simulation.executor import Host
+from rayfl.simulation.executor import TaskRunner
+from rayfl.simulation.process import keep_freed_memory
 
 Handle = Any  # of an actor
 
@@ -33,7 +33,7 @@ class ClientActor:
         keep_freed_memory()
         self._device, self._gpu_share = pick_device(use_gpu=gpu_share > 0), gpu_share
         self._run: object = None
-        self._host: Host | None = None
+        self._runner: TaskRunner | None = None
         device = describe_device(self._device)
         kernels = f"cpu ({torch.backends.cpu.get_cpu_capability()})" if device == "cpu" else device
         self._description = Description(
@@ -45,12 +45,15 @@ class ClientActor:
 
     def execute(self, run: list[Any], task: Packet, broadcast: Packet, timeout: float) -> Packet:
         """`run` holds a reference to the `Prepared`; the list stops Ray from fetching it for every task."""
-        with listening(PulseSender(timeout)), failures_as_run_errors():
-            if self._host is None or self._run != run[0]:
-                self._host = None  # frees the last run's model first
-                self._run, self._host = run[0], Host(ray.get(run[0]).job, self._device, self._gpu_share)
-            with repeatable(self._host.worker.job):
-                return pack(self._host.run(unpack(task), unpack(broadcast)))
+        with listening(HeartbeatSender(timeout)), failures_as_run_errors():
+            if self._runner is None or self._run != run[0]:
+                self._runner = None  # frees the last run's model first
+                self._run, self._runner = (
+                    run[0],
+                    TaskRunner(ray.get(run[0]).job, self._device, self._gpu_share),
+                )
+            with repeatable(self._runner.worker.job):
+                return pack(self._runner.run(unpack(task), unpack(broadcast)))
 
 
 _Remote = ray.remote(ClientActor)

@@ -19,9 +19,9 @@ from ray._private import node, ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from rayfl.core.errors import InputError
-from rayfl.experiment.machine import usable_cpus
+from rayfl.runner.machine import usable_cpus
 
-_KNOCK_SECONDS = 10
+_CONNECT_SECONDS = 10
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def connected(address: str | None) -> Iterator[None]:
 def _joined(address: str | None) -> Iterator[None]:
     try:
         if address and address != "auto" and "://" not in address:
-            _knock(address)
+            _require_listener(address)
         _init(address=address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"runtime.address: cannot join Ray at {address}: {error}") from error
@@ -59,11 +59,11 @@ def _joined(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _require_listener(address: str) -> None:
     """Where nothing listens, Ray itself would go on trying for many minutes."""
     host, _, port = str(services.canonicalize_bootstrap_address(address)).rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except OSError as error:
         raise ConnectionError(f"nothing answers ({error}). Is the cluster's head running there?") from error
 

@@ -11,12 +11,12 @@ import ray
 from rayfl.core.errors import RunError, failures_as_run_errors
 from rayfl.distributed.client_actor import Handle
 from rayfl.distributed.pool import ActorPool
-from rayfl.distributed.resources import ResourcePlan
-from rayfl.experiment.driver import Driver
-from rayfl.experiment.events import Event, Notice
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.preparation import Prepared
-from rayfl.simulation.allocator import keep_freed_memory
+from rayfl.runner.driver import Driver
+from rayfl.runner.events import Event, Notice
+from rayfl.runner.preparation import Prepared
+from rayfl.runner.resources import ResourcePlan
+from rayfl.simulation.process import keep_freed_memory
+from rayfl.storage.folder import RunFolder
 
 _LOOK_SECONDS = 0.2
 
@@ -26,8 +26,8 @@ def drive(pool: ActorPool, prepared: Prepared, run: Any, folder: RunFolder) -> G
     pool.serve(run, prepared.experiment.runtime.timeout_seconds)
     with closing(Driver(prepared, folder, pool).run()) as events:
         for event in events:
-            while pool.roster.notices:
-                yield Notice(pool.roster.notices.pop(0))
+            while pool.members.notices:
+                yield Notice(pool.members.notices.pop(0))
             yield event
 
 

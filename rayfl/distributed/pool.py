@@ -13,12 +13,12 @@ from ray.exceptions import RayTaskError
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.client_actor import Handle
-from rayfl.distributed.pulse import Watch
-from rayfl.distributed.resources import ResourcePlan
-from rayfl.distributed.roster import DEATHS, Roster
+from rayfl.distributed.heartbeat import HangDetector
+from rayfl.distributed.members import DEATHS, PoolMembers
 from rayfl.distributed.transport import Packet, pack, unpack
-from rayfl.simulation.executor import Task
-from rayfl.simulation.state import Broadcast
+from rayfl.runner.resources import ResourcePlan
+from rayfl.simulation.executor import WorkerTask
+from rayfl.storage.run_state import Broadcast
 
 R = TypeVar("R")
 
@@ -41,7 +41,7 @@ def own_errors() -> Iterator[None]:
 
 
 @dataclass
-class _Order:
+class _Request:
     number: int
     task: Packet
     deaths: int = 0
@@ -51,10 +51,10 @@ class _Order:
 class ActorPool:
     def __init__(self, actors: list[Handle], plan: ResourcePlan, patience: float = 60) -> None:
         """A run waits up to `patience` seconds for all the actors, and then starts with those that are up."""
-        self.roster = Roster(actors, plan)
+        self.members = PoolMembers(actors, plan)
         self.after_waiting: Callable[[], None] = lambda: None  # may raise, to abandon the run
         self._patience = patience
-        self._running: dict[Any, tuple[int, _Order, Watch]] = {}  # by result
+        self._running: dict[Any, tuple[int, _Request, HangDetector]] = {}  # by result
 
     def serve(self, run: Any, timeout: float) -> None:
         """From now on, tasks belong to `run`, a reference to a `Prepared`."""
@@ -62,29 +62,29 @@ class ActorPool:
 
     @property
     def workers(self) -> int:
-        return len(self.roster.actors)
+        return len(self.members.actors)
 
     def devices(self) -> list[str]:
-        roster, deadline = self.roster, time.monotonic() + self._patience
-        while roster.awaited and not (roster.idle and time.monotonic() > deadline):
+        members, deadline = self.members, time.monotonic() + self._patience
+        while members.awaited and not (members.idle and time.monotonic() > deadline):
             self._wait([])
-        if roster.awaited and self._patience:
-            roster.notices.append(f"Starting with {len(roster.idle)} of {self.workers} client actors.")
+        if members.awaited and self._patience:
+            members.notices.append(f"Starting with {len(members.idle)} of {self.workers} client actors.")
         self._patience = 0
-        return [description.device for _, description in sorted(roster.descriptions.items())]
+        return [description.device for _, description in sorted(members.descriptions.items())]
 
-    def map(self, tasks: Iterable[Task[R]], broadcast: Broadcast) -> Iterator[R]:
-        roster, running = self.roster, self._running
+    def map(self, tasks: Iterable[WorkerTask[R]], broadcast: Broadcast) -> Iterator[R]:
+        members, running = self.members, self._running
         while running:  # of a call that was abandoned
-            roster.call(running.popitem()[1][0])
-        shared, fresh = ray.put(pack(broadcast)), map(_Order, count(), map(pack, tasks))
+            members.call(running.popitem()[1][0])
+        shared, fresh = ray.put(pack(broadcast)), map(_Request, count(), map(pack, tasks))
         queue = deque(islice(fresh, 1))
         finished: dict[int, R | Exception] = {}
         due = 0
 
         while queue or running or finished:
-            while roster.idle and queue and (queue[0].number < due + (_LEAD + 1) * self.workers):
-                self._send(roster.idle.popleft(), queue.popleft(), shared)
+            while members.idle and queue and (queue[0].number < due + (_LEAD + 1) * self.workers):
+                self._send(members.idle.popleft(), queue.popleft(), shared)
                 queue.extend(() if queue else islice(fresh, 1))
             if due in finished:
                 # An error waits for its turn too, so that the one reported does not depend on timing.
@@ -97,52 +97,52 @@ class ActorPool:
             if not lost and (ready := self._wait(list(running))):
                 lost = self._collect(ready, finished)
             if lost:
-                queue = deque(sorted([*lost, *queue], key=lambda order: order.number))
+                queue = deque(sorted([*lost, *queue], key=lambda request: request.number))
 
-    def _send(self, slot: int, order: _Order, broadcast: Any) -> None:
-        actor = self.roster.actors[slot]
-        result = actor.execute.remote(self._run, order.task, broadcast, self._timeout)
-        self._running[result] = slot, order, Watch(actor._actor_id.hex(), result, self._timeout)
+    def _send(self, slot: int, request: _Request, broadcast: Any) -> None:
+        actor = self.members.actors[slot]
+        result = actor.execute.remote(self._run, request.task, broadcast, self._timeout)
+        self._running[result] = slot, request, HangDetector(actor._actor_id.hex(), result, self._timeout)
 
     def _wait(self, results: list[Any]) -> Any:
         """One of `results` that is ready, or None. An actor that answers meanwhile joins the idle ones."""
-        self.roster.require_some()
+        self.members.require_some()
         try:
-            ready, _ = ray.wait([*self.roster.awaited, *results], timeout=_POLL_SECONDS)
+            ready, _ = ray.wait([*self.members.awaited, *results], timeout=_POLL_SECONDS)
         finally:
             self.after_waiting()
-        if ready and ready[0] in self.roster.awaited:
-            self.roster.admit(ready.pop())
+        if ready and ready[0] in self.members.awaited:
+            self.members.admit(ready.pop())
         return ready[0] if ready else None
 
-    def _collect(self, result: Any, finished: dict[int, Any]) -> list[_Order]:
-        """The order, if it has to be sent again."""
-        slot, order, _ = self._running.pop(result)
+    def _collect(self, result: Any, finished: dict[int, Any]) -> list[_Request]:
+        """The request, if it has to be sent again."""
+        slot, request, _ = self._running.pop(result)
         try:
             with own_errors():
-                finished[order.number] = unpack(ray.get(result))
+                finished[request.number] = unpack(ray.get(result))
         except (InputError, RunError) as error:
-            finished[order.number] = error
+            finished[request.number] = error
         except DEATHS as error:
-            self.roster.replace(slot, "died")
-            order.deaths += 1
-            if order.deaths >= _MOST_DEATHS:
+            self.members.replace(slot, "died")
+            request.deaths += 1
+            if request.deaths >= _MOST_DEATHS:
                 raise RunError(
-                    f"{order.deaths} client actors in a row died on the same work. If memory ran out, lower "
-                    f"runtime.actors or engine's cohort sizes. Ray's account of the last: {error}"
+                    f"{request.deaths} client actors in a row died on the same work. If memory ran out, "
+                    f"lower runtime.actors or engine's cohort sizes. Ray's account of the last: {error}"
                 ) from error
-            return [order]
-        self.roster.idle.append(slot)
+            return [request]
+        self.members.idle.append(slot)
         return []
 
-    def _hung(self) -> list[_Order]:
+    def _hung(self) -> list[_Request]:
         hung = [self._running.pop(result) for result, (*_, w) in list(self._running.items()) if w.is_hung()]
-        for slot, order, _ in hung:
-            self.roster.replace(slot, f"drew no batch for {self._timeout:g} s")
-            order.hangs += 1
-        if any(order.hangs >= _MOST_HANGS for _, order, _ in hung):
+        for slot, request, _ in hung:
+            self.members.replace(slot, f"drew no batch for {self._timeout:g} s")
+            request.hangs += 1
+        if any(request.hangs >= _MOST_HANGS for _, request, _ in hung):
             raise RunError(
                 f"the same work hung twice: no batch was drawn for {self._timeout:g} s. "
                 "If it is only slow, raise runtime.timeout_seconds. To debug it, set runtime.backend=local."
             )
-        return [order for _, order, _ in hung]
+        return [request for _, request, _ in hung]

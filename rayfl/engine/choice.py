@@ -15,7 +15,7 @@ from rayfl.core.methods import Algorithm
 from rayfl.core.options import Options
 from rayfl.core.tensors import size_in_bytes
 from rayfl.engine.cohort.engine import CohortEngine
-from rayfl.engine.cohort.proof import obstacle
+from rayfl.engine.cohort.support import unsupported_reason
 from rayfl.engine.engine import Engine
 from rayfl.engine.loop import LoopEngine
 from rayfl.engine.precision import Precision
@@ -66,7 +66,7 @@ def choose_engine(
         problem = algorithm.needs_loop if name == "auto" else None
         if problem:
             name, reason = "loop", f"{algorithm.name} gains nothing from cohorts: {problem}"
-        elif problem := needs_loop or obstacle(network, examples):
+        elif problem := needs_loop or unsupported_reason(network, examples):
             if name == "cohort":
                 raise InputError(f"engine: cohort cannot run this model: {problem}. Use auto or loop.")
             name, reason = "loop", f"the model cannot run in cohorts: {problem}"

@@ -26,7 +26,7 @@ from rayfl.models.network import TRAINING, Mode, Network
 
 
 @dataclass(frozen=True)
-class Occasion:
+class RoundContext:
     """What all the clients of one round, or of one personalization, start from."""
 
     seed: int
@@ -42,26 +42,28 @@ class Occasion:
 
 
 class EngineClient(Client):
-    def __init__(self, engine: Engine, occasion: Occasion, index: int, rows: Array, saved: Tensors) -> None:
+    def __init__(
+        self, engine: Engine, context: RoundContext, index: int, rows: Array, saved: Tensors
+    ) -> None:
         """`saved` is what `to_save` gave the last time, or nothing."""
         kept = unflatten(saved)
-        self.index, self.round, self.samples, self.steps = index, occasion.round, len(rows), 0
-        self.rounds, self.clients = occasion.rounds, engine.federation.clients
-        self.training = occasion.training
+        self.index, self.round, self.samples, self.steps = index, context.round, len(rows), 0
+        self.rounds, self.clients = context.rounds, engine.federation.clients
+        self.training = context.training
         self.layout = engine.network.layout
         self.state = unflatten(kept.get("state", {}))
-        self.received = unflatten(flatten(occasion.broadcast))  # its own dicts around the shared tensors
+        self.received = unflatten(flatten(context.broadcast))  # its own dicts around the shared tensors
         self.uploads: dict[str, Upload] = {}
         self.loss_sum, self.samples_seen = 0.0, 0
         self.epoch_weights: list[Tensors] = []
         self.first_gradient: Tensors | None = None
 
-        self._occasion = occasion
+        self._context = context
         self._engine = engine
-        self._key = (occasion.seed, occasion.round, index)
+        self._key = (context.seed, context.round, index)
         self._rows = rows
-        self._private = occasion.private
-        self._held = HeldWeights(occasion.weights | kept.get("weights", {}))
+        self._private = context.private
+        self._held = HeldWeights(context.weights | kept.get("weights", {}))
         self._in_module = False  # whether the method holds `model`, which then has the true weights
         self._is_fitting = False
         self._epochs: Counter[str] = Counter()  # taken from each stream
@@ -146,8 +148,8 @@ class EngineClient(Client):
 
         factors = {name: rate for group, rate in (rates or {}).items() for name in self.layout.select(group)}
         each = max(len(batches) // training.epochs, 1)
-        snapshots = range(each, len(batches) + 1, each) if self._occasion.keeps_epochs else range(0)
-        if body and self._occasion.keeps_gradient and self.first_gradient is None:
+        snapshots = range(each, len(batches) + 1, each) if self._context.keeps_epochs else range(0)
+        if body and self._context.keeps_gradient and self.first_gradient is None:
             self.first_gradient = self.gradient("body")
 
         start = self.weights
@@ -236,7 +238,7 @@ class EngineClient(Client):
         return epoch(rows, batch_size, self._engine.federation.draws, random)
 
     def _done_in_time(self, batches: list[Batch]) -> list[Batch]:
-        return batches[: math.ceil(round(len(batches) * self._occasion.stragglers.get(self.index, 1), 9))]
+        return batches[: math.ceil(round(len(batches) * self._context.stragglers.get(self.index, 1), 9))]
 
     def _send(self, key: str, kind: UploadKind, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
         # The method may go on to change its tensors. The weights never change in place, so need no copy.

@@ -44,4 +44,4 @@ class Fitted(NamedTuple):
 Samples = Callable[[Batch], tuple[Tensor, Tensor]]
 Submit = Callable[[Fit], Fitted]
 # A method's work on one client. It calls its argument for every fit.
-Work = Callable[[Submit], None]
+ClientWork = Callable[[Submit], None]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
-from rayfl.engine.contract import Fit, Fitted, Samples, Work
+from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.frozen_body import on_a_table
 from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
@@ -25,7 +25,7 @@ class Engine(ABC):
         self._tails = {name: network.tail(name) for name in network.survey.tails}
 
     @abstractmethod
-    def run(self, cohort: Sequence[Work]) -> None:
+    def run(self, cohort: Sequence[ClientWork]) -> None:
         """Carry each client's work through to its end."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 
 from rayfl.core.client import Output
 from rayfl.core.randomness import seed_torch
-from rayfl.engine.contract import Fit, Fitted, Samples, Work
+from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.engine import Engine
 from rayfl.engine.optimizer import Optimizer, gradients_of
 from rayfl.engine.precision import Precision, autocast, widened
@@ -25,7 +25,7 @@ _NO_CHECKPOINTS = (
 
 
 class LoopEngine(Engine):
-    def run(self, cohort: Sequence[Work]) -> None:
+    def run(self, cohort: Sequence[ClientWork]) -> None:
         for work in cohort:
             work(lambda fit: self.fit([fit])[0])
 

@@ -1,105 +1,98 @@
-"""Scores one model on the held-out rows of some clients."""
+"""Scores a run's models on every client, after personalizing them if asked. The state never changes."""
 
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
+import pyarrow as pa
 
-from rayfl.core.errors import RunError
-from rayfl.core.randomness import generator
 from rayfl.data.dataset import Array
-from rayfl.data.federation import Federation
-from rayfl.engine.batching import in_order
-from rayfl.evaluation.sheet import Sheet
-from rayfl.models.foundation.language import LanguageModel
-from rayfl.models.network import EVALUATION, Network
-from rayfl.models.tasks import Generation
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
+from rayfl.evaluation.metrics import Scores
+from rayfl.evaluation.records import ScoreColumns, put, under
+from rayfl.evaluation.score_task import ScoreTask
+from rayfl.simulation.executor import Executor
+from rayfl.simulation.job import Job
+from rayfl.simulation.plan import Cohort, form_cohorts, task_count
+from rayfl.storage.run_state import RunState, short_hash
+
+# Clients that have the same model are scored together, in groups of this many.
+_GROUP_SIZE = 64
 
 
-@torch.no_grad()
-def score_clients(
-    network: Network,
-    federation: Federation,
-    split: str,
-    clients: Array,
-    device: torch.device,
-    score_only: bool = False,
-) -> Sheet:
-    """For the loaded weights, each client's score (`own`), `loss` and `metric/NAME`. NaN with no rows."""
-    task, held = network.task, federation.splits[split]
-    sizes, rows = held.sizes(clients), [held.of(client) for client in clients]
-    columns = {"own": task.metrics[0]}
-    columns |= {} if score_only else {"loss": "losses"} | {f"metric/{n}": n for n in task.metrics[1:]}
-    if not sizes.any():
-        return {column: np.full(len(clients), np.nan) for column in columns}
+class Scoring:
+    """The scores of one method, filled in a few clients at a time. `sheet` can be saved and resumed."""
 
-    network.set_mode(EVALUATION)
-    if not isinstance(task, Generation):
-        passed = _outputs(network, federation, np.concatenate(rows), device)
-        return {column: by_client(getattr(task, name), *passed, sizes) for column, name in columns.items()}
-    texts = _answers(network, task, federation, rows, device)
-    passed = texts if score_only else _outputs(network, federation, np.concatenate(rows), device)
-    return {
-        column: by_client(getattr(task, name), *(passed if column == "loss" else texts), sizes)
-        for column, name in columns.items()
-    }
+    def __init__(
+        self,
+        job: Job,
+        label: str | None,
+        panel: Array,
+        diagnostics: Sequence[Diagnostic] = (),
+        sheet: ScoreColumns | None = None,
+        shared: bool = False,
+    ) -> None:
+        """With `shared`, no client has its private weights."""
+        self._is_shared = shared or not (job.has_personal_models or label)
+        self._job = job
+        self._label = label
+        self._panel = panel
+        self._diagnostics = diagnostics
+        self.sheet = sheet or {"done": np.zeros(job.federation.clients, bool), "panel": panel}
+
+    @property
+    def done(self) -> int:
+        return int(self.sheet["done"].sum())
+
+    def advance(self, state: RunState, executor: Executor) -> Iterator[None]:
+        """Score the clients that are still missing, pausing after each task."""
+        job, clients = self._job, self._job.federation.clients
+        is_shared = self._is_shared
+        size = job.personal_cohort_size if self._label else _GROUP_SIZE if is_shared else job.cohort_size
+        groups = form_cohorts(np.arange(clients), job.federation.train.sizes(), size)
+        groups = [group for group in groups if not self.sheet["done"][group[0]]]
+        # Quick work goes out in as few tasks as the workers and memory allow, and slow work by cohorts.
+        is_quick = not self._diagnostics and (is_shared or (self._label is None and not len(self._panel)))
+        fewest = max(executor.workers, task_count(clients, 0 if is_shared else state.clients.largest))
+        count = min(fewest, len(groups)) if is_quick else len(groups)
+        shares = [groups[start::count] for start in range(count)]
+
+        def task(share: list[Cohort]) -> ScoreTask:
+            saved = {} if is_shared and is_quick else state.saved_by(_members(share))
+            return ScoreTask(share, saved, self._label, self._panel, self._diagnostics, is_shared)
+
+        for share, rows in zip(shares, executor.map(map(task, shares), state.broadcast), strict=True):
+            members = _members(share)
+            put(self.sheet, clients, members, rows | {"done": np.ones(len(members), bool)})
+            yield
+
+    def scores(self) -> dict[str, Scores]:
+        """By split. The metrics count the clients that took part in training."""
+        federation, scores = self._job.federation, {}
+        for split in federation.held_out:
+            own, loss = self.sheet[f"{split}/own"], self.sheet[f"{split}/loss"]
+            cross = self.sheet.get(f"{split}/cross", own[None, self._panel])
+            further = under(self.sheet, f"{split}/metric/") | {
+                name: column
+                for diagnostic in self._diagnostics
+                for name, column in under(self.sheet, f"{diagnostic.name}/{split}/").items()
+                if column.ndim == 1
+            }
+            sizes = federation.splits[split].sizes()
+            scores[split] = Scores(own, loss, sizes, self._panel, cross, ~self._job.is_new, further)
+        return scores
+
+    def tables(self) -> dict[str, pa.Table]:
+        """By diagnostic, for those that give more than metrics."""
+        scores, federation = self.scores(), self._job.federation
+        tables = {
+            d.name: d.table(under(self.sheet, f"{d.name}/"), scores, federation) for d in self._diagnostics
+        }
+        return {name: table for name, table in tables.items() if table is not None}
+
+    def fingerprint(self) -> str:
+        """A hash of every client's personalized model."""
+        return short_hash(self.sheet["digest"].tobytes())
 
 
-def score_on_panel(
-    network: Network, federation: Federation, client: int, panel: Array, device: torch.device, known: Sheet
-) -> Sheet:
-    """A client's row of scores, for the loaded weights: those of `score_clients`, and `cross`, by split.
-
-    `known` may have its scores on the panel already, by split.
-    """
-    row: Sheet = {}
-    others = panel != client
-    for split in federation.held_out:
-        own = score_clients(network, federation, split, np.array([client]), device)
-        cross = np.full(len(panel), own["own"][0])
-        if split in known:
-            cross[others] = known[split][others]
-        else:
-            cross[others] = score_clients(network, federation, split, panel[others], device, True)["own"]
-        row |= {f"{split}/{name}": values[0] for name, values in own.items()} | {f"{split}/cross": cross}
-    return row
-
-
-def choose_panel(clients: int, size: int, seed: int) -> Array:
-    """The clients that every model is scored on besides its own: all, or a fixed sample of `size`."""
-    return np.sort(generator(seed, "panel").choice(clients, min(size, clients), replace=False))
-
-
-def _outputs(network: Network, federation: Federation, rows: Array, device: torch.device) -> tuple[Any, Any]:
-    parts = []
-    for batch in in_order(rows, network.pass_size):
-        x, y = federation.samples(*batch, device)
-        parts.append((network.module(x), y))
-    outputs, labels = zip(*parts, strict=True)
-    return torch.cat(outputs).cpu(), torch.cat(labels).cpu()
-
-
-def _answers(
-    network: Network, task: Generation, federation: Federation, rows: list[Array], device: torch.device
-) -> tuple[Any, Any]:
-    """Generated and true ones. Each client is batched alone, so its score does not depend on the others'."""
-    model, answers = cast(LanguageModel, network.module), []
-    for own in filter(len, rows):
-        answers += model.answer(federation.samples(own, device=device)[0], task.beams, task.max_new_tokens)
-    assert federation.answers is not None
-    return answers, federation.answers[np.concatenate(rows)].tolist()
-
-
-def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> Array:
-    """A metric that gives a value for each sample is called just once."""
-    values = torch.as_tensor(metric(output, y)).double().numpy()
-    if values.shape == (len(y),):
-        owner = np.repeat(np.arange(len(sizes)), sizes)
-        return np.bincount(owner, values, len(sizes)) / np.where(sizes, sizes, np.nan)
-    if values.ndim:
-        raise RunError(
-            f"the task's {metric.__name__} must give one number, or one for each of the {len(y)} samples, "
-            f"not the shape {values.shape}"
-        )
-    parts = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
-    return np.array([float(metric(output[p], y[p])) if p.stop > p.start else np.nan for p in parts])
+def _members(groups: list[Cohort]) -> Cohort:
+    return tuple(client for group in groups for client in group)

@@ -15,8 +15,8 @@ from rayfl.data.federation import Federation
 from rayfl.engine.batching import in_order
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.program import Program, stacked
-from rayfl.evaluation.scoring import by_client
-from rayfl.evaluation.sheet import Sheet
+from rayfl.evaluation.model_scores import by_client
+from rayfl.evaluation.records import ScoreColumns
 from rayfl.models.network import Network
 
 _ROWS_AT_ONCE = 4096  # whose outputs are held, for every model
@@ -31,7 +31,7 @@ def panel_scores(
     models: list[Tensors],
     panel: Array,
     device: torch.device,
-) -> list[Sheet]:
+) -> list[ScoreColumns]:
     """For each model, by split, its score on each client of the panel."""
     weights = stacked(network.tensors(), len(models))
     for name, first in models[0].items():

@@ -1,15 +1,15 @@
 """Networks with named groups of tensors, and the tasks that give them a loss and a score."""
 
-from rayfl.core.options import Table
+from rayfl.core.options import Registry
 from rayfl.core.user_code import is_reference
 from rayfl.models.architecture import Architecture
 from rayfl.models.foundation.architecture import HuggingFaceModel
-from rayfl.models.own import OwnModel
+from rayfl.models.own import UserModel
 from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
 from rayfl.models.timm import Timm
 
-MODELS = Table(
+MODELS = Registry(
     "model",
     Architecture,
     {
@@ -22,5 +22,5 @@ MODELS = Table(
         "timm": Timm,
         "hf": HuggingFaceModel,
     },
-    other=lambda name: OwnModel if is_reference(name) else None,
+    other=lambda name: UserModel if is_reference(name) else None,
 )

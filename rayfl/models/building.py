@@ -19,7 +19,7 @@ from rayfl.models.tasks import Classification, Generation, Task
 
 M = TypeVar("M", bound=Method)
 # What a wrong shape or type raises. Any other error is a slip in the model's code, and gets its traceback.
-_MISFITS = (RuntimeError, ValueError, IndexError, AssertionError)
+_SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 def build_network(
@@ -33,7 +33,7 @@ def build_network(
         module = architecture.build(shape, outputs).cpu()
         try:
             output, found = survey(module, examples)  # this also initializes lazy layers
-        except _MISFITS as error:
+        except _SHAPE_ERRORS as error:
             raise InputError(
                 f"model: {name} does not fit the data. On float32 samples of shape {shape} it raised "
                 f"{type(error).__name__}{_place(error)}: {error}"

@@ -14,7 +14,7 @@ from rayfl.models.architecture import Architecture
 _OFFERED = ("input_shape", "classes")
 
 
-class OwnModel(Architecture):
+class UserModel(Architecture):
     """A function or class that gives an `nn.Module`.
 
     Any other option is passed to it by keyword, as are `input_shape` and `classes` if it names them.
@@ -50,3 +50,6 @@ class OwnModel(Architecture):
         wanted = inspect.signature(load_object(self.name)).parameters
         offered = {key: value for key, value in zip(_OFFERED, (shape, classes), strict=True) if key in wanted}
         return offered | (self.model_extra or {})
+
+
+OwnModel = UserModel  # its name in release 1

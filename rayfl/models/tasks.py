@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayfl.core.errors import InputError, suggest
-from rayfl.core.options import Component, Table, one_or_many
+from rayfl.core.options import Component, Registry, one_or_many
 from rayfl.models.rouge import rouge1
 
 Metrics = Annotated[tuple[str, ...], one_or_many, Field(min_length=1)]
@@ -152,6 +152,6 @@ def area_under_roc(high: Tensor, low: Tensor) -> float:
     return below.sum().item() / (2 * len(high) * len(low))
 
 
-TASKS = Table(
+TASKS = Registry(
     "task", Task, {"classification": Classification, "regression": Regression, "generation": Generation}
 )

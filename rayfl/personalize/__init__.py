@@ -1,7 +1,7 @@
 """Personalizers, one to a file. Any of them can follow any algorithm."""
 
 from rayfl.core.methods import Personalizer
-from rayfl.core.options import Table
+from rayfl.core.options import Registry
 from rayfl.personalize.adapt import Adapt
 from rayfl.personalize.adapter import AdapterTune
 from rayfl.personalize.etf_ft import FrameTune
@@ -15,7 +15,7 @@ from rayfl.personalize.proximal_ft import ProximalFineTune
 from rayfl.personalize.soup_ft import SoupFineTune
 from rayfl.personalize.sparse_ft import SparseFineTune
 
-PERSONALIZERS = Table(
+PERSONALIZERS = Registry(
     "personalizer",
     Personalizer,
     {

@@ -21,7 +21,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from rayfl.core.errors import InputError
 from rayfl.report.labels import short
 from rayfl.report.looks import GREY, INK, Drawn
-from rayfl.simulation.storage import atomically
+from rayfl.storage.files import atomically
 
 HALF, FULL = 5.6, 11.6  # inches, for one column of the page and for both
 _CREATOR = "rayfl"

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rayfl.core.errors import InputError
-from rayfl.experiment.folder import RunFolder
 from rayfl.report.contents import contents_of
 from rayfl.report.gathering import Stored, open_folder
 from rayfl.report.page import MARK, write_page
+from rayfl.storage.folder import RunFolder
 
 
 def report(paths: Sequence[Path], out: Path | None, new_folder: Callable[[str], Path]) -> Path:

@@ -4,9 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from rayfl.experiment.result import Result
-from rayfl.experiment.sweep_folder import SweepResult
-from rayfl.experiment.yaml_files import dump_yaml
 from rayfl.report import page_tables as tables
 from rayfl.report import plots
 from rayfl.report.canvas import Plot
@@ -17,6 +14,9 @@ from rayfl.report.plots.parameters import parameters
 from rayfl.report.plots.scores import differences
 from rayfl.report.study_table import study_table, winners_table
 from rayfl.report.table import ADAPTER_COLUMNS, COLUMNS, ResultTable, matrix_tables, result_table
+from rayfl.runner.result import Result
+from rayfl.storage.sweep_folder import SweepResult
+from rayfl.storage.yaml_files import dump_yaml
 
 _MEANINGS = {
     **dict(COLUMNS.values()),
@@ -85,7 +85,7 @@ def _add_run(page: Contents, run: Result) -> None:
     note = _key(shown, page.findings)
     if shown and run.config["new_clients"]:
         note += f" Rows that end in .new are the {run.config['new_clients']} clients that joined afterwards."
-    if any(label.endswith(".shared") for label in run.results):
+    if page.findings.runs[0].has_shared_model:
         note += (
             " The row that ends in .shared is the algorithm's shared model, without any client's own part."
         )

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from rayfl.core.errors import InputError
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.result import Result, load
-from rayfl.experiment.sweep_folder import SweepResult, load_sweep
+from rayfl.evaluation.labels import shared_label
 from rayfl.report.methods import Findings, Method, Run
+from rayfl.runner.result import Result, load
+from rayfl.storage.folder import RunFolder
+from rayfl.storage.sweep_folder import SweepResult, load_sweep
 
 Stored = Result | SweepResult
 SPLITS = ("test", "val")  # in order of preference
@@ -56,7 +57,7 @@ def gather(folders: Sequence[Stored]) -> Findings:
             pool.append(run)  # its methods hold this list
             continue
         pools.setdefault(run.key(), pool := [run])
-        shared = [label for label in folder.results if label == f"{run.names[0]}.shared"]
+        shared = [shared_label(run.names[0])] if run.has_shared_model else []
         labels = [run.names[0], *shared, *run.names[1:]]
         groups.append((name, [Method(label, label, pool, "") for label in labels]))
 

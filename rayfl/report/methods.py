@@ -1,6 +1,5 @@
 """What the figures draw on: methods, each with a run for every seed. A single run is the case of one seed."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rayfl.config.identity import repetition_key
 from rayfl.core.errors import reading
 from rayfl.data.dataset import Array
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.result import Result
+from rayfl.evaluation.labels import new_clients_label, shared_label
 from rayfl.report.looks import Look
 from rayfl.report.table import score_title
+from rayfl.runner.result import Result
+from rayfl.storage.folder import RunFolder
 
 SPLIT_NAMES = {"val": "validation", "test": "test"}
 
@@ -57,10 +58,15 @@ class Run:
                 for part in (config["algorithm"], *config["personalize"])
             ]
 
-    def key(self, *ignored: str) -> str:
-        """Equal for runs that differ only in these keys, the seed and the runtime."""
-        kept = {k: v for k, v in self.result.config.items() if k not in (*ignored, "seed", "runtime")}
-        return json.dumps([kept, self.result.summary["inputs"]], sort_keys=True, default=str)
+    def key(self, rounds_only: bool = False) -> str:
+        """Equal for runs that differ only in their seed."""
+        trained_with = RunFolder(self.result.path).read_trained_config()
+        return repetition_key(trained_with, self.result.summary["inputs"], rounds_only)
+
+    @property
+    def has_shared_model(self) -> bool:
+        label = shared_label(self.names[0])
+        return label in self.result.results and label not in self.names
 
     @cached_property
     def matrix(self) -> pa.Table:
@@ -99,7 +105,7 @@ class Method:
     def values(self, column: str) -> Array:
         """By seed, for `METRIC`, `new/METRIC` (the new clients') or `training/MEASURE`."""
         group, _, metric = column.rpartition("/")
-        name = f"{self.name}.new" if group == "new" else self.name
+        name = new_clients_label(self.name) if group == "new" else self.name
         found = [
             run.result.summary["training"]
             if group == "training"
@@ -155,7 +161,7 @@ class Findings:
         groups: dict[Any, list[Method]] = {}
         for method in self.methods:
             if method.runs:
-                groups.setdefault(method.runs[0].key("personalize", "eval"), []).append(method)
+                groups.setdefault(method.runs[0].key(rounds_only=True), []).append(method)
         stages: list[Stage] = []
         for methods in groups.values():
             runs = sorted((r for m in methods for r in m.runs), key=lambda run: run.result.rounds.shape)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rayfl.experiment.folder import RunFolder
 from rayfl.report.canvas import remove_stale, save, styled
 from rayfl.report.contents import Contents, contents_of
 from rayfl.report.gathering import Stored, kind_of
-from rayfl.simulation.storage import write_text
+from rayfl.storage.files import write_text
+from rayfl.storage.folder import RunFolder
 
 MARK = '<meta name="generator" content="rayfl">'
 
@@ -35,3 +35,8 @@ def write_page(contents: Contents, out: Path, truetype: bool = True) -> Path:
     write_text(path := RunFolder(out).report, page)
     remove_stale(figures, {plot.name for plots in drawn for plot, _ in plots})
     return path
+
+
+def remove_report(folder: Path) -> None:
+    RunFolder(folder).report.unlink(missing_ok=True)
+    remove_stale(folder / "figures", set())

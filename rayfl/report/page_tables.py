@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.gathering import Stored, gather, kind_of, names_of
 from rayfl.report.methods import SPLIT_NAMES, Findings
 from rayfl.report.plots.search_space import Row, space_of, value_text
 from rayfl.report.study_table import cell_of, shown
 from rayfl.report.table import ResultTable, score_columns
+from rayfl.storage.sweep_folder import SweepResult
 
 _SCORES = {
     "worst_tenth": "Worst tenth",

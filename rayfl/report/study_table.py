@@ -12,9 +12,9 @@ from typing import Any
 from rich.filesize import decimal
 
 from rayfl.evaluation.metrics import SHARES
-from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.table import COLUMNS, ResultTable, capitalized, metric_title
-from rayfl.simulation.storage import write_text
+from rayfl.storage.files import write_text
+from rayfl.storage.sweep_folder import SweepResult
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},

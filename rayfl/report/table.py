@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayfl.evaluation.metrics import SHARES
-from rayfl.experiment.result import Result
-from rayfl.experiment.summary import Results
 from rayfl.report.labels import short
+from rayfl.runner.result import Result
+from rayfl.storage.summary import Results
 
 # Each metric's heading and meaning, in the order of the columns.
 COLUMNS = {

@@ -1,1 +1,1 @@
-"""One experiment, from its file to its report."""
+"""One run: preparing it, driving it to its end, resuming it, and opening its result."""

@@ -1,19 +1,17 @@
-"""Chooses where a run executes."""
+"""Where a run executes: the contract of a backend, and the one that stays in this process."""
 
 import math
 from collections.abc import Generator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
-from rayfl.core.errors import InputError
-from rayfl.distributed.resources import Needs
-from rayfl.experiment.driver import Driver
-from rayfl.experiment.events import Event
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.footprint import Footprint
-from rayfl.experiment.preparation import Prepared
+from rayfl.runner.driver import Driver
+from rayfl.runner.events import Event
+from rayfl.runner.footprint import Footprint
+from rayfl.runner.preparation import Prepared
+from rayfl.runner.resources import Needs
 from rayfl.simulation.executor import LocalExecutor
+from rayfl.storage.folder import RunFolder
 
 
 class Backend(Protocol):
@@ -41,14 +39,3 @@ def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
     if job.personalizations:
         useful = max(useful, math.ceil(job.federation.clients / job.personal_cohort_size))
     return Needs(job.engine.threads, useful, footprint.actor, footprint.data + footprint.driver)
-
-
-def open_backend(prepared: Prepared) -> AbstractContextManager[Backend]:
-    runtime = prepared.experiment.runtime
-    if runtime.backend == "local":
-        return nullcontext(LocalBackend())
-    try:
-        from rayfl.distributed.backend import ray_backend  # the local backend must work without Ray
-    except ImportError as error:
-        raise InputError(f"Ray cannot be imported ({error}). Set runtime.backend=local.") from error
-    return ray_backend(runtime, needs_of(prepared, Footprint.of(prepared)))

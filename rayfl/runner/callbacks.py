@@ -6,8 +6,8 @@ from typing import Any
 
 from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.core.user_code import load_object
-from rayfl.experiment.events import Event, Progress
-from rayfl.experiment.result import Result
+from rayfl.runner.events import Event, Progress
+from rayfl.runner.result import Result
 
 
 class Callback:
@@ -33,7 +33,7 @@ def load_callbacks(references: Iterable[str]) -> list[Callback]:
     return callbacks
 
 
-class Audience:
+class Callbacks:
     """A callback that raises is reported and dropped: a tracker's outage must not cost the run."""
 
     def __init__(self, callbacks: Sequence[Callback], warn: Callable[[str], None]) -> None:

@@ -1,1 +1,1 @@
-"""The rounds and the scoring of a run, independent of where its tasks execute."""
+"""The two stages of training, the rounds and personalization, independent of where their tasks execute."""

@@ -17,8 +17,9 @@ from rayfl.evaluation.diagnostics.gradient_divergence import gradient_divergence
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Tree, form_cohorts, sample_participants, task_count
-from rayfl.simulation.state import Broadcast, RunState
 from rayfl.simulation.training import PartialSum, TrainTask
+from rayfl.storage.client_store import ClientStore
+from rayfl.storage.run_state import Broadcast, RunState
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,18 @@ class RoundReport:
     exclusions: list[str]
 
 
-def play_round(
-    job: Job, state: RunState, executor: Executor, measures_gradients: bool = False
-) -> RoundReport:
+def first_state(job: Job, clients: ClientStore | None = None) -> RunState:
+    """The state before round 1. Without a store of `clients`, their states stay in memory."""
+    shared = copied({name: tensor for name, tensor in job.initial.items() if name not in job.private})
+    server = Server(job.network.layout, job.federation.clients, shared, rounds=job.rounds)
+    job.algorithm.start(server)
+    broadcast = Broadcast(server.weights, flatten(server.broadcast))
+    visits, last_visit = np.zeros((2, job.federation.clients), np.int64)
+    clients = ClientStore(len(visits)) if clients is None else clients
+    return RunState(0, broadcast, flatten(server.state), visits, last_visit, clients)
+
+
+def run_round(job: Job, state: RunState, executor: Executor, measures_gradients: bool = False) -> RoundReport:
     """Advance `state` by one round. If anything fails, it is left as it was."""
     started, round, conditions = time.perf_counter(), state.round + 1, job.conditions
     online = conditions.online(len(job.eligible), round)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from rayfl.core.errors import DivergenceError
 from rayfl.core.tensors import Tensors, copied, first_not_finite
 from rayfl.core.uploads import Totals
-from rayfl.engine.client import EngineClient, Occasion
+from rayfl.engine.client import EngineClient, RoundContext
 from rayfl.evaluation.diagnostics.gradient_divergence import gradient_upload
 from rayfl.simulation.plan import Cohort, Tree
-from rayfl.simulation.state import Broadcast
 from rayfl.simulation.worker import Worker
+from rayfl.storage.run_state import Broadcast
 
 
 @dataclass
@@ -60,19 +60,19 @@ class TrainTask:
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
         training = job.training.in_round(self.round, job.rounds) if not self.concludes else job.training
-        occasion = worker.occasion(broadcast, self.round, training)
-        occasion = replace(occasion, keeps_gradient=self.measures_gradients, stragglers=self.stragglers)
-        result = self.tree.fold(lambda leaf: self._checked(worker, occasion, leaf.clients), PartialSum.add)
+        context = worker.context(broadcast, self.round, training)
+        context = replace(context, keeps_gradient=self.measures_gradients, stragglers=self.stragglers)
+        result = self.tree.fold(lambda leaf: self._checked(worker, context, leaf.clients), PartialSum.add)
         result.totals.move_to_cpu()
         result.gradients.move_to_cpu()
         return result
 
-    def _checked(self, worker: Worker, occasion: Occasion, cohort: Cohort) -> PartialSum:
+    def _checked(self, worker: Worker, context: RoundContext, cohort: Cohort) -> PartialSum:
         # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
-        result = self._train(worker, occasion, cohort, checks_each=False)
+        result = self._train(worker, context, cohort, checks_each=False)
         if result.is_finite():
             return result
-        result = self._train(worker, occasion, cohort, checks_each=True)
+        result = self._train(worker, context, cohort, checks_each=True)
         if result.excluded and worker.job.on_divergence == "stop":
             raise DivergenceError(
                 f"{result.excluded[min(result.excluded)]}. "
@@ -80,7 +80,7 @@ class TrainTask:
             )
         return result
 
-    def _train(self, worker: Worker, occasion: Occasion, cohort: Cohort, checks_each: bool) -> PartialSum:
+    def _train(self, worker: Worker, context: RoundContext, cohort: Cohort, checks_each: bool) -> PartialSum:
         job, algorithm, result = worker.job, worker.job.algorithm, PartialSum()
 
         def upload(client: EngineClient) -> None:
@@ -94,10 +94,10 @@ class TrainTask:
             client.release()
 
         if algorithm.pools_data:
-            clients = [worker.pooled_client(occasion, cohort, self.saved)]
+            clients = [worker.pooled_client(context, cohort, self.saved)]
         else:
-            clients = worker.clients(occasion, cohort, self.saved)
-        worker.run(algorithm.conclude if self.concludes else algorithm.train, occasion, clients, then=upload)
+            clients = worker.clients(context, cohort, self.saved)
+        worker.run(algorithm.conclude if self.concludes else algorithm.train, context, clients, then=upload)
         result.totals.settle()
         return result
 

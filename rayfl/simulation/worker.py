@@ -13,13 +13,13 @@ from rayfl.core.tensors import Tensors, copied, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
 from rayfl.engine.choice import ENGINES
-from rayfl.engine.client import EngineClient, Occasion
+from rayfl.engine.client import EngineClient, RoundContext
 from rayfl.engine.cohort.program import Program
 from rayfl.engine.contract import Submit
 from rayfl.models.network import EVALUATION
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort
-from rayfl.simulation.state import Broadcast
+from rayfl.storage.run_state import Broadcast
 
 
 class Worker:
@@ -46,34 +46,36 @@ class Worker:
         """The model's forward pass for many clients at once, if it runs on the cohort engine."""
         return Program(self.job.network, EVALUATION)
 
-    def occasion(self, broadcast: Broadcast, round: int, training: Training) -> Occasion:
+    def context(self, broadcast: Broadcast, round: int, training: Training) -> RoundContext:
         tensors = self._initial | copied(broadcast.weights, self.device)
         weights = {name: tensors[name] for name in self.job.initial}
         extras = unflatten(copied(broadcast.extras, self.device))
-        return Occasion(self.job.seed, round, self.job.rounds, training, weights, self.job.private, extras)
+        return RoundContext(
+            self.job.seed, round, self.job.rounds, training, weights, self.job.private, extras
+        )
 
-    def clients(self, occasion: Occasion, cohort: Cohort, saved: dict[int, Tensors]) -> list[EngineClient]:
+    def clients(self, context: RoundContext, cohort: Cohort, saved: dict[int, Tensors]) -> list[EngineClient]:
         rows = self.job.federation.train
         return [
             EngineClient(
-                self._engine, occasion, index, rows.of(index), copied(saved.get(index, {}), self.device)
+                self._engine, context, index, rows.of(index), copied(saved.get(index, {}), self.device)
             )
             for index in cohort
         ]
 
-    def pooled_client(self, occasion: Occasion, cohort: Cohort, saved: dict[int, Tensors]) -> EngineClient:
+    def pooled_client(self, context: RoundContext, cohort: Cohort, saved: dict[int, Tensors]) -> EngineClient:
         """Client 0, holding as many rows of the pooled training data as `cohort` has in all."""
         train = self.job.federation.train
         count = sum(len(train.of(index)) for index in cohort)
-        rows: Array = generator(occasion.seed, "pooled", occasion.round).choice(
+        rows: Array = generator(context.seed, "pooled", context.round).choice(
             self.job.pooled_rows, count, replace=False
         )
-        return EngineClient(self._engine, occasion, 0, rows, copied(saved.get(0, {}), self.device))
+        return EngineClient(self._engine, context, 0, rows, copied(saved.get(0, {}), self.device))
 
     def run(
         self,
         method: Callable[[Client], None],
-        occasion: Occasion,
+        context: RoundContext,
         clients: list[EngineClient],
         then: Callable[[EngineClient], None] = lambda client: None,
     ) -> None:
@@ -85,9 +87,9 @@ class Worker:
             client.finish()
             then(client)
 
-        common = occasion.weights | flatten(occasion.broadcast)
+        common = context.weights | flatten(context.broadcast)
         versions = [tensor._version for tensor in common.values()]
-        seed_python(seed_of(occasion.seed, occasion.round, clients[0].index, "cohort"))
+        seed_python(seed_of(context.seed, context.round, clients[0].index, "cohort"))
         self._engine.run([partial(work, client) for client in clients])
         for (name, tensor), version in zip(common.items(), versions, strict=True):
             if tensor._version != version:

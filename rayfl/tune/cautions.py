@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from rayfl.evaluation.metrics import OWN_METRICS
-from rayfl.tune.agenda import Agenda
 from rayfl.tune.planning import Trial
+from rayfl.tune.trial_queue import TrialQueue
 
 
-def cautions(agenda: Agenda) -> list[str]:
-    sweep, base = agenda.sweep, agenda.planner.base
-    found = [f"{label}: {text}" for label in sweep.methods for text in _of_search(agenda, label)]
-    runs = [run for runs in agenda.runs.values() for run in runs]
-    trials = [trial for trials in agenda.trials.values() for trial in trials]
+def cautions(queue: TrialQueue) -> list[str]:
+    sweep, base = queue.sweep, queue.planner.base
+    found = [f"{label}: {text}" for label in sweep.methods for text in _of_search(queue, label)]
+    runs = [run for runs in queue.runs.values() for run in runs]
+    trials = [trial for trials in queue.trials.values() for trial in trials]
     if runs and any(trial.point for trial in trials) and base.seed in sweep.seeds:
         found.append(f"Seed {base.seed} is also the one that the search used, so it is not a fresh seed.")
     if len({trial.data for trial in (*trials, *runs) if trial.data}) > 1:
@@ -21,15 +21,13 @@ def cautions(agenda: Agenda) -> list[str]:
     curves = [*OWN_METRICS, *(name for diagnostic in base.eval.curves for name in diagnostic.metrics)]
     if sweep.scheduler and sweep.metric.removeprefix("val/") not in curves:
         found.append(f"ASHA stopped no trial, since {sweep.metric} is measured only at the end.")
-    found += [
-        text for one in (*agenda.winners.values(), *runs) if one.summary for text in one.summary.notices
-    ]
+    found += [text for one in (*queue.winners.values(), *runs) if one.summary for text in one.summary.notices]
     return list(dict.fromkeys(found))
 
 
-def _of_search(agenda: Agenda, label: str) -> Iterator[str]:
-    trials, winner = agenda.trials[label], agenda.winners.get(label)
-    for key, values in agenda.sweep.space_of(label).items():
+def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:
+    trials, winner = queue.trials[label], queue.winners.get(label)
+    for key, values in queue.sweep.space_of(label).items():
         if _had_no_effect(key, [trial for trial in trials if trial.status == "finished"]):
             yield f"{key} had no effect. Trials that differ only in it gave the same models, to the bit."
         elif winner and (edge := values.edge(winner.point[key])):

@@ -8,25 +8,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rayfl.config.defaults import changed_defaults
+from rayfl.config.reading import read_experiment
+from rayfl.config.schema import Runtime
+from rayfl.config.sweep_reading import read_sweep
+from rayfl.config.sweep_schema import Sweep, SweepLike
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
-from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.result import load
-from rayfl.experiment.schema import Runtime
-from rayfl.experiment.summary import versions
-from rayfl.experiment.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
-from rayfl.report.page import write_report
+from rayfl.launch import new_folder, update_report
 from rayfl.report.study_table import write_study_tables
 from rayfl.runner.backends import LocalBackend
-from rayfl.runner.callbacks import Audience, load_callbacks
-from rayfl.runner.run import new_folder
-from rayfl.tune.agenda import Agenda, Past
+from rayfl.runner.callbacks import Callbacks, load_callbacks
+from rayfl.runner.result import load
+from rayfl.storage.summary import versions
+from rayfl.storage.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
 from rayfl.tune.cautions import cautions
 from rayfl.tune.display import SweepDisplay
 from rayfl.tune.planning import Planner, Trial
-from rayfl.tune.reading import read_sweep
 from rayfl.tune.records import write_results, write_trials
-from rayfl.tune.refusals import check_folder, check_trials
-from rayfl.tune.schema import Sweep, SweepLike
+from rayfl.tune.trial_queue import EarlierSweep, TrialQueue
+from rayfl.tune.validation import check_folder, check_trials
 
 Out = str | os.PathLike[str] | None
 
@@ -56,7 +56,8 @@ def _carry_out(
     given: SweepLike, out: Out, overrides: Mapping[str, Any] | None, display: SweepDisplay, is_study: bool
 ) -> SweepResult:
     with failures_as_run_errors():
-        sweep = read_sweep(given, overrides)
+        recorded = None if out is None else SweepFolder(Path(out).expanduser()).recorded_defaults()
+        sweep = read_sweep(given, overrides, recorded)
         planner = Planner(sweep)
         load_callbacks(planner.base.runtime.callbacks)  # a wrong name is refused before any trial
         if out is not None:  # before the lock, which would be a new file in a stranger's folder
@@ -68,30 +69,31 @@ def _carry_out(
         folder = SweepFolder(new_folder(stem) if out is None else Path(out).expanduser())
         with folder.locked():
             check_folder(folder, sweep, planner.base)  # another command may have taken it since
-            sweep, past = _taken_up(folder, sweep, is_study)
+            sweep, earlier = _taken_up(folder, sweep, is_study)
             with failures_as_run_errors():
-                agenda, config = Agenda(sweep, planner, folder, is_study, past), sweep.to_dict()
-            summary = SweepSummary(kind="study" if agenda.has_runs else "sweep", versions=versions())
+                queue, config = TrialQueue(sweep, planner, folder, is_study, earlier), sweep.to_dict()
+            summary = SweepSummary(kind="study" if queue.has_runs else "sweep", versions=versions())
+            summary.changed_defaults = changed_defaults() if recorded is None else recorded
             folder.write_summary(summary)
             folder.write_config(config)
 
             def save(trial: Trial | None = None) -> None:
-                write_trials(folder, agenda)
-                if agenda.has_runs:
-                    write_results(folder, agenda)
-                summary.best = {label: winner.point for label, winner in agenda.winners.items()}
+                write_trials(folder, queue)
+                if queue.has_runs:
+                    write_results(folder, queue)
+                summary.best = {label: winner.point for label, winner in queue.winners.items()}
                 folder.write_summary(summary)
-                display.update(agenda, trial)
+                display.update(queue, trial)
                 if trial and trial.folder and trial.summary and planner.base.runtime.callbacks:
                     callbacks = load_callbacks(planner.base.runtime.callbacks)
-                    Audience(callbacks, display.warn).replay(load(trial.folder))
+                    Callbacks(callbacks, display.warn).replay(load(trial.folder))
 
-            agenda.on_end = save
+            queue.on_end = save
             try:
-                with display.following(agenda, place, folder), failures_as_run_errors():
+                with display.following(queue, place, folder), failures_as_run_errors():
                     save()
-                    if not agenda.is_done:
-                        run(agenda)
+                    if not queue.is_done:
+                        run(queue)
             except BaseException as error:
                 summary.status = "failed" if isinstance(error, Exception) else "interrupted"
                 error.add_note(
@@ -100,32 +102,37 @@ def _carry_out(
                 with suppress(OSError):
                     folder.write_summary(summary)
                 raise
-            summary.status, summary.notices = "finished", cautions(agenda)
+            summary.status, summary.notices = "finished", cautions(queue)
             folder.write_summary(summary)
             result = load_sweep(folder.path)
-            if agenda.has_runs:
+            if queue.has_runs:
                 write_study_tables(result)
-            write_report(result)
+            update_report(result, planner.base.report)
     display.conclude_sweep(result)
-    _raise_for_failures(agenda)
+    _raise_for_failures(queue)
     return result
 
 
-def _taken_up(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep, Past]:
+def _taken_up(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep, EarlierSweep]:
     """`tune` leaves a study's own keys as they are, so that its runs and its table stay."""
     if not folder.config.exists():
-        return sweep, Past()
+        return sweep, EarlierSweep()
     stored = folder.read_config()
-    past = Past(folder.read_summary().kind == "study", read_experiment(stored["experiment"]).rounds)
-    if past.is_study and not is_study:
+    earlier = EarlierSweep(
+        folder.read_summary().kind == "study",
+        read_experiment(stored["experiment"], defaults=sweep.defaults).rounds,
+    )
+    if earlier.is_study and not is_study:
         baseline = stored["baseline"] if stored["baseline"] in sweep.methods else None
         kept = {"seeds": tuple(stored["seeds"]), "columns": tuple(stored["columns"]), "baseline": baseline}
         sweep = sweep.model_copy(update=kept)
-    return sweep, past
+    return sweep, earlier
 
 
 @contextmanager
-def _runner(sweep: Sweep, runtime: Runtime, threads: int) -> Iterator[tuple[str, Callable[[Agenda], None]]]:
+def _runner(
+    sweep: Sweep, runtime: Runtime, threads: int
+) -> Iterator[tuple[str, Callable[[TrialQueue], None]]]:
     if runtime.backend == "local":
         yield "this process, a trial at a time", _run_here
         return
@@ -146,26 +153,26 @@ def _runner(sweep: Sweep, runtime: Runtime, threads: int) -> Iterator[tuple[str,
         )
 
 
-def _run_here(agenda: Agenda) -> None:
-    while trial := agenda.take():
-        work, problem = agenda.work(trial), None
+def _run_here(queue: TrialQueue) -> None:
+    while trial := queue.take():
+        work, problem = queue.work(trial), None
         try:
             for _ in work.run(LocalBackend()):
                 pass
         except (InputError, RunError) as error:
             problem = str(error)
-        agenda.end(trial, error=problem)
+        queue.end(trial, error=problem)
 
 
-def _raise_for_failures(agenda: Agenda) -> None:
-    for label, trials in agenda.trials.items():
-        if agenda.is_study and label in agenda.runs:
-            for run in agenda.runs[label]:
+def _raise_for_failures(queue: TrialQueue) -> None:
+    for label, trials in queue.trials.items():
+        if queue.is_study and label in queue.runs:
+            for run in queue.runs[label]:
                 if run.status != "finished":
                     raise RunError(
                         f"{label} {run.status} on seed {run.seed}, as the table shows: {run.error}"
                     )
-        elif label not in agenda.winners:
+        elif label not in queue.winners:
             first = next((trial for trial in trials if trial.error), None)
             cause = f"{first} {first.status}: {first.error}" if first else "Choose another metric."
-            raise RunError(f"no trial of {label} gave a {agenda.sweep.metric}. {cause}")
+            raise RunError(f"no trial of {label} gave a {queue.sweep.metric}. {cause}")

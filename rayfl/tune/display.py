@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rayfl.experiment.sweep_folder import SweepFolder, SweepResult
 from rayfl.report.study_table import shown, study_table, winners_table
-from rayfl.runner.display import Display
-from rayfl.tune.agenda import Agenda
+from rayfl.report.terminal import Display
+from rayfl.storage.sweep_folder import SweepFolder, SweepResult
 from rayfl.tune.planning import Trial
+from rayfl.tune.trial_queue import TrialQueue
 
 
 class SweepDisplay(Display):
     @contextmanager
-    def following(self, agenda: Agenda, place: str, folder: SweepFolder) -> Iterator[None]:
-        sweep = agenda.sweep
+    def following(self, queue: TrialQueue, place: str, folder: SweepFolder) -> Iterator[None]:
+        sweep = queue.sweep
         self.line("Methods", ", ".join(sweep.methods))
-        if any(agenda.trials.values()):
+        if any(queue.trials.values()):
             self.line(
                 "Search",
                 f"{sweep.search}, for the {'highest' if sweep.mode == 'max' else 'lowest'} {sweep.metric}",
@@ -26,11 +26,11 @@ class SweepDisplay(Display):
             self._bar = self._bars.add_task("trials", total=None, detail="")
             yield
 
-    def update(self, agenda: Agenda, trial: Trial | None) -> None:
-        ended, expected = agenda.progress
+    def update(self, queue: TrialQueue, trial: Trial | None) -> None:
+        ended, expected = queue.progress
         self._bars.update(self._bar, completed=ended, total=expected)
         if trial:
-            score, metric = agenda.score(trial), agenda.sweep.metric
+            score, metric = queue.score(trial), queue.sweep.metric
             outcome = trial.status if score is None else f"{metric} {shown(metric, score)}"
             self._console.print(f"{trial}: {outcome}", style="dim", soft_wrap=True)
 
@@ -41,4 +41,4 @@ class SweepDisplay(Display):
             self.table(study_table(result))
         for notice in result.summary["notices"]:
             self.notice(notice)
-        self.line("Report", SweepFolder(result.path).report)
+        self.report_line(result.path)

@@ -6,23 +6,23 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
+from rayfl.config.reading import read_experiment
+from rayfl.config.schema import Experiment
+from rayfl.config.space import Point, describe
+from rayfl.config.sweep_reading import experiment_of
+from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.data.federation import Federation
 from rayfl.data.settings import DataSettings
 from rayfl.evaluation.metrics import METRICS
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.preparation import Prepared, build_data, prepare
-from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.schema import Experiment
-from rayfl.experiment.summary import Summary
-from rayfl.experiment.sweep_folder import file_name
-from rayfl.simulation.storage import write_text
-from rayfl.tune.reading import experiment_of
-from rayfl.tune.schema import Sweep
-from rayfl.tune.space import Point, describe
-from rayfl.tune.trial import final_results, trial_key, without_final_diagnostics
+from rayfl.runner.preparation import Prepared, build_data, prepare
+from rayfl.storage.files import write_text
+from rayfl.storage.folder import RunFolder
+from rayfl.storage.summary import Summary
+from rayfl.storage.sweep_folder import file_name
+from rayfl.tune.trial import final_results, without_final_diagnostics
 
-Status = Literal["pending", "finished", "diverged", "failed", "stopped"]
+TrialStatus = Literal["pending", "finished", "diverged", "failed", "stopped"]
 _STOPPED = "stopped"  # a file in the folder of a trial that the scheduler ended. It holds the round.
 
 
@@ -39,7 +39,7 @@ class Trial:
     stage: str = ""
     data: str = ""  # the federation's digest
     splits: tuple[str, ...] = ()  # that it is scored on
-    status: Status = "pending"
+    status: TrialStatus = "pending"
     error: str | None = None
     rounds: int = 0
     summary: Summary | None = field(default=None, repr=False)
@@ -90,7 +90,7 @@ class Planner:
         self._federation = lru_cache(maxsize=2)(_build)
         self._trials: dict[str, Trial] = {}
         self._code: dict[str, str] = {}  # the digests of the user's files, as first seen
-        self.base = read_experiment(sweep.experiment)
+        self.base = read_experiment(sweep.experiment, defaults=sweep.defaults)
 
     def trial(self, label: str, point: Point, seed: int | None = None) -> Trial:
         key = json.dumps([label, point, seed], default=repr)
@@ -104,9 +104,12 @@ class Planner:
                 trial.status, trial.error = "failed", str(error)
                 return trial
             name = file_name(label) + ("" if seed is None else f"-seed{seed}")
-            trial.name = f"{'trials' if seed is None else 'runs'}/{name}-{trial_key(prepared)}"
-            trial.experiment, trial.stage = prepared.experiment, prepared.stage_key()
-            trial.data, trial.splits = prepared.inputs["data"], tuple(prepared.job.federation.held_out)
+            trial.name = f"{'trials' if seed is None else 'runs'}/{name}-{prepared.identity.trial_key()}"
+            trial.experiment, trial.stage = prepared.experiment, prepared.identity.stage_key()
+            trial.data, trial.splits = (
+                prepared.identity.inputs["data"],
+                tuple(prepared.job.federation.held_out),
+            )
         return self._trials[key]
 
     def experiment(self, label: str, point: Point, seed: int | None = None) -> Experiment:
@@ -123,13 +126,12 @@ class Planner:
         prepared = prepare(
             experiment, self._federation(_Data(experiment.data, experiment.task.numeric, experiment))
         )
-        for digests in (prepared.inputs, *prepared.personalizer_code.values()):
-            for name, digest in digests.items():
-                if name not in ("data", "backbone") and self._code.setdefault(name, digest) != digest:
-                    raise RunError(
-                        f"{name} was edited during the sweep, so its trials cannot be compared. Run the "
-                        "same command: with the edit undone it goes on, and otherwise it starts afresh."
-                    )
+        for name, digest in prepared.identity.code.items():
+            if self._code.setdefault(name, digest) != digest:
+                raise RunError(
+                    f"{name} was edited during the sweep, so its trials cannot be compared. Run the "
+                    "same command: with the edit undone it goes on, and otherwise it starts afresh."
+                )
         return prepared
 
     def _check_metric(self, prepared: Prepared) -> None:

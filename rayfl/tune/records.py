@@ -5,12 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from rayfl.experiment.folder import write_table
-from rayfl.experiment.sweep_folder import SweepFolder, file_name
-from rayfl.experiment.yaml_files import dump_yaml
-from rayfl.simulation.storage import write_text
-from rayfl.tune.agenda import Agenda
+from rayfl.storage.files import write_text
+from rayfl.storage.sweep_folder import SweepFolder, file_name
+from rayfl.storage.tables import write_table
+from rayfl.storage.yaml_files import dump_yaml
 from rayfl.tune.planning import Trial
+from rayfl.tune.trial_queue import TrialQueue
 
 # Of the columns that may be wholly empty.
 _TYPES = {"score": pa.float64()} | dict.fromkeys(
@@ -18,53 +18,53 @@ _TYPES = {"score": pa.float64()} | dict.fromkeys(
 )
 
 
-def write_trials(folder: SweepFolder, agenda: Agenda) -> None:
+def write_trials(folder: SweepFolder, queue: TrialQueue) -> None:
     """trials.parquet, which holds no test metric, and best/."""
     rows = [
         {
             "method": label,
             "trial": number,
-            "score": agenda.score(trial),
-            "best": trial is agenda.winners.get(label),
+            "score": queue.score(trial),
+            "best": trial is queue.winners.get(label),
         }
         | _outcome(folder, trial)
         | {name: value for name, value in trial.results.items() if name.startswith("val/")}
-        for label, trials in agenda.trials.items()
+        for label, trials in queue.trials.items()
         for number, trial in enumerate(trials)
     ]
-    table, trials = _table(rows), [trial for trials in agenda.trials.values() for trial in trials]
+    table, trials = _table(rows), [trial for trials in queue.trials.values() for trial in trials]
     for key in dict.fromkeys(key for trial in trials for key in trial.point):
         table = table.append_column(f"config/{key}", _values(trials, key))
     write_table(folder.trials, table)
 
-    for label in agenda.trials:
+    for label in queue.trials:
         path = folder.best / f"{file_name(label)}.yaml"
-        if (trial := agenda.winners.get(label)) is None:
+        if (trial := queue.winners.get(label)) is None:
             path.unlink(missing_ok=True)  # an earlier search's
             continue
         assert trial.experiment
-        complete = agenda.planner.experiment(trial.label, trial.point, trial.experiment.seed)
+        complete = queue.planner.experiment(trial.label, trial.point, trial.experiment.seed)
         write_text(path, dump_yaml(complete.model_copy(update={"engine": trial.experiment.engine}).to_dict()))
 
 
-def write_results(folder: SweepFolder, agenda: Agenda) -> None:
+def write_results(folder: SweepFolder, queue: TrialQueue) -> None:
     """results.parquet: a row for every method and seed, whatever became of it."""
     rows: list[dict[str, Any]] = []
-    for label, trials in agenda.trials.items():
-        if label in agenda.runs:
+    for label, trials in queue.trials.items():
+        if label in queue.runs:
             rows += [
                 {"method": label, "seed": run.seed} | _outcome(folder, run) | run.results
-                for run in agenda.runs[label]
+                for run in queue.runs[label]
             ]
             continue
         outcome: dict[str, Any] = {"status": "pending"}
-        if not agenda.is_searching(label):
+        if not queue.is_searching(label):
             kinds = {trial.status for trial in trials}
             outcome = {
                 "status": "diverged" if kinds == {"diverged"} else "failed",
                 "error": "no trial of its search finished",
             }
-        rows += [{"method": label, "seed": seed} | outcome for seed in agenda.sweep.seeds]
+        rows += [{"method": label, "seed": seed} | outcome for seed in queue.sweep.seeds]
     write_table(folder.results, _table(rows))
 
 

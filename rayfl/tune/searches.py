@@ -11,19 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from rayfl.config.space import Point, Range, Space, grid_size
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator, seed_of
-from rayfl.tune.space import Point, Range, Space
 
 # Yields waves, and is sent their scores: higher is better, and None for a trial that gave none.
 Search = Generator[list[Point], list[float | None], None]
 
 _WAVE = 4
 _ATTEMPTS = 1000  # to find a point that is new
-
-
-def grid_size(space: Space) -> int:
-    return math.prod(len(values.grid) for values in space.values() if values.grid)
 
 
 def random_points(space: Space, trials: int, seed: int) -> list[Point]:

@@ -12,23 +12,23 @@ from typing import Any
 import ray
 from ray import tune
 
+from rayfl.config.reading import ExperimentLike, read_experiment, read_settings
+from rayfl.config.schema import Experiment, Runtime
+from rayfl.config.sweep_reading import trial_experiment
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.client_actor import start_client_actor
 from rayfl.distributed.driver_actor import drive
 from rayfl.distributed.nodes import node_resources
 from rayfl.distributed.pool import ActorPool
-from rayfl.distributed.resources import ResourcePlan
-from rayfl.experiment.events import Evaluated, Event
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.preparation import Prepared, prepare
-from rayfl.experiment.reading import ExperimentLike, read_experiment, read_settings
-from rayfl.experiment.schema import Experiment, Runtime
 from rayfl.runner.backends import LocalBackend
-from rayfl.simulation.allocator import keep_freed_memory
+from rayfl.runner.events import Evaluated, Event
+from rayfl.runner.preparation import Prepared, prepare
+from rayfl.runner.resources import ResourcePlan
+from rayfl.simulation.process import keep_freed_memory
+from rayfl.storage.folder import RunFolder
 from rayfl.tune.planning import require_validation_data
-from rayfl.tune.reading import trial_experiment
-from rayfl.tune.trial import Work, final_results, trial_key
+from rayfl.tune.trial import TrialRun, final_results
 
 # The percentage of a trial's rounds after its warmup that it has played. ASHA judges only results with it.
 PROGRESS = "progress"
@@ -66,7 +66,7 @@ def reservation(plan: ResourcePlan, home: str | None = None) -> tune.PlacementGr
     return tune.PlacementGroupFactory([{"memory": 1}, *bundles], bundle_label_selector=places)
 
 
-def run_and_report(work: Work, plan: ResourcePlan, home: str | None = None) -> None:
+def run_and_report(work: TrialRun, plan: ResourcePlan, home: str | None = None) -> None:
     """Tune sees validation metrics alone. It wants its objective in every result, so NaN is "not known"."""
     keep_freed_memory()
     sys.unraisablehook = _unless_exiting
@@ -128,7 +128,7 @@ def trainable(
                 "Tune's storage is a URI, but run folders need a path. Give rayfl.trainable an `out`."
             )
         folder = root or Path(storage.experiment_fs_path)
-        work = Work(prepared, folder / "trials" / trial_key(prepared), folder / "stages")
+        work = TrialRun(prepared, folder / "trials" / prepared.identity.trial_key(), folder / "stages")
         run_and_report(work, plan_of(prepared.experiment))
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:

@@ -1,42 +1,42 @@
 """One trial: an ordinary run, which takes its federated stage from a folder that others share."""
 
-import json
 import shutil
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rayfl.config.identity import settings_changes
+from rayfl.config.schema import Experiment
 from rayfl.core.errors import DivergenceError, RunError, failures_as_run_errors
-from rayfl.experiment.events import Event
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.footprint import require_room
-from rayfl.experiment.preparation import Prepared
-from rayfl.experiment.resuming import begin_run, settings_changes
-from rayfl.experiment.schema import Experiment
-from rayfl.experiment.summary import Summary
+from rayfl.evaluation.labels import new_clients_label
 from rayfl.runner.backends import Backend
-from rayfl.simulation.state import short_hash
-from rayfl.simulation.storage import atomically
+from rayfl.runner.events import Event
+from rayfl.runner.footprint import require_room
+from rayfl.runner.preparation import Prepared
+from rayfl.runner.resuming import begin_run
+from rayfl.storage.files import atomically
+from rayfl.storage.folder import RunFolder
+from rayfl.storage.summary import Summary
 
 
 @dataclass(frozen=True)
-class Work:
+class TrialRun:
     prepared: Prepared
     folder: Path
     stages: Path
     earlier_rounds: int = 0  # of the sweep that the folder held before
-    landmark: Path | None = None  # a file that shows whether this node sees the sweep's folder
+    marker_file: Path | None = None  # a file that shows whether this node sees the sweep's folder
 
     def run(self, backend: Backend) -> Generator[Event]:
         """Do what the folder lacks. A failure is recorded there, and raised."""
-        if self.landmark and not self.landmark.exists():
+        if self.marker_file and not self.marker_file.exists():
             raise RunError(
-                f"a node that joined later cannot see {self.landmark.parent}. Run the same command again: "
+                f"a node that joined later cannot see {self.marker_file.parent}. Run the same command again: "
                 "it then keeps the trials' drivers on this node."
             )
         require_room(self.prepared, self.folder)
-        folder, stage = RunFolder(self.folder), RunFolder(self.stages / self.prepared.stage_key())
+        folder, stage = RunFolder(self.folder), RunFolder(self.stages / self.prepared.identity.stage_key())
         with folder.locked(wait=True), _recorded(self.prepared, folder):
             with stage.locked(wait=True):
                 if not stage.summary.exists() or stage.read_summary().status != "finished":
@@ -58,11 +58,10 @@ class Work:
         experiment = self.prepared.experiment
         if not 0 < self.earlier_rounds < experiment.rounds or stage.checkpoints.paths():
             return
-        earlier = replace(
-            self.prepared, experiment=experiment.model_copy(update={"rounds": self.earlier_rounds})
-        )
+        fewer_rounds = experiment.model_copy(update={"rounds": self.earlier_rounds})
+        earlier = replace(self.prepared.identity, experiment=fewer_rounds)
         shorter = RunFolder(self.stages / earlier.stage_key())
-        if shorter.config.exists() and not settings_changes(shorter.read_config(), experiment):
+        if shorter.config.exists() and not settings_changes(shorter.read_trained_config(), experiment):
             with shorter.locked(wait=True):
                 for path in shorter.checkpoints.files():
                     _share(path, stage.path / path.relative_to(shorter.path))
@@ -72,7 +71,7 @@ def final_results(experiment: Experiment, summary: Summary) -> dict[str, float]:
     """Of a finished run's last stage, by `SPLIT/METRIC`."""
     last = (experiment.algorithm, *experiment.personalize)[-1].title
     results = {f"training/{name}": value for name, value in summary.training.items()}
-    for prefix, label in (("", last), ("new/", f"{last}.new")):
+    for prefix, label in (("", last), ("new/", new_clients_label(last))):
         for split, metrics in summary.results.get(label, {}).items():
             results |= {f"{prefix}{split}/{name}": value for name, value in metrics.items()}
     return results
@@ -83,17 +82,9 @@ def without_final_diagnostics(experiment: Experiment) -> Experiment:
     return experiment.model_copy(update={"eval": evaluation})
 
 
-def trial_key(prepared: Prepared) -> str:
-    """A hash of all that determines a run's results."""
-    settings = prepared.experiment.to_dict()
-    parts = [prepared.stage_key(), settings["personalize"], settings["eval"], prepared.personalizer_code]
-    parts += [prepared.job.personal_cohort_size] if settings["personalize"] else []
-    return short_hash(json.dumps(parts).encode())
-
-
 def _stage_alone(prepared: Prepared) -> Prepared:
-    experiment = without_final_diagnostics(prepared.experiment)
-    return replace(prepared, experiment=experiment.model_copy(update={"personalize": ()}))
+    experiment = without_final_diagnostics(prepared.experiment).model_copy(update={"personalize": ()})
+    return replace(prepared, identity=replace(prepared.identity, experiment=experiment))
 
 
 @contextmanager

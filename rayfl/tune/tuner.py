@@ -1,4 +1,4 @@
-"""Runs an agenda on one Ray Tune `Tuner`, whose actors serve trial after trial."""
+"""Runs an queue on one Ray Tune `Tuner`, whose actors serve trial after trial."""
 
 import logging
 import math
@@ -22,11 +22,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.nodes import every_node_sees, this_node
-from rayfl.distributed.resources import ResourcePlan
-from rayfl.tune.agenda import Agenda
+from rayfl.runner.resources import ResourcePlan
 from rayfl.tune.mailbox import Mailbox
 from rayfl.tune.planning import Trial
 from rayfl.tune.trainables import PROGRESS, reservation, run_and_report
+from rayfl.tune.trial_queue import TrialQueue
 
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends a sweep as it ends a run
@@ -36,10 +36,10 @@ _SETTINGS = {
 _RETRIES = 3  # of a trial whose process dies
 
 
-def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
+def run_on_tune(queue: TrialQueue, plan: ResourcePlan, concurrency: int) -> None:
     # A trial's driver writes its folder, so it must run on a node that sees the sweep's.
-    landmark = agenda.folder.config
-    home = None if every_node_sees(landmark) else this_node()
+    marker_file = queue.folder.config
+    home = None if every_node_sees(marker_file) else this_node()
     ship_user_code()
     here = NodeAffinitySchedulingStrategy(this_node(), soft=False)  # another node may be preempted
     mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
@@ -47,10 +47,10 @@ def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
     def rayfl_trial(config: dict[str, Any]) -> None:
         [work] = ray.get(ray.get(mailbox.get.remote(config["key"])))
         with suppress(InputError, RunError):  # it has been reported, and trying again would not help
-            run_and_report(replace(work, landmark=landmark), plan, home)
+            run_and_report(replace(work, marker_file=marker_file), plan, home)
 
-    scheduler = AshaForEachMethod(agenda.sweep.metric, agenda.sweep.mode) if agenda.sweep.scheduler else None
-    searcher = _AgendaSearcher(agenda, mailbox, concurrency, scheduler.stopped if scheduler else {})
+    scheduler = AshaForEachMethod(queue.sweep.metric, queue.sweep.mode) if queue.sweep.scheduler else None
+    searcher = _QueueSearcher(queue, mailbox, concurrency, scheduler.stopped if scheduler else {})
     tuner = tune.Tuner(
         tune.with_resources(rayfl_trial, reservation(plan, home)),
         tune_config=tune.TuneConfig(
@@ -62,7 +62,7 @@ def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
         ),
         run_config=tune.RunConfig(
             name=f"{datetime.now():%Y%m%d-%H%M%S-%f}",
-            storage_path=_storage(agenda),
+            storage_path=_storage(queue),
             failure_config=tune.FailureConfig(max_failures=_RETRIES),
             verbose=0,
         ),
@@ -73,14 +73,14 @@ def run_on_tune(agenda: Agenda, plan: ResourcePlan, concurrency: int) -> None:
         _leaving_no_actors(mailbox),
     ):
         tuner.fit()
-    if not agenda.is_done:
+    if not queue.is_done:
         raise RunError("Ray Tune ended before the sweep did. Run the same command to go on.")
 
 
-def _storage(agenda: Agenda) -> str:
+def _storage(queue: TrialQueue) -> str:
     """Where Tune keeps its own records."""
-    if (given := agenda.sweep.storage) is None:
-        return str(agenda.folder.path / "tune")
+    if (given := queue.sweep.storage) is None:
+        return str(queue.folder.path / "tune")
     if "://" not in given:
         return str(Path(given).expanduser().absolute())
     try:
@@ -105,33 +105,31 @@ def _leaving_no_actors(mailbox: Any) -> Iterator[None]:
         ray.kill(mailbox)
 
 
-class _AgendaSearcher(Searcher):
-    def __init__(self, agenda: Agenda, mailbox: Any, concurrency: int, stopped: dict[str, int]) -> None:
+class _QueueSearcher(Searcher):
+    def __init__(self, queue: TrialQueue, mailbox: Any, concurrency: int, stopped: dict[str, int]) -> None:
         super().__init__()
-        self._agenda, self._mailbox, self._stopped = agenda, mailbox, stopped
+        self._queue, self._mailbox, self._stopped = queue, mailbox, stopped
         # One more waits its turn, so that Tune keeps the actor that it will run on.
-        self._most = concurrency + (agenda.sweep.concurrency is None)
+        self._most = concurrency + (queue.sweep.concurrency is None)
         self._out: dict[str, Trial] = {}
         self._failure: Exception | None = None
 
     def suggest(self, trial_id: str) -> Any:
         if self._failure:
             raise self._failure
-        if self._agenda.is_done:
+        if self._queue.is_done:
             return Searcher.FINISHED
-        if len(self._out) >= self._most or (trial := self._agenda.take()) is None:
+        if len(self._out) >= self._most or (trial := self._queue.take()) is None:
             return None
         self._out[trial_id] = trial
-        ray.get(self._mailbox.put.remote(trial_id, [ray.put(self._agenda.work(trial))]))
+        ray.get(self._mailbox.put.remote(trial_id, [ray.put(self._queue.work(trial))]))
         own = {"key": trial_id, "name": PurePosixPath(trial.name).name, "method": trial.label}
         return own | {"is_search": trial.seed is None} | trial.point
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         self._mailbox.discard.remote(trial_id)
         try:
-            self._agenda.end(
-                self._out.pop(trial_id), self._stopped.get(trial_id), (result or {}).get("error")
-            )
+            self._queue.end(self._out.pop(trial_id), self._stopped.get(trial_id), (result or {}).get("error"))
         except Exception as failure:  # here Tune would take it for the trial's, and run that again
             self._failure = failure
 

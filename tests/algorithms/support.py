@@ -5,8 +5,8 @@ import copy
 import torch
 from torch.nn.functional import cross_entropy
 
+from rayfl.evaluation.score_task import ScoreTask
 from rayfl.simulation.devices import repeatable
-from rayfl.simulation.score_task import ScoreTask
 from tests.support import MLP, Simulation, small
 
 CLIENTS, CLASSES, LR, EPOCHS = range(3), 4, 0.2, 2

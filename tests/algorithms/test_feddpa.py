@@ -9,11 +9,11 @@ import rayfl
 from rayfl.algorithms.feddpa_t import FedDPAT
 from rayfl.algorithms.fedit import FedIT
 from rayfl.core.tensors import size_in_bytes
-from rayfl.experiment.preparation import prepare
 from rayfl.models.foundation.weighting import similarities
-from rayfl.simulation.checkpoints import Checkpoints
+from rayfl.runner.preparation import prepare
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.rounds import conclude
+from rayfl.storage.checkpoints import Checkpoints
 from tests.backbones import adapting
 from tests.support import ON_ADAPTERS, Simulation, assert_close, assert_same_bits, simulate, small
 
@@ -213,7 +213,6 @@ def test_a_worker_holds_no_more_adapters_for_more_clients(images, tmp_path):
 def test_weightings_are_searched_without_training_again(images, tmp_path, monkeypatch):
     fits, fit = [], FedDPAT.train_local
     monkeypatch.setattr(FedDPAT, "train_local", lambda *arguments: fits.append(1) or fit(*arguments))
-    monkeypatch.setattr("rayfl.tune.commands.write_report", lambda result: None)
     sweep = {
         "experiment": small(images, algorithm="feddpa_t", personalize="mix").to_dict(),
         "metric": "val/loss",

@@ -2,7 +2,7 @@ import pytest
 
 import rayfl
 from rayfl.checking.command import check, verdicts
-from rayfl.checking.rehearsal import Miniature
+from rayfl.checking.dry_run import SmallExperiment
 from tests.support import MLP, small
 
 METHODS = """
@@ -84,7 +84,7 @@ def own(tmp_path_factory):
 
 
 def found(status, *changes, reduces_to=None, when=None):
-    results = verdicts(Miniature(small(MLP, *changes)), reduces_to, when or {})
+    results = verdicts(SmallExperiment(small(MLP, *changes)), reduces_to, when or {})
     return {verdict.check: verdict.reason for verdict in results if verdict.status == status}
 
 

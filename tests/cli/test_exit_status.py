@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import rayfl
 from rayfl.cli import app
-from rayfl.experiment.yaml_files import dump_yaml
+from rayfl.storage.yaml_files import dump_yaml
 from tests.support import SMALL
 
 OWN = """

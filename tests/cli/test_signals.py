@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import rayfl
-from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.yaml_files import dump_yaml
+from rayfl.config.reading import read_experiment
+from rayfl.storage.yaml_files import dump_yaml
 from tests.support import ENVIRONMENT, RANDOM, command, contents, small
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="inspects other processes' sockets")

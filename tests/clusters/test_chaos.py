@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import rayfl
-from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.yaml_files import dump_yaml
+from rayfl.config.reading import read_experiment
+from rayfl.storage.yaml_files import dump_yaml
 from tests.clusters.support import Cluster, linux_only, wait_until
 from tests.support import RANDOM, command, small
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import rayfl
-from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.yaml_files import dump_yaml
+from rayfl.config.reading import read_experiment
+from rayfl.storage.yaml_files import dump_yaml
 from tests.clusters.support import CLUSTERS, Tree, confined, linux_only, short_folder, wait_until
 from tests.support import RANDOM, small
 

@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from rayfl.config.reading import read_experiment
 from rayfl.core.errors import InputError
 from rayfl.data.building import build_federation
-from rayfl.experiment.reading import read_experiment
 
 # One client trains on every row, in the source's order.
 WHOLE = {"partition": {"clients": 1}, "split": {"val": 0, "test": 0}}

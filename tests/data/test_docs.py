@@ -8,6 +8,7 @@ import pytest
 import yaml
 from pydantic_core import to_jsonable_python
 
+from rayfl.config.reading import read_experiment
 from rayfl.data import limits
 from rayfl.data.augmentations import AUGMENTATIONS
 from rayfl.data.corruptions import CORRUPTIONS
@@ -20,7 +21,6 @@ from rayfl.data.sources.hugging_face import HuggingFace
 from rayfl.data.sources.joined import Member
 from rayfl.data.sources.small_images import MedMnist
 from rayfl.data.subsampling import Subsample
-from rayfl.experiment.reading import read_experiment
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE, OWN = ((DOCS / name).read_text("utf-8") for name in ("data.md", "own-data.md"))

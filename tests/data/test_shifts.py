@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from rayfl.config.reading import read_experiment
 from rayfl.core.randomness import generator
 from rayfl.data.corruptions import CORRUPTIONS, corrupt
 from rayfl.data.dataset import SPLITS
 from rayfl.data.images import resize
 from rayfl.data.shifts import Corruptions
-from rayfl.experiment.reading import read_experiment
 from tests.data.support import build, npz, numbered, refused, rows
 
 

@@ -8,14 +8,14 @@ import pytest
 import ray
 
 import rayfl
+from rayfl.config.reading import read_experiment
+from rayfl.config.schema import Runtime
 from rayfl.distributed.backend import ray_backend
 from rayfl.distributed.driver_actor import drive
 from rayfl.distributed.pool import ActorPool
-from rayfl.distributed.resources import Needs, ResourcePlan
-from rayfl.experiment.folder import RunFolder
-from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.schema import Runtime
 from rayfl.runner.backends import LocalBackend
+from rayfl.runner.resources import Needs, ResourcePlan
+from rayfl.storage.folder import RunFolder
 from tests.support import MLP, RANDOM, small
 
 OWN = """
@@ -159,7 +159,7 @@ def test_a_clients_state_follows_it_from_actor_to_actor(run, two_actors, own):
 def test_a_killed_actor_is_replaced_and_its_work_done_again(run, four_actors, own, monkeypatch):
     experiment, notices = small(RANDOM, algorithm=f"{own}:Mortal", clients_per_round=7), []
     expected = outcome(run(experiment))
-    monkeypatch.setattr("rayfl.runner.display.Display.notice", lambda _, text: notices.append(text))
+    monkeypatch.setattr("rayfl.report.terminal.Display.notice", lambda _, text: notices.append(text))
     (own.parent / "doom").touch()
     assert outcome(run(experiment, on=four_actors)) == expected
     assert sum("died. It was replaced" in notice for notice in notices) == 1
@@ -168,7 +168,7 @@ def test_a_killed_actor_is_replaced_and_its_work_done_again(run, four_actors, ow
 def test_a_hung_actor_is_replaced_but_a_slow_one_is_not(run, four_actors, own, monkeypatch):
     experiment, notices = small(MLP, algorithm=f"{own}:Stalling", clients_per_round=7), []
     expected, impatient = outcome(run(experiment)), {"runtime.timeout_seconds": 2}
-    monkeypatch.setattr("rayfl.runner.display.Display.notice", lambda _, text: notices.append(text))
+    monkeypatch.setattr("rayfl.report.terminal.Display.notice", lambda _, text: notices.append(text))
     run(small(MLP, impatient, algorithm=f"{own}:Slow", rounds=1, clients_per_round=1), on=four_actors)
     assert not [notice for notice in notices if "replaced" in notice]
     (own.parent / "stall").touch()

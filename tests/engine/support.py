@@ -11,8 +11,8 @@ from torch import nn
 from rayfl.core.training import Training
 from rayfl.data.federation import Federation, Rows
 from rayfl.engine.choice import ENGINES
-from rayfl.engine.client import EngineClient, Occasion
-from rayfl.engine.cohort.proof import obstacle
+from rayfl.engine.client import EngineClient, RoundContext
+from rayfl.engine.cohort.support import unsupported_reason
 from rayfl.models.architecture import Architecture
 from rayfl.models.building import build_network
 
@@ -73,7 +73,7 @@ class Bench:
     head: str | None = None
     dtype: torch.dtype = torch.float64
     training: dict = field(default_factory=dict)
-    occasion: dict = field(default_factory=dict)
+    context: dict = field(default_factory=dict)
 
     def __post_init__(self):
         random, total = np.random.default_rng(0), sum(self.sizes) + 9
@@ -97,9 +97,9 @@ class Bench:
         finally:
             torch.set_default_dtype(torch.float32)
 
-    def obstacle(self):
+    def unsupported_reason(self):
         with self.typed():
-            return obstacle(self.network, self.examples)
+            return unsupported_reason(self.network, self.examples)
 
     def data(self, client):
         with self.typed():
@@ -109,9 +109,9 @@ class Bench:
         """The clients, after `method`."""
         engine = ENGINES[name](self.network, self.federation, torch.device("cpu"))
         training = Training(**{"epochs": 2, "batch_size": 4, "lr": 0.1} | self.training)
-        occasion = Occasion(0, 1, 1, training, self.start, frozenset(), {}, **self.occasion)
+        context = RoundContext(0, 1, 1, training, self.start, frozenset(), {}, **self.context)
         clients = [
-            EngineClient(engine, occasion, index, self.federation.train.of(index), {})
+            EngineClient(engine, context, index, self.federation.train.of(index), {})
             for index in only or range(len(self.sizes))
         ]
 
@@ -126,7 +126,7 @@ class Bench:
 
     def agreed(self, method=lambda client: client.fit(), tolerance=1e-8):
         """The cohort engine's clients, which must have trained, and to the same end as the loop engine's."""
-        assert self.obstacle() is None
+        assert self.unsupported_reason() is None
         cohort, loop = self.run("cohort", method), self.run("loop", method)
         assert_alike(cohort, loop, tolerance)
         assert any(self.changed(client) for client in cohort)

@@ -116,13 +116,13 @@ def test_a_model_that_cohorts_would_get_wrong_trains_on_the_loop_engine(model, r
         choose(bench, "cohort")
     settings, why = choose(bench)
     assert (settings.name, settings.cohort_size) == ("loop", 1)
-    assert bench.obstacle() in why
+    assert bench.unsupported_reason() in why
     assert all(map(bench.changed, bench.run("loop")))
 
 
 def test_activation_checkpointing_gives_the_same_gradients_or_falls_back():
     bench = Bench(two_layers(lambda net, x: net.b(checkpoint(net.a, x, use_reentrant=False).tanh())), (5,))
-    assert bench.obstacle() or bench.agreed()
+    assert bench.unsupported_reason() or bench.agreed()
 
 
 def test_trying_the_model_changes_neither_it_nor_the_callers_generator():

@@ -150,7 +150,7 @@ def test_clients_of_one_cohort_can_take_different_paths():
 @pytest.mark.parametrize("group", ["all", "head"])
 @pytest.mark.parametrize("training", [{}, {"momentum": 0.9}])
 def test_a_snapshot_is_the_weights_after_that_many_epochs(group, training):
-    bench = Bench(normed, training=training, occasion={"keeps_epochs": True})
+    bench = Bench(normed, training=training, context={"keeps_epochs": True})
     clients = bench.agreed(lambda client: client.fit(group, epochs=3))
     for epochs in (1, 2, 3):
         shorter = bench.run("loop", lambda client, epochs=epochs: client.fit(group, epochs=epochs))

@@ -54,7 +54,7 @@ def test_fused_steps(shape, width, bias, sizes, batch_size, decay, momentum, rat
         shape,
         sizes,
         training=training,
-        occasion={"keeps_epochs": True},
+        context={"keeps_epochs": True},
     )
     with watching(FusedLinear, "step") as fused, watching(HistoryLinear, "step") as history:
         clients = bench.agreed(method)
@@ -78,7 +78,7 @@ def test_steps_kept_as_a_history(widths, bias, sizes, batch_size, epochs, decay,
         (a,),
         sizes,
         training={"batch_size": batch_size, "epochs": epochs, "weight_decay": decay, "momentum": momentum},
-        occasion={"keeps_epochs": True},
+        context={"keeps_epochs": True},
     )
     with watching(HistoryLinear, "step") as step:
         clients = bench.agreed(lambda client: client.fit(rates={"0": rate}))
@@ -327,7 +327,7 @@ def test_a_frozen_body_runs_once(engine, side, channels, deep_head, sizes, batch
         client.fit("head", correction=proximal(client.weights, mu))
 
     training = {"batch_size": batch_size, "weight_decay": 0.1} | optimizer
-    bench = Bench(model, (2, side, side), sizes, "1", training=training, occasion={"keeps_epochs": True})
+    bench = Bench(model, (2, side, side), sizes, "1", training=training, context={"keeps_epochs": True})
     assert with_and_without_the_table(bench, engine, method) == len(sizes)
 
 

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rayfl.engine.cohort.program import Program
-from rayfl.evaluation import stacked_panel
-from rayfl.evaluation.scoring import score_clients
+from rayfl.evaluation import score_task, stacked_panel
+from rayfl.evaluation.model_scores import score_clients
 from rayfl.models.network import EVALUATION
 from rayfl.models.tasks import Classification
-from rayfl.simulation import score_task
 from tests.engine.support import Bench, chain
 from tests.support import simulate
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import rayfl
-from rayfl.simulation.storage import FORMAT
 from rayfl.simulation.training import TrainTask
+from rayfl.storage.files import FORMAT
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 import rayfl
-from rayfl.experiment.preparation import prepare
 from rayfl.models.rouge import rouge1
 from rayfl.models.tasks import Generation
+from rayfl.runner.preparation import prepare
 from tests.support import MLP, assert_close, simulate, small
 
 TEXTS = st.text("aAb1é İ.,'-\n", max_size=12)

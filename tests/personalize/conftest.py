@@ -1,8 +1,8 @@
 import pytest
 
 from rayfl.simulation.devices import repeatable
-from rayfl.simulation.state import Broadcast
 from rayfl.simulation.worker import Worker
+from rayfl.storage.run_state import Broadcast
 from tests.support import simulate
 
 
@@ -17,10 +17,10 @@ def personalized():
         worker = Worker(job, "cpu").personalizing(label)
         broadcast = Broadcast(stage.rename(simulation.weights), {})
         with repeatable(job):
-            occasion = worker.occasion(broadcast, 0, stage.method.training(job.training))
-            [client] = worker.clients(occasion, (0,), {})
+            context = worker.context(broadcast, 0, stage.method.training(job.training))
+            [client] = worker.clients(context, (0,), {})
             start = client.weights
-            worker.run(stage.method.personalize, occasion, [client])
+            worker.run(stage.method.personalize, context, [client])
         return client, start
 
     return personalized

@@ -1,14 +1,14 @@
 import pytest
 
 import rayfl
-from tests.report.support import BASE, METHODS, without_pages
+from tests.report.support import BASE, METHODS
 
 
 @pytest.fixture(scope="package")
 def study(tmp_path_factory):
     """Awkward labels, a shared stage, a search with trials that diverge, and a method that never finishes."""
     path = tmp_path_factory.mktemp("study")
-    with without_pages(), pytest.raises(rayfl.RunError, match="doomed"):
+    with pytest.raises(rayfl.RunError, match="doomed"):
         rayfl.study({"experiment": BASE, "methods": METHODS, "seeds": [1, 2]}, path, quiet=True)
     return rayfl.load_sweep(path)
 
@@ -25,5 +25,4 @@ def diagnosed(tmp_path_factory):
         "eval.diagnostics": [*diagnostics, {"name": "activations", "curve": True}],
         "personalize": {"name": "ft", "epochs": 2, "lr": 0.1},
     }
-    with without_pages():
-        return rayfl.run(BASE, tmp_path_factory.mktemp("run"), overrides=changes, quiet=True)
+    return rayfl.run(BASE, tmp_path_factory.mktemp("run"), overrides=changes, quiet=True)

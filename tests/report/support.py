@@ -1,9 +1,7 @@
 """Small folders, and ways to read a page and its figures."""
 
 import shutil
-from contextlib import contextmanager
 from html.parser import HTMLParser
-from unittest.mock import patch
 
 import rayfl
 from rayfl.report.canvas import styled
@@ -23,12 +21,6 @@ METHODS = {
     },
     "doomed": {"set": {"train.lr": 1e30}},
 }
-
-
-@contextmanager
-def without_pages():
-    with patch("rayfl.runner.run.write_report"), patch("rayfl.tune.commands.write_report"):
-        yield
 
 
 def copy_of(stored, path):

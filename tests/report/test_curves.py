@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from rayfl.experiment.folder import write_table
 from rayfl.report.gathering import open_folder
 from rayfl.report.plots import curves
 from rayfl.report.plots.series import Series
+from rayfl.storage.tables import write_table
 from tests.report.support import BASE, copy_of, drawn, legend_of, lines, points, runs_of
 from tests.support import small
 

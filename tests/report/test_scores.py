@@ -2,11 +2,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from rayfl.experiment.folder import write_table
 from rayfl.report.looks import Look
 from rayfl.report.methods import where
 from rayfl.report.plots import clients, diagnostics, label_map, matrix, scores, tsne
 from rayfl.report.study_table import method_rows
+from rayfl.storage.tables import write_table
 from tests.report.support import METHODS, copy_of, drawn, legend_of, lines, plots_of, points, runs_of
 
 

@@ -8,8 +8,8 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.study_table import paired_interval, write_study_tables
+from rayfl.storage.sweep_folder import SweepResult
 
 LABELS = [
     "<script>",

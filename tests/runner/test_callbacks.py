@@ -39,12 +39,6 @@ class Broken(Keeping):
         raise ConnectionError("the tracker is down")
 
 
-@pytest.fixture(autouse=True)
-def no_pages(monkeypatch):
-    for module in ("runner.run", "tune.commands"):
-        monkeypatch.setattr(f"rayfl.{module}.write_report", lambda result: None)
-
-
 def test_a_callback_sees_each_round_once_and_a_broken_one_costs_nothing(tmp_path):
     kept, broken, experiment = Keeping(), Broken(), small(MLP, {"eval.every": 2})
     with pytest.warns(UserWarning, match=r"Broken.on_round raised ConnectionError.*goes on without it"):

@@ -7,11 +7,11 @@ import torch
 import rayfl
 from rayfl.algorithms import ALGORITHMS
 from rayfl.engine.choice import EngineSettings
-from rayfl.experiment.preparation import prepare
 from rayfl.personalize import PERSONALIZERS
-from rayfl.simulation.checkpoints import load_tensors
+from rayfl.runner.preparation import prepare
 from rayfl.simulation.devices import computing, pick_device
 from rayfl.simulation.executor import LocalExecutor
+from rayfl.storage.checkpoints import load_tensors
 from tests.backbones import adapting
 from tests.support import MLP, ON_ADAPTERS, RANDOM, assert_close, assert_same_bits, simulate, small
 

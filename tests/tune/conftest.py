@@ -7,9 +7,8 @@ from tests.tune.support import Notes
 
 
 @pytest.fixture(autouse=True)
-def _in_a_scratch_folder_without_pages(tmp_path, monkeypatch):
+def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rayfl.tune.commands.write_report", lambda result: None)  # it is slow
 
 
 @pytest.fixture

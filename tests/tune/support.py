@@ -18,6 +18,7 @@ EXPERIMENT = {
     "eval": {"every": 1},
     "engine": "loop",
     "runtime": {"backend": "local", "gpus_per_actor": 0},
+    "report": False,
 }
 RATES = {"train.lr": {"grid": [0.001, 0.3]}}
 DIVERGING = 1e30

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import rayfl
-from rayfl.experiment.reading import read_experiment
-from rayfl.experiment.sweep_folder import SweepFolder
+from rayfl.config.reading import read_experiment
 from rayfl.report.page import write_report
-from rayfl.tune.agenda import Agenda
+from rayfl.storage.sweep_folder import SweepFolder
+from rayfl.tune.trial_queue import TrialQueue
 from tests.tune.support import DIVERGING, LABELS, PROBES, RATES, grid, outcomes, plan, rows
 
 
@@ -145,13 +145,13 @@ def test_an_interrupted_optuna_search_resumes_to_the_same_trials(tune, notes, mo
     whole = tune(given, "whole")
     assert work(notes) == (10, 0)
 
-    def take(agenda, take=Agenda.take):
-        if agenda.progress[0] == 6:
+    def take(queue, take=TrialQueue.take):
+        if queue.progress[0] == 6:
             raise KeyboardInterrupt
-        return take(agenda)
+        return take(queue)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="To resume, add --out"):  # noqa: PT012
-        patch.setattr(Agenda, "take", take)
+        patch.setattr(TrialQueue, "take", take)
         tune(given, "out")
     partial = rayfl.load_sweep("out")
     assert (partial.status, partial.best) == ("interrupted", {})
@@ -263,11 +263,11 @@ def test_a_metric_that_no_trial_can_give_is_explained(tune):
 def test_code_edited_during_a_sweep_stops_it(tune, notes, monkeypatch):
     own = Path(shutil.copy(PROBES, "own.py"))
 
-    def end(agenda, trial, end=Agenda.end, **outcome):
+    def end(queue, trial, end=TrialQueue.end, **outcome):
         own.write_text(own.read_text() + "# edited\n")
-        end(agenda, trial, **outcome)
+        end(queue, trial, **outcome)
 
-    monkeypatch.setattr(Agenda, "end", end)
+    monkeypatch.setattr(TrialQueue, "end", end)
     with pytest.raises(rayfl.RunError, match=r"own.py:Probe was edited during the sweep"):
         tune(plan({"algorithm": notes.method() | {"name": "./own.py:Probe"}}, space=RATES), "out")
     assert rayfl.load_sweep("out").status == "failed"

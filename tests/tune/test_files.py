@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rayfl.tune.reading import experiment_of, read_sweep
-from rayfl.tune.schema import Sweep
+from rayfl.config.space import Range
+from rayfl.config.sweep_reading import experiment_of, read_sweep
+from rayfl.config.sweep_schema import Sweep
 from rayfl.tune.searches import random_points
-from rayfl.tune.space import Range
 from tests.tune.support import ROOT, grid, rows
 
 FILES = sorted((ROOT / "tuning").glob("*.yaml"))

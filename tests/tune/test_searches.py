@@ -3,8 +3,8 @@ from contextlib import suppress
 
 import pytest
 
+from rayfl.config.space import Range
 from rayfl.tune.searches import optuna_search, random_points
-from rayfl.tune.space import Range
 
 RATE = {"loguniform": [0.001, 1.0]}
 

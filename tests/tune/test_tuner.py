@@ -18,7 +18,7 @@ from ray import tune as ray_tune
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rayfl
-from rayfl.experiment.reading import read_experiment
+from rayfl.config.reading import read_experiment
 from rayfl.tune.trainables import trial_plan
 from rayfl.tune.tuner import AshaForEachMethod
 from tests.support import command

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rayfl.core.options import Table
+from rayfl.core.options import Registry
 from rayfl.core.user_code import is_reference
 from rayfl.data.sources.annotated import CelebA, CheXpert
 from rayfl.data.sources.files import FileSource
@@ -31,7 +31,7 @@ def _own(name: str) -> type[Source] | None:
     return InstructionFiles if holds_instructions(path) else FileSource
 
 
-SOURCES = Table(
+SOURCES = Registry(
     "source",
     Source,
     {

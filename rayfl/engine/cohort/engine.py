@@ -6,7 +6,7 @@ from functools import cache, cached_property, partial
 from rayfl.engine.cohort.lockstep import lockstep
 from rayfl.engine.cohort.program import Program
 from rayfl.engine.cohort.stack import StackedFit
-from rayfl.engine.contract import Fit, Fitted, Samples, Work
+from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.engine import Engine
 from rayfl.models.network import Mode, Network
 
@@ -16,7 +16,7 @@ class CohortEngine(Engine):
     def _program(self) -> Callable[[Network, Mode], Program]:
         return cache(partial(Program, precision=self.precision))
 
-    def run(self, cohort: Sequence[Work]) -> None:
+    def run(self, cohort: Sequence[ClientWork]) -> None:
         lockstep(cohort, self._serve)
 
     def train(self, network: Network, samples: Samples, fits: list[Fit]) -> list[Fitted]:

@@ -1,6 +1,6 @@
 """Measurements that explain a score. They work on copies, after any method, and change nothing."""
 
-from rayfl.core.options import Table
+from rayfl.core.options import Registry
 from rayfl.evaluation.diagnostics.activations import Activations
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.diagnostics.epochs import Epochs
@@ -10,7 +10,7 @@ from rayfl.evaluation.diagnostics.mismatch import Mismatch
 from rayfl.evaluation.diagnostics.mixing import Mixing
 from rayfl.evaluation.diagnostics.tsne import Tsne
 
-DIAGNOSTICS = Table(
+DIAGNOSTICS = Registry(
     "diagnostic",
     Diagnostic,
     {

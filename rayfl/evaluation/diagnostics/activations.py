@@ -11,15 +11,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor, nn
 
-from rayfl.evaluation.diagnostics.diagnostic import Metrics, Subject
-from rayfl.evaluation.sheet import Sheet
+from rayfl.evaluation.diagnostics.diagnostic import MetricDiagnostic, Subject
+from rayfl.evaluation.records import ScoreColumns
 from rayfl.models.network import Network
 from rayfl.models.neurons import Neurons, find_neurons
 
 _FOUND: WeakKeyDictionary[Network, Neurons] = WeakKeyDictionary()
 
 
-class Activations(Metrics):
+class Activations(MetricDiagnostic):
     """The share of each hidden layer's summed activation that falls on the client's own neurons."""
 
     metrics = ("own_activation", "own_neurons")
@@ -27,12 +27,12 @@ class Activations(Metrics):
     def check(self, network: Network) -> None:
         _neurons(network)
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         neurons, clients = _neurons(subject.network), subject.federation.clients
         own = subject.state.get("own_neurons")
         if own is None or len(own) != sum(neurons.sizes):
             own = neurons.group(subject.index / clients, (subject.index + 1) / clients)
-        row: Sheet = {}
+        row: ScoreColumns = {}
         for split in subject.splits:
             parts = zip(self._sums(subject, split, neurons), own.cpu().split(neurons.sizes), strict=True)
             shares = [(sums[mine].sum() / sums.sum()).item() for sums, mine in parts]

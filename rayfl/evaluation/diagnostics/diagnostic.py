@@ -15,8 +15,8 @@ from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.passes import outputs_of
 from rayfl.evaluation.metrics import Scores
-from rayfl.evaluation.scoring import score_on_panel
-from rayfl.evaluation.sheet import Sheet
+from rayfl.evaluation.model_scores import score_on_panel
+from rayfl.evaluation.records import ScoreColumns
 from rayfl.models.network import Network
 
 
@@ -52,7 +52,7 @@ class Subject:
         self.network.load(self.weights if weights else {})
         return Output(logits, features.flatten(1)), y
 
-    def scores(self, weights: Tensors | None = None, known: Sheet | None = None) -> Sheet:
+    def scores(self, weights: Tensors | None = None, known: ScoreColumns | None = None) -> ScoreColumns:
         self.network.load(weights or {})
         row = score_on_panel(self.network, self.federation, self.index, self.panel, self.device, known or {})
         self.network.load(self.weights if weights else {})
@@ -66,16 +66,21 @@ class Diagnostic(Component):
     def check(self, network: Network) -> None:
         """Raise `InputError` for a model that the diagnostic cannot measure."""
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         """One client's entries. A number under `SPLIT/NAME` becomes a metric: its mean over the clients."""
         return {}
 
-    def table(self, columns: Sheet, scores: dict[str, Scores], federation: Federation) -> pa.Table | None:
+    def table(
+        self, columns: ScoreColumns, scores: dict[str, Scores], federation: Federation
+    ) -> pa.Table | None:
         """Rows for diagnostics/NAME.parquet, from what `measure` gave for all the clients."""
         return None
 
 
-class Metrics(Diagnostic):
+class MetricDiagnostic(Diagnostic):
     """A diagnostic that gives only metrics."""
 
     curve: bool = False  # whether to take them at every evaluation during the rounds, too
+
+
+Metrics = MetricDiagnostic  # its name in release 1

@@ -8,18 +8,20 @@ import pyarrow as pa
 from rayfl.data.federation import Federation
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
 from rayfl.evaluation.metrics import Scores
-from rayfl.evaluation.sheet import Sheet, sheet_of
+from rayfl.evaluation.records import ScoreColumns, sheet_of
 
 
 class Epochs(Diagnostic):
     """Every metric, epoch by epoch. A method that fits several times counts the epochs of all its fits."""
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         if not subject.epoch_weights:
             return {}
         return sheet_of([subject.scores(weights) for weights in (subject.start, *subject.epoch_weights)])
 
-    def table(self, columns: Sheet, scores: dict[str, Scores], federation: Federation) -> pa.Table | None:
+    def table(
+        self, columns: ScoreColumns, scores: dict[str, Scores], federation: Federation
+    ) -> pa.Table | None:
         rows = []
         for split, final in scores.items() if columns else ():
             for epoch in range(columns[f"{split}/own"].shape[1]):

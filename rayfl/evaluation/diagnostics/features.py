@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from rayfl.core.errors import InputError
-from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Metrics, Subject
-from rayfl.evaluation.sheet import Sheet
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, MetricDiagnostic, Subject
+from rayfl.evaluation.records import ScoreColumns
 from rayfl.models.network import Network
 
 
@@ -16,7 +16,7 @@ class Distortion(Diagnostic):
     metrics = ("distortion", "relative_distortion")
     needs = "features"
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         row = {}
         for split in subject.splits:
             before, after = (subject.outputs(split, weights)[0].features for weights in (subject.start, None))
@@ -26,7 +26,7 @@ class Distortion(Diagnostic):
         return row
 
 
-class Cosine(Metrics):
+class Cosine(MetricDiagnostic):
     """The mean cosine between a sample's features and its class's row of the head's weight."""
 
     metrics = ("cosine",)
@@ -39,7 +39,7 @@ class Cosine(Metrics):
                 "leave it out if the algorithm has made this head."
             )
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         row, weight = {}, subject.network.tensors()[f"{subject.network.head}.weight".lstrip(".")]
         for split in subject.splits:
             (_, features), y = subject.outputs(split)

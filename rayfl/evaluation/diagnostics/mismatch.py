@@ -19,8 +19,8 @@ from rayfl.core.training import Training
 from rayfl.data.dataset import Array
 from rayfl.engine.batching import epoch
 from rayfl.engine.optimizer import Optimizer, gradients_of
-from rayfl.evaluation.diagnostics.diagnostic import Metrics, Subject
-from rayfl.evaluation.sheet import Sheet
+from rayfl.evaluation.diagnostics.diagnostic import MetricDiagnostic, Subject
+from rayfl.evaluation.records import ScoreColumns
 from rayfl.models.network import Network
 from rayfl.models.tasks import Classification
 
@@ -29,7 +29,7 @@ def _accuracy(logits: Tensor, y: Tensor) -> Array:
     return Classification().accuracy(logits, y).cpu().numpy().mean()
 
 
-class Mismatch(Metrics):
+class Mismatch(MetricDiagnostic):
     """Probe and match accuracy, and how much the match gains."""
 
     metrics = ("probe", "match", "mismatch")
@@ -44,7 +44,7 @@ class Mismatch(Metrics):
                 f"the diagnostic mismatch needs a head that takes a vector, not the shape {shape}"
             )
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         if not len(subject.rows("train")):
             return {}
         network = subject.network

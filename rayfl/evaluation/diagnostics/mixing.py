@@ -10,7 +10,7 @@ from rayfl.core.errors import InputError
 from rayfl.data.dataset import Array
 from rayfl.engine.batching import in_order
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
-from rayfl.evaluation.sheet import Sheet
+from rayfl.evaluation.records import ScoreColumns
 from rayfl.models.foundation.adapted import Adapted
 from rayfl.models.network import Network
 from rayfl.models.tasks import area_under_roc
@@ -25,7 +25,7 @@ class Mixing(Diagnostic):
         if not isinstance(network.module, Adapted):
             raise InputError("the diagnostic mixing looks at the adapters of a model: hf")
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         row = {}
         for split in subject.splits if "local_adapter" in subject.network.layout.groups else ():
             rows = subject.federation.splits[split]

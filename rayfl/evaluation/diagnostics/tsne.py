@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 from rayfl.data.federation import Federation
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
 from rayfl.evaluation.metrics import Scores
-from rayfl.evaluation.sheet import Sheet
+from rayfl.evaluation.records import ScoreColumns
 
 
 class Tsne(Diagnostic):
@@ -17,7 +17,7 @@ class Tsne(Diagnostic):
     clients: PositiveInt = 10
     samples: PositiveInt = 60
 
-    def measure(self, subject: Subject) -> Sheet:
+    def measure(self, subject: Subject) -> ScoreColumns:
         if subject.index >= self.clients or not subject.splits:
             return {}
         (_, features), y = subject.outputs(subject.splits[-1])
@@ -26,7 +26,9 @@ class Tsne(Diagnostic):
             "labels": y[: self.samples].cpu().float().numpy(),
         }
 
-    def table(self, columns: Sheet, scores: dict[str, Scores], federation: Federation) -> pa.Table | None:
+    def table(
+        self, columns: ScoreColumns, scores: dict[str, Scores], federation: Federation
+    ) -> pa.Table | None:
         from sklearn.manifold import TSNE  # a slow import
 
         if not columns:

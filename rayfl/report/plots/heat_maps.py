@@ -9,12 +9,12 @@ from matplotlib.colors import Normalize
 from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
-from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.canvas import Plot, bare, panels, value_ticks
 from rayfl.report.labels import short
 from rayfl.report.looks import GREY, INK, SHADE
 from rayfl.report.plots.search_space import Dimension, Row, ended_trials, file_part, objective, space_of
 from rayfl.report.study_table import shown
+from rayfl.storage.sweep_folder import SweepResult
 
 _MOST_WRITTEN = 8  # cells on a side, for their scores to fit in them
 

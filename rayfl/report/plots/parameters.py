@@ -6,7 +6,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.canvas import FULL, HALF, Entry, Plot, legend, log_ticks, value_ticks, whole_ticks
 from rayfl.report.labels import short
 from rayfl.report.looks import INK, SHADE, Drawn
@@ -20,6 +19,7 @@ from rayfl.report.plots.search_space import (
     objective,
     space_of,
 )
+from rayfl.storage.sweep_folder import SweepResult
 
 _WINNER: Drawn = {"marker": "o", "markersize": 12, "fillstyle": "none", "linestyle": "none"}
 

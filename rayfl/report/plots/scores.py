@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.canvas import Plot
 from rayfl.report.labels import short
 from rayfl.report.looks import INK
 from rayfl.report.methods import SPLIT_NAMES, Findings, Method
 from rayfl.report.plots.dots import plane, rows, rows_for, seed_note
 from rayfl.report.study_table import baseline_of, heading_of, method_rows, scale_of, study_columns
+from rayfl.storage.sweep_folder import SweepResult
 
 _LEAST_SPAN = 5  # points
 

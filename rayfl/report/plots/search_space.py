@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rayfl.experiment.sweep_folder import SweepResult
 from rayfl.report.study_table import scale_of
+from rayfl.storage.sweep_folder import SweepResult
 
 Row = dict[str, Any]  # of trials.parquet
 UNSCORED = ("stopped", "diverged", "failed")

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from rayfl.experiment.reading import read_experiment
+from rayfl.config.reading import read_experiment
 from tests.data.support import build, encoded, labels, marks, refused, whole, write
 
 datasets = pytest.importorskip("datasets")

@@ -3,8 +3,8 @@ import json
 import pytest
 
 import rayfl
+from rayfl.config.reading import read_experiment
 from rayfl.data.building import build_federation
-from rayfl.experiment.reading import read_experiment
 
 
 def records(task, count, **fields):

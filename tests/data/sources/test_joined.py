@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from rayfl.config.reading import read_experiment
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import SPLITS
-from rayfl.experiment.reading import read_experiment
 from tests.data.support import build, counts, encoded, labels, marks, npz, numbered, parquet, refused, write
 
 

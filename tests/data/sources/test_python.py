@@ -8,9 +8,9 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 import rayfl
+from rayfl.config.reading import read_experiment
 from rayfl.core.errors import InputError
 from rayfl.data.building import build_federation
-from rayfl.experiment.reading import read_experiment
 from tests.data.support import WHOLE, labels, marks
 
 X, Y = torch.arange(80.0).reshape(40, 2) / 80, torch.arange(40) % 2
@@ -104,9 +104,7 @@ def test_bad_objects_are_refused(source, message):
         build(source)
 
 
-def test_a_run_resumes_only_with_the_same_samples(tmp_path, monkeypatch):
-    monkeypatch.setattr("rayfl.runner.run.write_report", lambda result: None)
-
+def test_a_run_resumes_only_with_the_same_samples(tmp_path):
     def run(experiment, out, **overrides):
         return rayfl.run(experiment, tmp_path / out, overrides=overrides, quiet=True)
 
@@ -121,8 +119,7 @@ def test_a_run_resumes_only_with_the_same_samples(tmp_path, monkeypatch):
     assert resumed.fingerprint == run(experiment, "b", rounds=2).fingerprint
 
 
-def test_a_sweep_takes_samples_and_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr("rayfl.tune.commands.write_report", lambda result: None)
+def test_a_sweep_takes_samples_and_resumes(tmp_path):
     experiment = SMALL | {"data": {"source": {"x": X, "y": Y}, "partition": {"clients": 2}}}
     sweep = {"experiment": experiment, "space": {"train.lr": {"grid": [0.1, 0.2]}}}
     for _ in range(2):

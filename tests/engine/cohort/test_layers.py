@@ -192,7 +192,7 @@ def features_under(dropout, engine, shape=(500,), only=None, train=True):
         sizes=(6, 8, 5),
         training={"batch_size": 8},
     )
-    assert bench.obstacle() is None
+    assert bench.unsupported_reason() is None
 
     def method(client):
         def loss(step):
@@ -240,5 +240,5 @@ def test_dropout_does_not_turn_padding_into_zeros_that_a_model_divides_by():
         return net.b(x / x.norm(dim=1, keepdim=True))
 
     bench = Bench(lambda: Net(forward, a=nn.Linear(5, 40), drop=nn.Dropout(0.1), b=nn.Linear(40, 3)), (5,))
-    assert bench.obstacle() is None
+    assert bench.unsupported_reason() is None
     assert all(tensor.isfinite().all() for c in bench.run("cohort") for tensor in c.weights.values())

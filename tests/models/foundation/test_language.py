@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 import rayfl
-from rayfl.experiment.preparation import prepare
-from rayfl.experiment.reading import read_experiment
+from rayfl.config.reading import read_experiment
 from rayfl.models.foundation import loading
 from rayfl.models.foundation.layers import LowRank
 from rayfl.models.foundation.peft_format import write_adapter
 from rayfl.models.foundation.prompts import TEMPLATE, Prompter
+from rayfl.runner.preparation import prepare
 from tests.backbones import adapting
 from tests.support import assert_close, small
 

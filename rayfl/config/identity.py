@@ -1,0 +1,225 @@
+"""What "the same experiment" means: for a resume, for a sweep's folders, and for a report.
+
+An experiment's identity is its settings, with hashes of the data and the code that it reads. A key that was
+added after release 1 counts only when it is switched on, so adding one changes no stored hash. Once it is on,
+it counts as changing the rounds, unless it is listed here as changing less.
+
+Folders are named by these hashes, so the order and the form of what is hashed are part of the stored format.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rayfl.config.defaults import is_later_and_off
+from rayfl.config.schema import Experiment
+from rayfl.config.sweep_schema import Sweep
+from rayfl.core.options import Options
+from rayfl.core.tensors import digest
+from rayfl.core.user_code import is_reference, source_digest
+from rayfl.evaluation.labels import ScoredModel
+from rayfl.models.foundation.frozen import FrozenWeight
+from rayfl.models.network import Network
+from rayfl.storage.run_state import short_hash
+
+Settings = dict[str, Any]
+
+_CHANGE_NO_RESULT = ("runtime", "report")
+_CHANGE_NO_ROUND = ("personalize", "eval")
+# A resume may change these. Whether it may change `rounds` has a rule of its own.
+_FREE_ON_RESUME = (*_CHANGE_NO_RESULT, *_CHANGE_NO_ROUND, "rounds", "format")
+# The hashes place these keys of `eval` one by one. Any other is added to all of them.
+_PLACED_EVAL_KEYS = ("every", "panel", "target", "diagnostics")
+# These decide which trials a method gets, so a sweep's folder holds one value of each.
+_SEARCH_KEYS = ("metric", "mode", "search", "scheduler", "space", "trials")
+_FILE_KEYS = ("name", "root", "backbone")
+
+
+@dataclass(frozen=True)
+class Identity:
+    experiment: Experiment  # with its engine resolved
+    inputs: dict[str, str]  # hashes of what the rounds read from outside the experiment
+    personalizer_code: dict[str, dict[str, str]]  # likewise for each personalizer, by its label
+
+    @classmethod
+    def of(cls, experiment: Experiment, data_digest: str, network: Network) -> "Identity":
+        inputs = {"data": data_digest}
+        # No checkpoint holds a backbone, so a resumed run must meet the same one again.
+        if frozen := {name: t for name, t in network.tensors().items() if isinstance(t, FrozenWeight)}:
+            inputs["backbone"] = digest(dict(frozen)).hex()
+        for part in (experiment.task, experiment.model, experiment.algorithm):
+            inputs |= _code_digests(part)
+        return cls(experiment, inputs, {one.title: _code_digests(one) for one in experiment.personalize})
+
+    @property
+    def code(self) -> dict[str, str]:
+        """A hash of each piece of the user's code, by its reference."""
+        found = {name: value for name, value in self.inputs.items() if is_reference(name)}
+        for digests in self.personalizer_code.values():
+            found |= digests
+        return found
+
+    def stage_key(self) -> str:
+        """A hash of all that determines the federated stage and its log."""
+        settings, evaluation = canonical(self.experiment), self.experiment.eval
+        for key in (*_CHANGE_NO_RESULT, "personalize"):
+            settings.pop(key, None)
+        del settings["engine"]["personal_cohort_size"]
+        settings["eval"] = [evaluation.every, list(map(canonical, evaluation.during_rounds))]
+        settings["eval"] += self._other_eval_keys()
+        return _hash([settings, self.inputs])
+
+    def scores_key(self, fingerprint: str | None, model: ScoredModel) -> str:
+        """A hash of all that determines a model's scores. `fingerprint` is the federated stage's."""
+        experiment = self.experiment
+        parts: list[object] = [fingerprint, list(self.inputs.values()), experiment.eval.panel]
+        parts += [model.is_shared, experiment.model.pass_size, canonical(experiment.task)]
+        parts += map(canonical, experiment.eval.diagnostics)
+        for method in experiment.personalize:
+            if method.title == model.personalizer:
+                parts += [canonical(method) | {"label": None}, self.personalizer_code[method.title]]
+                parts.append(experiment.engine.personal_cohort_size)
+        return _hash(parts + self._other_eval_keys())
+
+    def trial_key(self) -> str:
+        """A hash of all that determines a run's results."""
+        settings = canonical(self.experiment)
+        parts = [self.stage_key(), settings["personalize"], settings["eval"], self.personalizer_code]
+        if self.experiment.personalize:
+            parts.append(self.experiment.engine.personal_cohort_size)
+        return _hash(parts)
+
+    def changes_from(self, stored: Settings, inputs: Mapping[str, str]) -> list[str]:
+        """Why a run with these settings and inputs cannot be continued. Its data and code may have moved."""
+        if changes := settings_changes(stored, self.experiment, files_may_move=True):
+            return changes
+        known = {(_without_folders(name), value) for name, value in inputs.items()}
+        return [
+            f"{name}: its contents have changed"
+            for name, value in self.inputs.items()
+            if (_without_folders(name), value) not in known
+        ]
+
+    def _other_eval_keys(self) -> list[object]:
+        return [item for item in canonical(self.experiment.eval).items() if item[0] not in _PLACED_EVAL_KEYS]
+
+
+def canonical(options: Options) -> Settings:
+    """The settings as plain data that is the same in every release: later keys are left out while off."""
+    return _without_later_keys(options.to_dict(), options, None)
+
+
+def settings_changes(stored: Settings, experiment: Experiment, files_may_move: bool = False) -> list[str]:
+    """A line for each difference that stops `experiment` from continuing the rounds of `stored`."""
+    asked = _without_later_keys(experiment.to_dict(), experiment, stored)
+    if files_may_move:
+        stored, asked = _without_folders(stored), _without_folders(asked)
+    stored, asked = _without_scoring(stored, experiment), _without_scoring(asked, experiment)
+    changes = [
+        line
+        for key in asked | stored
+        if key not in _FREE_ON_RESUME
+        for line in differences(stored.get(key), asked.get(key), key)
+    ]
+    if reason := _why_rounds_are_fixed(stored.get("rounds", 0), experiment):
+        changes.append(f"rounds: {stored.get('rounds', 0)} -> {experiment.rounds} ({reason})")
+    return changes
+
+
+def sweep_changes(stored: Settings, before: Experiment, sweep: Sweep, experiment: Experiment) -> list[str]:
+    """A line for each difference that keeps `sweep` out of the folder of `stored`, which ran `before`."""
+    asked = sweep.to_dict()
+    changes = [line for key in _SEARCH_KEYS for line in differences(stored.get(key), asked[key], key)]
+    return changes + settings_changes(before.to_dict(), experiment)
+
+
+def repetition_key(stored: Settings, inputs: Mapping[str, str], rounds_only: bool = False) -> str:
+    """Equal for stored runs that differ only in their seed. It loads none of the user's code.
+
+    With `rounds_only`, they may also differ in what follows or measures the rounds.
+    """
+    ignored = {"seed", *_CHANGE_NO_RESULT}
+    if rounds_only:
+        ignored.update(_CHANGE_NO_ROUND)
+    kept = {key: value for key, value in stored.items() if key not in ignored}
+    return json.dumps([kept, inputs], sort_keys=True, default=str)
+
+
+def differences(old: Any, new: Any, key: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        if old.get("name") != new.get("name"):
+            yield from differences(old.get("name"), new.get("name"), key)
+            return
+        for name in old | new:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}")
+    elif old != new:
+        yield f"{key}: {'null' if old is None else old} -> {'null' if new is None else new}"
+
+
+def _hash(parts: object) -> str:
+    return short_hash(json.dumps(parts).encode())
+
+
+def _code_digests(options: Options) -> dict[str, str]:
+    return {reference: source_digest(reference) for reference in _references(options.to_dict())}
+
+
+def _references(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        if isinstance(name := node.get("name"), str) and is_reference(name):
+            yield name
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            yield from _references(item)
+
+
+def _without_later_keys(written: Any, value: Any, stored: Any) -> Any:
+    """`written` is `value` as plain data. A later key that is off stays only where `stored` has it too."""
+    if isinstance(value, tuple) and isinstance(written, list):
+        is_alike = isinstance(stored, list) and len(stored) == len(written)
+        return list(map(_without_later_keys, written, value, stored if is_alike else [None] * len(written)))
+    if not (isinstance(value, Options) and isinstance(written, dict)):
+        return written
+    kept, stored = dict(written), stored if isinstance(stored, dict) else {}
+    for key in type(value).model_fields.keys() & written.keys():
+        if key not in stored and is_later_and_off(value, key):
+            del kept[key]
+        else:
+            kept[key] = _without_later_keys(written[key], getattr(value, key), stored.get(key))
+    return kept
+
+
+def _without_folders(node: Any, key: str = "name") -> Any:
+    """Settings in which each file has only its name."""
+    if isinstance(node, dict):
+        return {name: _without_folders(value, name) for name, value in node.items()}
+    if isinstance(node, list):
+        return [_without_folders(item, key) for item in node]
+    is_file = key in _FILE_KEYS and isinstance(node, str) and Path(node).is_absolute()
+    return Path(node).name if is_file else node
+
+
+def _without_scoring(settings: Settings, experiment: Experiment) -> Settings:
+    """Settings without the options of the task, the model and the engine that no round reads."""
+    task, model = (
+        {key: value for key, value in settings.get(part, {}).items() if key not in component.scoring_options}
+        for part, component in (("task", experiment.task), ("model", experiment.model))
+    )
+    task["metrics"] = task.get("metrics", [])[:1]
+    engine = settings.get("engine", {}) | {"personal_cohort_size": None}
+    return settings | {"task": task, "model": model, "engine": engine}
+
+
+def _why_rounds_are_fixed(stored: Any, experiment: Experiment) -> str | None:
+    if experiment.rounds == stored:
+        return None
+    if not isinstance(stored, int) or experiment.rounds < stored:
+        return "it may only grow"
+    if experiment.train.schedule and experiment.train.schedule.depends_on_rounds:
+        return "train.schedule depends on it"
+    if experiment.algorithm.warmup(stored) != experiment.algorithm.warmup(experiment.rounds):
+        return "the warmup depends on it"
+    return None

@@ -1,0 +1,47 @@
+"""Makes the paths in settings absolute, so that they mean the same from any folder."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rayfl.core.user_code import is_reference
+from rayfl.data.sources import SOURCES
+from rayfl.data.sources.hugging_face import PREFIX
+from rayfl.data.sources.python import as_source
+
+# Where a source may stand: a member of a join is one, or has one. Positions in lists are not keys.
+_SOURCE_KEY = re.compile(r"data\.source(\.members(\.source)?)*(?P<option>\.name|\.root)?")
+
+
+def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
+    """The settings with every path made absolute, so that they mean the same from any folder."""
+    if keys[-1:] == ("source",) and _SOURCE_KEY.fullmatch(".".join(map(str, keys))):
+        node = as_source(node)  # so that arrays are not taken for settings
+    if isinstance(node, Mapping):
+        return {key: anchor_paths(value, base, (*keys, key)) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [anchor_paths(item, base, keys) for item in node]
+    if not isinstance(node, str | os.PathLike):
+        return node
+
+    def absolute(text: str) -> str:
+        return os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (Path raises for ~unknown)
+
+    text = os.fspath(node)
+    source = _SOURCE_KEY.fullmatch(".".join(map(str, keys)))
+    if source and text.startswith(PREFIX):
+        home = text.removeprefix(PREFIX)
+        return PREFIX + absolute(home) if home.startswith((".", "~")) else text
+    if is_reference(text):
+        file, _, name = text.rpartition(":")
+        return f"{absolute(file)}:{name}" if file.endswith(".py") else text
+    if keys[-3:] == ("data", "source", "root") or (source and source["option"] == ".root"):
+        return absolute(text)
+    if keys == ("model", "backbone") and (text.startswith((".", "~", "/")) or (base / text).is_dir()):
+        return absolute(text)
+    if source and text not in SOURCES.entries:
+        looks_like_a_path = "/" in text or Path(text).suffix or (base / text).exists()
+        return absolute(text) if looks_like_a_path else text
+    return text

@@ -1,0 +1,171 @@
+"""The experiment: every setting of a run, typed and with a default."""
+
+import os
+from collections.abc import Mapping
+from itertools import filterfalse
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from rayfl.algorithms import ALGORITHMS
+from rayfl.core.errors import InputError
+from rayfl.core.methods import Algorithm, Personalizer
+from rayfl.core.options import Options, one_or_many
+from rayfl.core.training import Training
+from rayfl.core.user_code import is_reference
+from rayfl.data.settings import DataSettings, Normalization
+from rayfl.engine.choice import EngineSettings
+from rayfl.evaluation.diagnostics import DIAGNOSTICS
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, MetricDiagnostic
+from rayfl.evaluation.diagnostics.gradient_divergence import GradientDivergence
+from rayfl.evaluation.labels import ScoredModel, new_clients_label
+from rayfl.evaluation.metrics import METRICS
+from rayfl.models import MODELS
+from rayfl.models.architecture import Architecture
+from rayfl.models.tasks import TASKS, Task
+from rayfl.personalize import PERSONALIZERS
+from rayfl.simulation.conditions import Conditions
+from rayfl.simulation.job import OnDivergence
+
+
+class Evaluation(Options):
+    every: NonNegativeInt = 10  # rounds; 0 for only at the end
+    panel: int = Field(100, ge=2)  # the most clients that a model is scored on, besides its own
+    target: float | None = Field(None, gt=0, le=1)  # a pooled score, to count the rounds that it takes
+    diagnostics: Annotated[tuple[Annotated[Diagnostic, DIAGNOSTICS.validator()], ...], one_or_many] = ()
+
+    @model_validator(mode="after")
+    def _names_each_once(self) -> Self:
+        if len({diagnostic.name for diagnostic in self.diagnostics}) < len(self.diagnostics):
+            raise InputError("diagnostics lists one of them twice")
+        return self
+
+    @property
+    def curves(self) -> list[Diagnostic]:
+        return [d for d in self.diagnostics if isinstance(d, MetricDiagnostic) and d.curve]
+
+    @property
+    def measures_gradients(self) -> bool:
+        return any(isinstance(diagnostic, GradientDivergence) for diagnostic in self.diagnostics)
+
+    @property
+    def during_rounds(self) -> list[Diagnostic]:
+        return [d for d in self.diagnostics if d in self.curves or isinstance(d, GradientDivergence)]
+
+
+class Runtime(Options):
+    """Where a run executes. Nothing here changes a result on one type of hardware."""
+
+    backend: Literal["ray", "local"] = "ray"
+    address: str | None = None
+    actors: PositiveInt | None = None
+    gpus_per_actor: float | None = Field(None, ge=0, le=1)
+    checkpoint_seconds: NonNegativeFloat = 10.0
+    timeout_seconds: PositiveFloat = 600.0  # for which a client actor may go without drawing a batch
+    state_memory_mb: NonNegativeFloat = 1024.0  # of clients' states in the driver; the rest go to disk
+    callbacks: Annotated[tuple[str, ...], one_or_many] = ()
+
+    @field_validator("callbacks")
+    @classmethod
+    def _are_references(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        for name in filterfalse(is_reference, given):
+            raise InputError(f"{name!r} must name a class of yours, as in ./tracking.py:Tracker")
+        return given
+
+    @property
+    def joins_a_cluster(self) -> bool:
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return self.backend == "ray" and address not in (None, "", "local")
+
+    @property
+    def state_memory(self) -> float:
+        return self.state_memory_mb * 2**20
+
+
+class Experiment(Options):
+    """The contents of an experiment file. docs/experiments.md describes each key."""
+
+    format: Literal[1] = 1
+    seed: NonNegativeInt = 0
+    data: DataSettings = Field({}, validate_default=True)
+    task: Annotated[Task, TASKS.validator()] = Field(None, validate_default=True)
+    model: Annotated[Architecture, MODELS.validator("mlp")] = Field("mlp", validate_default=True)
+    algorithm: Annotated[Algorithm, ALGORITHMS.validator("fedavg")] = Field("fedavg", validate_default=True)
+    rounds: NonNegativeInt = 100
+    clients_per_round: PositiveInt | None = None
+    participation: float | None = Field(None, gt=0, le=1)
+    new_clients: NonNegativeInt = 0
+    conditions: Conditions = Conditions()
+    train: Training = Training()
+    on_divergence: OnDivergence = "stop"
+    eval: Evaluation = Evaluation()
+    personalize: Annotated[tuple[Annotated[Personalizer, PERSONALIZERS.validator()], ...], one_or_many] = ()
+    engine: EngineSettings = EngineSettings()
+    runtime: Runtime = Runtime()
+    report: bool = True  # whether to write report.html and its figures
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_sections_take_defaults(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            return {
+                key: value for key, value in given.items() if value is not None or key not in cls.model_fields
+            }
+        return given
+
+    @field_validator("task", mode="before")
+    @classmethod
+    def _task_follows_the_data(cls, given: Any, info: ValidationInfo) -> Any:
+        usual = "generation" if "data" in info.data and info.data["data"].source.is_text else "classification"
+        return {"name": usual, **(given or {})} if given is None or isinstance(given, Mapping) else given
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        if self.model.name == "hf" and self.data.normalize != Normalization():
+            raise InputError("data.normalize: the model hf applies its backbone's own. Remove it.")
+        if self.clients_per_round is not None and self.participation is not None:
+            raise InputError("clients_per_round and participation say the same thing; keep one")
+        labels = [model.label for model in self.scored_models]
+        if self.new_clients:
+            labels += [new_clients_label(label) for label in labels]
+        for label in labels:
+            if labels.count(label) > 1:
+                raise InputError(
+                    f"personalize: two results would be called {label!r}. Give one a label of its own, "
+                    "as in {name: ft, label: ft_slow}."
+                )
+        return self
+
+    @property
+    def scored_models(self) -> list[ScoredModel]:
+        """In the order of the results."""
+        models = [ScoredModel(self.algorithm.title)]
+        if self.algorithm.has_shared_model:
+            models.append(ScoredModel(self.algorithm.title, is_shared=True))
+        return models + [ScoredModel(method.title, is_personalized=True) for method in self.personalize]
+
+    @property
+    def metrics(self) -> list[str]:
+        """All that its results may hold."""
+        measured = (name for diagnostic in self.eval.diagnostics for name in diagnostic.metrics)
+        return [*METRICS, *self.task.metrics[1:], *measured]
+
+    def participants(self, clients: int) -> int:
+        """How many of `clients` take part in a round."""
+        if self.participation is not None:
+            return max(1, int(self.participation * clients + 0.5))
+        if self.clients_per_round is not None and self.clients_per_round > clients:
+            raise InputError(
+                f"clients_per_round is {self.clients_per_round}, but only {clients} clients have training "
+                "data. Lower it, or raise data.partition.clients."
+            )
+        return self.clients_per_round or clients

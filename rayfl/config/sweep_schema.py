@@ -1,0 +1,163 @@
+"""The sweep: which methods to compare, what to search for each, and how."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
+
+from rayfl.config.defaults import ChangedDefaults, kept_defaults
+from rayfl.config.space import Space, grid_size
+from rayfl.core.errors import InputError, suggest
+from rayfl.core.options import Options, one_or_many
+from rayfl.core.tensors import is_within
+from rayfl.storage.sweep_folder import file_name
+
+# Keys that a method may neither set nor search, and why.
+_FIXED_KEYS = {
+    "runtime": "it changes no result",
+    "report": "it changes no result",
+    "eval": "it changes no model",
+    "task.metrics": "all trials must be scored alike",
+    "seed": "all methods are tuned on the experiment's seed, and a study's seeds are `seeds`",
+    "data.seed": "every trial must see one split, or it would be tuned on another's test rows",
+    "data.split": "every trial must see one split, or it would be tuned on another's test rows",
+}
+_LOWER_IS_BETTER = ("val/loss", "val/c_std", "val/cross_std", "val/rmse", "val/mae")
+
+
+def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`train: {lr: 0.1}` as `train.lr`: a mapping with no `name` changes only the keys that it lists."""
+    flat: dict[str, Any] = {}
+    for key, value in changes.items():
+        is_partial = isinstance(value, Mapping) and value and "name" not in value
+        if is_partial and all(isinstance(inner, str) and not inner.isdigit() for inner in value):
+            flat |= dotted({f"{key}.{inner}": item for inner, item in value.items()})
+        else:
+            flat[key] = value
+    return flat
+
+
+def _paths(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in node.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _paths(value, f"{prefix}{key}.")
+
+
+def _refuse_fixed_keys(settings: Mapping[str, Any]) -> None:
+    for key in settings:
+        for fixed, reason in _FIXED_KEYS.items():
+            if is_within(key, fixed) or key == "data":
+                reason = "name its keys one by one, as in data.partition" if key == "data" else reason
+                raise InputError(f"{key} cannot differ between trials: {reason}")
+
+
+class SweepMethod(Options):
+    set: dict[str, Any] = {}
+    space: Space = {}
+
+    @field_validator("set", "space", mode="before")
+    @classmethod
+    def _may_be_empty(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        _refuse_fixed_keys(dotted(self.set) | self.space)
+        if both := [key for key in self.space if self.sets(key)]:
+            raise InputError(f"{both[0]} is both set and searched; keep one")
+        return self
+
+    def sets(self, key: str) -> bool:
+        """Whether `set` gives the key a value, by itself or as an option of a component."""
+        return key in _paths(dotted(self.set))
+
+
+class Sweep(Options):
+    """The contents of a sweep file. docs/tuning.md describes each key."""
+
+    format: Literal[1] = 1
+    experiment: dict[str, Any] = {}  # as written, so that a method's settings can replace any part
+    metric: str = "val/local"
+    mode: Literal["max", "min"] = "max"
+    search: Literal["random", "optuna"] = "random"
+    scheduler: Literal["asha"] | None = None
+    space: Space = {}
+    methods: dict[Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)], SweepMethod] = Field(
+        min_length=1
+    )
+    trials: PositiveInt | None = None
+    seeds: tuple[NonNegativeInt, ...] = Field((1, 2, 3), min_length=1)  # a bare 5 could mean five of them
+    baseline: str | None = Field(None, coerce_numbers_to_str=True)  # default: the first method
+    columns: Annotated[tuple[str, ...], one_or_many] = ()
+    concurrency: PositiveInt | None = None
+    storage: str | None = Field(None, min_length=1)  # a path or URI for Tune's own records
+    _defaults: ChangedDefaults | None = PrivateAttr(None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mode_follows_the_metric(cls, given: Any) -> Any:
+        return {"mode": "min", **given} if given.get("metric") in _LOWER_IS_BETTER else given
+
+    @field_validator("metric")
+    @classmethod
+    def _is_a_validation_metric(cls, metric: str) -> str:
+        if not metric.startswith("val/"):
+            raise InputError(
+                f"trials are chosen on validation data, not {metric}. Use val/{metric.rpartition('/')[2]}"
+            )
+        return metric
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        _refuse_fixed_keys(self.space)
+        if len(set(self.seeds)) < len(self.seeds):
+            raise InputError("seeds lists one of them twice")
+        if self.baseline is not None and self.baseline not in self.methods:
+            raise InputError(
+                f"baseline: there is no method {self.baseline!r}. {suggest(self.baseline, self.methods)}"
+            )
+        names = [file_name(label).casefold() for label in self.methods]
+        for label, name in zip(self.methods, names, strict=True):
+            if re.search(r"[\x00-\x1f\x7f-\x9f]", label):
+                raise InputError(f"methods: the label {label!r} holds a control character; rename it")
+            if names.count(name) > 1:
+                raise InputError(f"methods: {label!r} and another label would share a file name; rename one")
+            if self.trials is None and (
+                drawn := [k for k, values in self.space_of(label).items() if not values.grid]
+            ):
+                raise InputError(f"trials: say how many, since {drawn[0]} is drawn at random")
+        return self
+
+    @property
+    def defaults(self) -> ChangedDefaults | None:
+        """Those that its folder has recorded, under which its experiments are read."""
+        return self._defaults
+
+    def with_defaults(self, recorded: ChangedDefaults) -> "Sweep":
+        kept = kept_defaults(self, recorded)
+        sweep = Sweep.model_validate(self.to_dict() | kept) if kept else self.model_copy()
+        sweep._defaults = recorded
+        return sweep
+
+    def space_of(self, label: str) -> Space:
+        """What a method searches. Setting a key takes it out of the common space."""
+        method = self.methods[label]
+        return {key: values for key, values in self.space.items() if not method.sets(key)} | method.space
+
+    def trials_of(self, label: str) -> int:
+        return self.trials or grid_size(self.space_of(label))
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(space: Space) -> dict[str, Any]:
+            return {key: values.to_dict() for key, values in space.items()}
+
+        content = super().to_dict() | {"space": plain(self.space)}
+        for label, method in self.methods.items():
+            content["methods"][label]["space"] = plain(method.space)
+        return content
+
+
+SweepLike = Mapping[str, Any] | str | os.PathLike[str]

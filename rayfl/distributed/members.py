@@ -1,0 +1,88 @@
+"""A pool's client actors: which are ready for work, and the replacing of those that are lost."""
+
+import time
+from collections import Counter, deque
+from typing import Any
+
+import ray
+from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, RayActorError
+
+from rayfl.core.errors import InputError, RunError
+from rayfl.distributed.client_actor import Description, Handle, start_client_actor
+from rayfl.distributed.nodes import require_same_software, this_node
+from rayfl.runner.resources import ResourcePlan
+
+DEATHS = (RayActorError, ObjectLostError, OutOfMemoryError, NodeDiedError)
+_FAILED_STARTS = 4
+_START_SECONDS = 600
+
+
+class PoolMembers:
+    """An actor gets work only once it has answered, so one that finds no room holds nothing up."""
+
+    def __init__(self, actors: list[Handle], plan: ResourcePlan) -> None:
+        self.actors, self.plan = actors, plan  # by slot
+        self.idle: deque[int] = deque()
+        self.awaited: dict[Any, int] = {}  # the slots that are yet to answer, by their answer
+        self.descriptions: dict[int, Description] = {}
+        self.notices: list[str] = []
+        self._failed_starts: Counter[int] = Counter()
+        self._empty_since: float | None = None
+        for slot in range(len(actors)):
+            self.call(slot)
+
+    def call(self, slot: int) -> None:
+        self.awaited[self.actors[slot].describe.remote()] = slot
+
+    def admit(self, answer: Any) -> None:
+        slot = self.awaited.pop(answer)
+        try:
+            description: Description = ray.get(answer)
+        except DEATHS as error:
+            self._failed_starts[slot] += 1
+            self.replace(slot, "died")  # even before an error, since a sweep's next trial uses this pool
+            if self._failed_starts[slot] >= _FAILED_STARTS:
+                raise RunError(f"a client actor failed to start {_FAILED_STARTS} times. {error}") from error
+            return
+        try:
+            if description != self.descriptions.get(slot):
+                self._check(description)
+        except InputError:
+            self.replace(slot, "had other software")
+            raise
+        self.descriptions[slot], self._failed_starts[slot] = description, 0
+        self.idle.append(slot)
+
+    def replace(self, slot: int, fate: str) -> None:
+        ray.kill(self.actors[slot])
+        self.actors[slot] = start_client_actor(self.plan)
+        self.call(slot)
+        self.notices.append(f"Client actor {slot} {fate}. It was replaced, and its work done again.")
+        while self.idle:  # they may have been on the same node
+            self.call(self.idle.popleft())
+
+    def require_some(self) -> None:
+        """Give up once no actor has been up for a long time."""
+        if len(self.awaited) < len(self.actors):
+            self._empty_since = None
+        elif self._empty_since is None:
+            self._empty_since = time.monotonic()
+        elif time.monotonic() - self._empty_since > _START_SECONDS:
+            raise RunError(
+                f"the run needs {self.plan}, but for {_START_SECONDS} s the cluster has had room for none. "
+                "Other work may hold its resources, or its nodes are gone. Run the same command to resume."
+            )
+
+    def _check(self, description: Description) -> None:
+        if description.node != this_node():
+            require_same_software(description.software, description.address)
+        if self.plan.gpus and description.device == "cpu" and not self.descriptions:
+            self.notices.append(
+                "Ray has given the actors a GPU that PyTorch cannot use. They train on the CPU."
+            )
+        known = {other.kernels for other in self.descriptions.values()}
+        if known and description.kernels not in known:
+            self.notices.append(
+                f"The client actors' hardware differs ({', '.join(sorted({*known, description.kernels}))}), "
+                "so the last bits of the results may depend on which one did what."
+            )

@@ -1,0 +1,66 @@
+"""The tables of a run folder that have a row for each client."""
+
+import numpy as np
+import pyarrow as pa
+
+from rayfl.data.federation import Federation
+from rayfl.evaluation.metrics import Scores
+from rayfl.simulation.job import Job
+from rayfl.storage.run_state import RunState
+
+_MATRIX_CELLS = 1_000_000
+
+ScoresByLabel = dict[str, dict[str, Scores]]  # and then by split
+
+
+def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
+    parts, federation = [], job.federation
+    for label, splits in scores.items():
+        for split, values in splits.items():
+            on_others, worst = values.on_others()
+            measured = {
+                "score": values.own,
+                "loss": values.loss,
+                "global": on_others,
+                "worst": worst,
+            } | values.further
+            columns = {
+                "method": pa.repeat(label, federation.clients),
+                "client": federation.names,
+                "split": pa.repeat(split, federation.clients),
+                "samples": values.samples,
+                **{name: pa.array(column, from_pandas=True) for name, column in measured.items()},
+                "train_samples": federation.train.sizes(),
+                "visits": state.visits,
+                "staleness": pa.array(state.round - state.last_visit, mask=state.visits == 0),
+                "new": job.is_new,
+            }
+            parts.append(pa.table(columns))
+    return pa.concat_tables(parts, promote_options="default")
+
+
+def matrix_table(scores: ScoresByLabel, federation: Federation) -> pa.Table | None:
+    """A[client, other], for the methods that give each client a model of its own.
+
+    In a large federation it has the panel's clients alone.
+    """
+    parts, names = [], pa.array(federation.names)
+    for label, splits in scores.items():
+        for split, values in splits.items():
+            if len(values.cross) > 1:
+                listed = np.arange(federation.clients) if values.cross.size <= _MATRIX_CELLS else values.panel
+                rows, columns = (
+                    a.ravel() for a in np.meshgrid(listed, range(len(values.panel)), indexing="ij")
+                )
+                cells = pa.array(values.cross[rows, columns], from_pandas=True)
+                matrix = {"client": names.take(rows), "other": names.take(values.panel[columns])}
+                constant = {"method": pa.repeat(label, len(rows)), "split": pa.repeat(split, len(rows))}
+                parts.append(pa.table(constant | matrix | {"score": cells}))
+    return pa.concat_tables(parts) if parts else None
+
+
+def labels_table(federation: Federation) -> pa.Table:
+    """How many training samples each client has of each class that it holds."""
+    clients, classes, counts = federation.class_counts()
+    labels = np.array(federation.classes, str)[classes]
+    return pa.table({"client": federation.names[clients], "label": labels, "samples": counts})

@@ -1,1 +1,0 @@
-"""The typed experiment, and the run folder that it writes."""

@@ -1,0 +1,109 @@
+"""What a run shows in the terminal. The user's text is always shown as text, never as markup."""
+
+import shlex
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rayfl.report.table import ResultTable, main_split, matrix_tables, result_table
+from rayfl.runner.events import Event, Notice, Progress
+from rayfl.runner.preparation import Prepared
+from rayfl.runner.result import Result
+from rayfl.storage.folder import RunFolder
+
+
+class Display:
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
+
+    def line(self, topic: str, text: object) -> None:
+        self._console.print(Text.assemble((f"{topic:<10}", "bold"), str(text)), soft_wrap=True)
+
+    def notice(self, text: str) -> None:
+        self._console.print(text, style="yellow", soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        """A notice that no file records, so it is given even when all else is quiet."""
+        if self._console.quiet:
+            warnings.warn(text, stacklevel=2)
+        self.notice(text)
+
+    def entries(self, rows: Iterable[tuple[str, str]]) -> None:
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(style="bold", no_wrap=True)
+        grid.add_column(overflow="fold")
+        for topic, text in rows:
+            grid.add_row(Text(topic), Text(text, style="" if topic else "dim"))
+        self._console.print(grid)
+
+    def introduce(self, prepared: Prepared) -> None:
+        experiment, job = prepared.experiment, prepared.job
+        federation, engine = job.federation, job.engine
+        sizes = " / ".join(f"{len(rows.numbers):,} {split}" for split, rows in federation.splits.items())
+        parameters = sum(job.initial[name].numel() for name in job.network.layout.parameters())
+        rest = f"head {job.network.head!r}"
+        if backbone := prepared.identity.inputs.get("backbone") and getattr(
+            experiment.model, "backbone", None
+        ):
+            rest = f"beside the frozen {backbone}"
+        cohorts = f", up to {engine.cohort_size} clients at once" if engine.name == "cohort" else ""
+        if cohorts and job.personalizations and engine.personal_cohort_size != engine.cohort_size:
+            cohorts += f", and {engine.personal_cohort_size} to personalize"
+        self.line("Data", f"{experiment.data.source.name}: {federation.clients:,} clients, {sizes} samples")
+        self.line("Model", f"{experiment.model.title}: {parameters:,} parameters, {rest}")
+        self.line(
+            "Training", f"{experiment.algorithm.title}: {job.rounds} rounds of {job.participants} clients"
+        )
+        self.line("Engine", f"{engine.name}{cohorts} ({prepared.engine_reason})")
+
+    def bars(self) -> progress.Progress:
+        return progress.Progress(
+            progress.TextColumn("{task.description:<9}", style="bold", markup=False),
+            progress.BarColumn(bar_width=24),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True, compact=True),
+            progress.TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            refresh_per_second=4,
+            disable=self._console.quiet,
+        )
+
+    def follow(self, events: Iterable[Event]) -> None:
+        """Show a bar for each stage until the events end."""
+        stages: dict[str, progress.TaskID] = {}
+        with self.bars() as bars:
+            for event in events:
+                if isinstance(event, Notice):
+                    self.notice(event.text)
+                if not isinstance(event, Progress):
+                    continue
+                if event.stage not in stages:
+                    stages[event.stage] = bars.add_task(
+                        event.stage, total=event.total, completed=event.done, detail=""
+                    )
+                bars.update(stages[event.stage], completed=event.done, detail=event.detail)
+
+    def table(self, content: ResultTable) -> None:
+        table = Table(title=content.title, box=box.SIMPLE_HEAD, title_style="bold")
+        for position, heading in enumerate(content.headings):
+            table.add_column(Text(heading), justify="right" if position else "left", overflow="fold")
+        for row in content.rows:
+            table.add_row(*map(Text, row))
+        self._console.print()
+        self._console.print(table)
+
+    def report_line(self, folder: Path) -> None:
+        page = RunFolder(folder).report
+        self.line("Report", page if page.exists() else f"none yet: rayfl report {shlex.quote(str(folder))}")
+
+    def conclude(self, result: Result) -> None:
+        split = main_split(result.results)
+        for table in (*matrix_tables(result, split), result_table(result, split)):
+            self.table(table)
+        self.report_line(result.path)
+        self.line("Bits", f"fingerprint {result.fingerprint}")

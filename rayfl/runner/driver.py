@@ -1,0 +1,213 @@
+"""Carries a prepared experiment to its end, in whichever process calls it, and writes the run folder."""
+
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+
+import numpy as np
+import torch
+
+from rayfl.evaluation.labels import ScoredModel
+from rayfl.evaluation.model_scores import choose_panel
+from rayfl.evaluation.scoring import Scoring
+from rayfl.runner.events import Evaluated, Event, Notice, Progress
+from rayfl.runner.preparation import Prepared
+from rayfl.runner.recording import Recorder, training_measures
+from rayfl.simulation.devices import repeatable
+from rayfl.simulation.executor import Executor
+from rayfl.simulation.rounds import conclude, first_state, run_round
+from rayfl.storage.checkpoints import load_tensors, save_tensors
+from rayfl.storage.files import DamagedFileError, writing
+from rayfl.storage.folder import RunFolder
+from rayfl.storage.summary import hardware, kind_of_hardware
+from rayfl.storage.tables import rounds_table, write_table
+from rayfl.storage.tensorboard_log import TensorBoardLog
+
+
+@contextmanager
+def _saving_if_stopped(save: Callable[[], None]) -> Iterator[None]:
+    """By an error or an interrupt. Not by `SystemExit`, which ends a driver that has lost the lock."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt, GeneratorExit):
+        with suppress(OSError, DamagedFileError):  # these must not hide the first error
+            save()
+        raise
+
+
+class Driver:
+    """Does only what the folder lacks, so a second driver takes up where a dead one stopped."""
+
+    def __init__(self, prepared: Prepared, folder: RunFolder, executor: Executor) -> None:
+        self._prepared = prepared
+        self._experiment, self._job = prepared.experiment, prepared.job
+        self._folder = folder
+        self._executor = executor
+        self._summary = folder.read_summary()
+        self._saved_at = time.monotonic()
+
+    def run(self) -> Generator[Event]:
+        yield from self._note_hardware()
+        folder = self._folder
+        with (
+            writing(folder.path),
+            repeatable(self._job),
+            closing(TensorBoardLog(folder.tensorboard)) as board,
+        ):
+            yield from self._restore()
+            yield from self._train(board)
+            yield from self._conclude()
+            self._save_model()
+            self._summary.training = training_measures(self._log, self._experiment.eval.target)
+            recorder = Recorder(self._job, self._state, self._folder)
+            for model in self._experiment.scored_models:
+                yield from self._score(model, recorder, board)
+        self._summary.status = "finished"
+        self._folder.write_summary(self._summary)
+
+    def _note_hardware(self) -> Iterator[Event]:
+        summary, now = self._summary, hardware(self._executor.devices())
+        old, new = (kind_of_hardware(one) for one in (summary.hardware or now, now))
+        summary.hardware = now
+        if summary.rounds and old != new:
+            text = f"Resumed on other hardware ({old} -> {new}): the bits may differ from a fresh run's."
+            summary.notices.append(text)
+            yield Notice(text)
+        runtime = self._experiment.runtime
+        if runtime.backend == "local" and runtime.gpus_per_actor and now["devices"] == ["cpu"]:
+            yield Notice("PyTorch finds no GPU, so the clients train on the CPU.")
+
+    def _restore(self) -> Iterator[Event]:
+        warnings: list[str] = []
+        checkpoints, budget = self._folder.checkpoints, self._experiment.runtime.state_memory
+        self._state, self._log = checkpoints.restore(warnings.append, budget, self._job.rounds) or (
+            first_state(self._job, checkpoints.new_store(self._job.federation.clients, budget)),
+            [],
+        )
+        if not warnings:
+            checkpoints.drop_strays()
+        self._saved_round = self._state.round
+        yield from map(Notice, warnings)
+        if self._state.round:
+            yield Notice(f"Resuming after round {self._state.round}.")
+
+    def _train(self, board: TensorBoardLog) -> Iterator[Event]:
+        job, state = self._job, self._state
+        is_unscored = self._log and not state.is_concluded and not any("/" in key for key in self._log[-1])
+        if is_unscored and self._is_evaluated(state.round):
+            self._log[-1] |= self._evaluate()  # it was stopped between the round and its evaluation
+        for row in self._log:
+            board.add(row["round"], row)
+        origin = time.perf_counter() - (self._log[-1]["elapsed"] if self._log else 0)
+        yield self._training_progress()
+        with _saving_if_stopped(self._checkpoint):
+            while state.round < job.rounds:
+                is_evaluated = self._is_evaluated(state.round + 1)
+                report = run_round(
+                    job, state, self._executor, is_evaluated and self._experiment.eval.measures_gradients
+                )
+                row = report.row | {"elapsed": time.perf_counter() - origin}
+                self._log.append(row)
+                if is_evaluated:
+                    row |= self._evaluate()
+                board.add(state.round, row)
+                if self._is_time_to_save() or state.clients.is_bloated:
+                    self._checkpoint()
+                yield from (Notice(f"{why}. It is left out of the round.") for why in report.exclusions)
+                yield self._training_progress(row)
+                if is_evaluated:
+                    yield Evaluated(row)
+        self._checkpoint()
+
+    def _conclude(self) -> Iterator[Event]:
+        if self._job.algorithm.concludes and not self._state.is_concluded:
+            yield Progress("conclude", 0, 1)
+            exclusions = conclude(self._job, self._state, self._executor)
+            self._folder.checkpoints.save(self._state, self._log)
+            yield from (Notice(f"{why}. It keeps the state that it had.") for why in exclusions)
+            yield Progress("conclude", 1, 1)
+
+    def _is_evaluated(self, round: int) -> bool:
+        every = self._experiment.eval.every
+        return round == self._job.rounds or bool(every and round % every == 0)
+
+    def _evaluate(self) -> dict[str, float | None]:
+        """Each client's model on its own data."""
+        scoring = Scoring(self._job, None, np.arange(0), self._experiment.eval.curves)
+        list(scoring.advance(self._state, self._executor))
+        return {
+            f"{split}/{metric}": value
+            for split, scores in scoring.scores().items()
+            for metric, value in scores.metrics().items()
+        }
+
+    def _training_progress(self, latest: dict[str, float | None] | None = None) -> Progress:
+        details, every = [], self._experiment.eval.every
+        if self._log and (loss := self._log[-1]["train_loss"]) is not None:
+            details.append(f"loss {loss:.3f}")
+        if recent := [row["val/local"] for row in self._log[-max(every, 1) :] if "val/local" in row]:
+            details.append(f"val {recent[-1]:.1%}")
+        return Progress("rounds", self._state.round, self._job.rounds, "  ".join(details), latest)
+
+    def _is_time_to_save(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._experiment.runtime.checkpoint_seconds
+
+    def _checkpoint(self) -> None:
+        if self._state.round != len(self._log):
+            return  # an interrupt has landed in the middle of a commit
+        if self._state.round > self._saved_round:
+            self._folder.checkpoints.save(self._state, self._log)
+            self._saved_round = self._state.round
+        write_table(self._folder.rounds, rounds_table(self._log))
+        self._summary.rounds = self._state.round
+        self._folder.write_summary(self._summary)
+        self._saved_at = time.monotonic()
+
+    def _save_model(self) -> None:
+        self._summary.fingerprint = self._state.fingerprint()
+        weights, aliases = self._state.broadcast.weights, self._job.network.aliases()
+        save_tensors(
+            self._folder.model, {name: weights[first] for name, first in aliases.items() if first in weights}
+        )
+
+    def _score(self, model: ScoredModel, recorder: Recorder, board: TensorBoardLog) -> Iterator[Event]:
+        experiment, federation = self._experiment, self._job.federation
+        label, personalizer, shared = model.label, model.personalizer, model.is_shared
+        path = (
+            self._folder.scores
+            / f"{self._prepared.identity.scores_key(self._summary.fingerprint, model)}.safetensors"
+        )
+        sheet = None
+        try:
+            if path.exists():
+                sheet = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
+        except DamagedFileError as error:
+            yield Notice(f"{error}. Scoring {label} again.")
+        panel = choose_panel(federation.clients, experiment.eval.panel, experiment.data.seed)
+        diagnostics = () if shared else experiment.eval.diagnostics
+        scoring = Scoring(self._job, label if personalizer else None, panel, diagnostics, sheet, shared)
+
+        def save() -> None:
+            if scoring.done:
+                save_tensors(path, {name: torch.from_numpy(array) for name, array in scoring.sheet.items()})
+            self._saved_at = time.monotonic()
+
+        yield Progress(label, scoring.done, federation.clients)
+        with _saving_if_stopped(save):
+            for _ in scoring.advance(self._state, self._executor):
+                if scoring.done == federation.clients or self._is_time_to_save():
+                    save()
+                yield Progress(label, scoring.done, federation.clients)
+
+        if personalizer:
+            self._summary.fingerprints[label] = scoring.fingerprint()
+        if diverged := int(np.sum(scoring.sheet.get("diverged", 0))):
+            text = f"{diverged} clients diverged under {label}, and keep their starting model."
+            self._summary.notices = list(dict.fromkeys([*self._summary.notices, text]))
+            yield Notice(text)
+        results = recorder.record(label, scoring)
+        for name, splits in results.items():
+            for split, metrics in splits.items():
+                board.add(self._state.round, {f"final/{name}/{split}/{key}": v for key, v in metrics.items()})
+        self._summary.results |= results
+        self._folder.write_summary(self._summary)

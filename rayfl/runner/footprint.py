@@ -1,0 +1,112 @@
+"""Estimates of the memory and disk that a run takes, so that one which cannot fit is refused at the start."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.filesize import decimal
+
+from rayfl.core.errors import InputError
+from rayfl.core.tensors import size_in_bytes
+from rayfl.engine.choice import activation_bytes
+from rayfl.runner.machine import free_disk, usable_memory
+from rayfl.runner.preparation import Prepared
+from rayfl.simulation.devices import repeatable
+from rayfl.simulation.job import Job
+from rayfl.simulation.plan import Tree
+from rayfl.simulation.rounds import first_state
+from rayfl.simulation.training import TrainTask
+from rayfl.simulation.worker import Worker
+
+_PROCESS = 350e6  # once it has imported torch
+_CLIENT_COPIES = 3  # of a client's weights as it trains: its own, their gradients, and a moment
+_SERVER_COPIES = 4  # of the model: the old, the new, and partial sums
+_DISK_COPIES = 3  # two checkpoints, and the one being written
+_LARGEST_STATE = 8  # in models; up to here a run can be seen to fit without trying a client
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """All in bytes."""
+
+    data: int  # held once on each node
+    state: int  # of one client
+    states: float  # of all the clients that are expected to take part
+    training: float  # of a client actor's model and cohort, on its device
+    driver: float
+    disk: float
+
+    @property
+    def actor(self) -> float:
+        return _PROCESS + self.training
+
+    @classmethod
+    def of(cls, prepared: Prepared, state: int | None = None) -> "Footprint":
+        """Without the size of a client's `state`, its private weights stand for it."""
+        job, experiment = prepared.job, prepared.experiment
+        if state is None:
+            state = size_in_bytes({name: job.initial[name] for name in job.private})
+        model, states = size_in_bytes(job.initial), state * _visited(job)
+        batch_size = min(job.training.batch_size, int(job.federation.train.sizes().max()))
+        client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
+        cohort = min(job.cohort_size, job.participants)
+        if job.personalizations:
+            cohort = max(cohort, min(job.personal_cohort_size, job.federation.clients))
+        written = state * (job.participants * job.rounds + job.algorithm.concludes * len(job.eligible))
+        return cls(
+            data=job.federation.x.nbytes + job.federation.y.nbytes,
+            state=state,
+            states=states,
+            training=size_in_bytes(job.network.tensors()) + model + cohort * client,
+            driver=_PROCESS + _SERVER_COPIES * model + min(states, experiment.runtime.state_memory),
+            disk=(_DISK_COPIES + 1) * model + min(_DISK_COPIES * states, written),
+        )
+
+
+def tried_state(job: Job) -> int:
+    """The size of a client's state, from letting one take a single step in each of its fits."""
+    client = int(job.eligible[0])
+    task = TrainTask(1, Tree((client,)), {}, stragglers={0: 1e-9, client: 1e-9})
+    with repeatable(job):
+        saved = task(Worker(job, torch.device("cpu")), first_state(job).broadcast).saved
+    return max(map(size_in_bytes, saved.values()), default=0)
+
+
+def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None = None) -> Footprint:
+    """On this machine, which holds the data, the driver and the run folder."""
+    job, runtime = prepared.job, prepared.experiment.runtime
+    # What a run that is resumed has already stored counts towards its need.
+    room = free_disk(folder) + sum(path.stat().st_size for path in folder.glob("checkpoints/**/*.*"))
+    if footprint is None:
+        most = Footprint.of(prepared, _LARGEST_STATE * size_in_bytes(job.initial))
+        footprint = Footprint.of(prepared, tried_state(job) if job.rounds and most.disk > room else None)
+    if footprint.disk > room:
+        raise InputError(
+            f"the run needs about {shown(footprint.disk)} of disk, but {folder} has {shown(room)}. "
+            f"Checkpoints hold up to {_DISK_COPIES} copies of the model and of the clients' states "
+            f"({shown(footprint.states)}). Choose another --out, or use fewer clients or a smaller model."
+        )
+    on_gpu = runtime.gpus_per_actor != 0 and torch.cuda.device_count()
+    trains_here = 0 if runtime.joins_a_cluster or on_gpu else footprint.training
+    if (need := footprint.data + footprint.driver + trains_here) > usable_memory():
+        raise InputError(
+            f"the run needs about {shown(need)} of memory, but this machine allows {shown(usable_memory())}: "
+            f"{shown(footprint.data)} for the data, {shown(footprint.driver)} for the driver (see "
+            f"runtime.state_memory_mb) and {shown(trains_here)} to train (see {job.engine.cohort_keys()} and "
+            "train.batch_size)."
+        )
+    return footprint
+
+
+def shown(size: float) -> str:
+    return decimal(int(size))
+
+
+def _visited(job: Job) -> float:
+    """How many clients are expected to have a state in the end."""
+    if job.algorithm.pools_data:
+        return 1
+    clients = len(job.eligible)
+    if job.algorithm.concludes:
+        return clients
+    return clients * (1 - (1 - job.participants / clients) ** job.rounds)

@@ -1,0 +1,154 @@
+"""Turns an experiment into a job. Whatever can be refused is refused here, before any actor starts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayfl.config.identity import Identity
+from rayfl.config.messages import explained
+from rayfl.config.schema import Experiment
+from rayfl.core.errors import InputError
+from rayfl.core.methods import Personalizer, Setup
+from rayfl.core.randomness import generator
+from rayfl.data.building import build_federation
+from rayfl.data.dataset import Array
+from rayfl.data.federation import Federation
+from rayfl.engine.choice import choose_engine
+from rayfl.engine.cohort.support import unsupported_reason
+from rayfl.models.building import build_network, prepare_method
+from rayfl.models.rouge import rouge1
+from rayfl.models.tasks import Generation, Task
+from rayfl.runner.validation import check_batch_size, check_diagnostic, check_task
+from rayfl.simulation.devices import using_threads
+from rayfl.simulation.job import Job, Personalization
+
+
+@dataclass(frozen=True)
+class Prepared:
+    identity: Identity
+    job: Job
+    engine_reason: str
+    notices: list[str]
+
+    @property
+    def experiment(self) -> Experiment:
+        """With its engine resolved."""
+        return self.identity.experiment
+
+
+def prepare(experiment: Experiment, built: tuple[Federation, str] | None = None) -> Prepared:
+    """`built` is the experiment's federation and its digest, if the caller has them already."""
+    federation, data_digest = built or build_data(experiment)
+    with using_threads(experiment.engine.threads):
+        return _prepare(experiment, federation, data_digest)
+
+
+def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -> Prepared:
+    if not federation.held_out:
+        raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
+    is_new = _new_clients(experiment, federation)
+    participants = experiment.participants(int(np.count_nonzero(federation.train.sizes()[~is_new])))
+    federation, task, notices = _for_the_task(experiment, federation)
+    rows, classes = federation.train.numbers, len(federation.classes)
+    examples, y = federation.samples(
+        rows[np.linspace(0, len(rows) - 1, experiment.model.examples, dtype=int)]
+    )
+    network = build_network(experiment.model, examples, classes, experiment.seed, task)
+    check_task(network, examples, y)
+    algorithm, network, _ = prepare_method(experiment.algorithm, network, examples, classes, experiment.seed)
+    setup = Setup(network.layout, experiment.train, experiment.rounds, federation.clients)
+    algorithm.check(setup)
+    check_batch_size("train", setup)
+    for diagnostic in experiment.eval.diagnostics:
+        check_diagnostic(diagnostic, network)
+
+    engine, reason = choose_engine(
+        experiment.engine,
+        algorithm,
+        network,
+        examples,
+        participants,
+        federation.clients,
+        experiment.train.batch_size,
+        experiment.model.needs_loop,
+    )
+    job = Job(
+        seed=experiment.seed,
+        federation=federation,
+        network=network,
+        initial=network.read(),
+        algorithm=algorithm,
+        training=experiment.train,
+        rounds=experiment.rounds,
+        participants=participants,
+        is_new=is_new,
+        engine=engine,
+        on_divergence=experiment.on_divergence,
+        conditions=experiment.conditions,
+    )
+    for method in experiment.personalize:
+        algorithm.accept(method)
+        job.personalizations[method.title] = _personalization(method, job, examples, notices)
+    identity = Identity.of(experiment.model_copy(update={"engine": engine}), data_digest, network)
+    return Prepared(identity, job, reason, notices)
+
+
+def build_data(experiment: Experiment) -> tuple[Federation, str]:
+    federation = build_federation(experiment.data, experiment.task.numeric)
+    return federation, federation.digest()
+
+
+def _for_the_task(experiment: Experiment, federation: Federation) -> tuple[Federation, Task, list[str]]:
+    """Text becomes tokens, and the task sees the training labels. Last come the notices."""
+    task, notices = experiment.task.model_copy(), federation.notices()
+    if federation.is_text != isinstance(task, Generation):
+        raise InputError(
+            f"task: {task.title} does not fit the data. Instructions, and only they, take task: generation."
+        )
+    if isinstance(task, Generation):
+        answers = federation.x[:, 2].astype(object)
+        x, cut = experiment.model.tokenized(federation.x, task.max_new_tokens)
+        federation, notices = (
+            replace(federation, x=x, answers=answers),
+            notices + cut,
+        )
+        if "rouge1" in task.metrics and (blind := sum(not rouge1(a, a) for a in answers)):
+            notices.append(
+                f"{blind} of {len(x)} answers have no word of a-z or 0-9, so ROUGE-1 is 0 even where they "
+                "are matched. task.metrics: exact_match works in any script."
+            )
+    task.prepare(torch.from_numpy(federation.y[federation.train.numbers]))
+    return federation, task, notices
+
+
+def _new_clients(experiment: Experiment, federation: Federation) -> Array:
+    candidates, is_new = np.flatnonzero(federation.train.sizes()), np.zeros(federation.clients, bool)
+    if experiment.new_clients >= len(candidates):
+        raise InputError(
+            f"new_clients is {experiment.new_clients}, but only {len(candidates)} clients have data"
+        )
+    is_new[
+        generator(experiment.data.seed, "new clients").choice(
+            candidates, experiment.new_clients, replace=False
+        )
+    ] = True
+    return is_new
+
+
+def _personalization(method: Personalizer, job: Job, examples: Tensor, notices: list[str]) -> Personalization:
+    key, engine = f"personalize.{method.title}", job.engine
+    method, network, names = prepare_method(
+        method, job.network, examples, len(job.federation.classes), job.seed
+    )
+    with explained(f"{key}: "):
+        setup = Setup(network.layout, method.training(job.training), job.rounds, job.federation.clients)
+    method.check(setup)
+    check_batch_size(key, setup)
+    if network is job.network:
+        return Personalization(method, network, job.initial, names, engine)
+    if engine.name == "cohort" and (problem := unsupported_reason(network, examples)):
+        engine = engine.model_copy(update={"name": "loop"})
+        notices.append(f"{method.title} runs on the loop engine: {problem}.")
+    return Personalization(method, network, network.read(), names, engine)

@@ -1,0 +1,67 @@
+"""Writes each method's scores to the run folder, as they come."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from rayfl.evaluation.labels import new_clients_label
+from rayfl.evaluation.metrics import Scores
+from rayfl.evaluation.scoring import Scoring
+from rayfl.evaluation.tables import clients_table, labels_table, matrix_table
+from rayfl.simulation.job import Job
+from rayfl.storage.checkpoints import Log
+from rayfl.storage.folder import RunFolder
+from rayfl.storage.run_state import RunState
+from rayfl.storage.summary import Results
+from rayfl.storage.tables import write_table
+
+_TOTALS = ("seconds", "bytes_up", "bytes_down")
+_DIVERGENCES = ("gradient_divergence", "relative_gradient_divergence")
+TRAINING_MEASURES = (
+    *_TOTALS,
+    *(name + summary for name in _DIVERGENCES for summary in ("", "_min", "_max")),
+    *("rounds_to_val_target", "rounds_to_test_target"),
+)
+
+
+class Recorder:
+    def __init__(self, job: Job, state: RunState, folder: RunFolder) -> None:
+        self._job, self._state, self._folder = job, state, folder
+        self._scores: dict[str, dict[str, Scores]] = {}
+        self._tables: dict[str, list[pa.Table]] = {}
+        write_table(folder.labels, labels_table(job.federation))
+
+    def record(self, label: str, scoring: Scoring) -> Results:
+        """The method's results; new clients' are under a label of their own."""
+        job, folder = self._job, self._folder
+        self._scores[label] = scores = scoring.scores()
+        write_table(folder.clients, clients_table(self._scores, job, self._state))
+        if (matrix := matrix_table(self._scores, job.federation)) is not None:
+            write_table(folder.matrix, matrix)
+        for name, table in scoring.tables().items():
+            self._tables.setdefault(name, []).append(
+                table.add_column(0, "method", pa.repeat(label, len(table)))
+            )
+            write_table(
+                folder.diagnostics / f"{name}.parquet",
+                pa.concat_tables(self._tables[name], promote_options="default"),
+            )
+        results = {label: {split: values.metrics() for split, values in scores.items()}}
+        if job.is_new.any():
+            results[new_clients_label(label)] = {
+                split: replace(v, counted=job.is_new).metrics() for split, v in scores.items()
+            }
+        return results
+
+
+def training_measures(log: Log, target: float | None) -> dict[str, float]:
+    """What the rounds add up to."""
+    measures = {name: float(sum(row[name] for row in log)) for name in _TOTALS}
+    for name in _DIVERGENCES:
+        if values := [row[name] for row in log if name in row]:
+            measures |= {name: float(np.mean(values)), f"{name}_min": min(values), f"{name}_max": max(values)}
+    for split in ("val", "test") if target is not None else ():
+        if reached := [row["round"] for row in log if row.get(f"{split}/pooled", -1) >= target]:
+            measures[f"rounds_to_{split}_target"] = float(reached[0])
+    return measures

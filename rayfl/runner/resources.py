@@ -1,0 +1,91 @@
+"""How many client actors a run gets, and each one's share of the CPUs and GPUs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rayfl.config.schema import Runtime
+from rayfl.core.errors import InputError
+
+# Ray counts resources in ten-thousandths.
+_PRECISION = 10_000
+# Ray does not know a GPU's memory, so the default plan takes it to be a small one's.
+_GPU_BYTES, _MOST_ON_A_GPU = 16e9, 4
+
+
+@dataclass(frozen=True)
+class Needs:
+    threads: int  # for each actor
+    useful: int  # the most actors that the run can keep busy
+    actor_bytes: float
+    other_bytes: float = 0  # of the driver and the data
+
+
+@dataclass(frozen=True)
+class ResourcePlan:
+    actors: int
+    cpus: float  # for each actor
+    gpus: float
+
+    def __str__(self) -> str:
+        share = f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
+        return f"{self.actors} client actor{'s' * (self.actors > 1)}, each with {share}"
+
+
+def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, float]]) -> ResourcePlan:
+    """`nodes` has each node's resources."""
+    threads = needs.threads
+    cpus = [int(node.get("CPU", 0)) for node in nodes]
+    gpus = [int(node.get("GPU", 0)) for node in nodes]
+    if threads > max(cpus):
+        raise InputError(f"engine.threads is {threads}, but the largest node has {max(cpus)} CPUs")
+    share = runtime.gpus_per_actor
+    if share and not any(gpus):
+        raise InputError(
+            f"runtime.gpus_per_actor is {share:g}, but Ray finds no GPU. Remove it, or set it to 0."
+        )
+    beside_gpus = share or (share is None and any(gpus))
+    hosts = [node for node in nodes if int(node.get("GPU" if beside_gpus else "CPU", 0))]
+    cpus = [int(node.get("CPU", 0)) for node in hosts]
+    # Leftovers on two GPUs never combine.
+    places = sum(gpus) * int(1 / share + 1e-9) if share else math.inf
+
+    memories = [node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in hosts]
+    memory = sum(memories)
+    room = (memory - needs.other_bytes * (len(hosts) == len(nodes))) / needs.actor_bytes
+    fitting = sum(int(min(n // threads, m / needs.actor_bytes)) for n, m in zip(cpus, memories, strict=True))
+    if share is None and any(gpus):
+        fitting = min(fitting, sum(gpus) * min(max(int(_GPU_BYTES / needs.actor_bytes), 1), _MOST_ON_A_GPU))
+    actors = runtime.actors or int(max(1, min(fitting, needs.useful, places, room)))
+    if actors > places:
+        raise InputError(
+            f"runtime: {actors} actors with {share:g} GPU each do not fit on the cluster's {sum(gpus)} GPUs, "
+            f"which hold {places}. Lower runtime.actors or runtime.gpus_per_actor."
+        )
+    if runtime.actors and actors > max(room, 1):
+        need = actors * needs.actor_bytes + needs.other_bytes
+        raise InputError(
+            f"runtime.actors: with {actors} actors the run needs about {need / 1e9:.1f} GB of memory, "
+            f"but Ray has {memory / 1e9:.1f} GB. Lower it: any number of actors can host all the clients."
+        )
+    if share is None:
+        share = _fraction(math.ceil(actors / sum(gpus))) if any(gpus) else 0
+    return ResourcePlan(
+        actors, _cpu_share(actors, threads, cpus, [count for count in gpus if count], share), share
+    )
+
+
+def _cpu_share(actors: int, threads: int, cpus: list[int], gpus: list[int], gpu_share: float) -> float:
+    """The largest share at which all the actors find a place."""
+    limits = [count * int(1 / gpu_share + 1e-9) for count in gpus] if gpu_share else [actors] * len(cpus)
+    for share in (*range(threads, 0, -1), *map(_fraction, range(2, actors + 1))):
+        if (
+            sum(min(int(count / share + 1e-9), limit) for count, limit in zip(cpus, limits, strict=True))
+            >= actors
+        ):
+            return share
+    return 0
+
+
+def _fraction(parts: int) -> float:
+    return _PRECISION // parts / _PRECISION

@@ -1,0 +1,120 @@
+"""Brings one of a finished run's models back. A personalized one is not stored, so it is computed again."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from rayfl.config.reading import read_experiment
+from rayfl.core.errors import InputError, indented, suggest
+from rayfl.core.tensors import digest
+from rayfl.evaluation.labels import ScoredModel
+from rayfl.evaluation.score_task import ScoreTask
+from rayfl.models.foundation.language import LanguageModel
+from rayfl.models.network import Network
+from rayfl.models.tasks import Generation
+from rayfl.runner.preparation import Prepared, prepare
+from rayfl.simulation.devices import repeatable
+from rayfl.simulation.executor import LocalExecutor
+from rayfl.simulation.plan import form_cohorts
+from rayfl.simulation.rounds import first_state
+from rayfl.simulation.worker import Worker
+from rayfl.storage.checkpoints import load_tensors
+from rayfl.storage.files import DamagedFileError
+from rayfl.storage.folder import RunFolder
+from rayfl.storage.run_state import Broadcast, RunState
+
+
+class Restored(NamedTuple):
+    module: nn.Module  # on the CPU
+    label: str
+    prepared: Prepared
+
+
+def restore_model(
+    folder: RunFolder, client: str | int | None, method: str | None, overrides: Mapping[str, Any] | None
+) -> Restored:
+    summary = folder.read_summary()
+    if summary.status != "finished":
+        raise InputError(
+            f"the run in {folder.path} has not finished: it is {summary.status}. Resume it first."
+        )
+    # The stored settings leave out only the keys that are at their first default.
+    prepared = prepare(read_experiment(folder.trained_config, overrides, defaults={}))
+    if changes := prepared.identity.changes_from(folder.read_trained_config(), summary.inputs):
+        raise InputError(f"{folder.path} was trained with something else:{indented(changes)}")
+    model, job = _chosen_model(prepared, client, method), prepared.job
+    label = model.label
+    with repeatable(job):
+        state, _ = folder.checkpoints.restore(lambda _: None) or (first_state(job), [])
+        if state.fingerprint() != summary.fingerprint:
+            raise InputError(
+                f"the last checkpoint of {folder.path} is damaged or gone. Resume the run first."
+            )
+        if client is None or model.is_shared:
+            job.network.load(job.initial | state.broadcast.weights)
+            return Restored(_finished(job.network), label, prepared)
+        module, bits = _personal(prepared, state, index := _index(prepared, str(client)), label)
+
+    with suppress(DamagedFileError, KeyError):  # only a personalizer's sheet has digests
+        scored = load_tensors(
+            folder.scores / f"{prepared.identity.scores_key(summary.fingerprint, model)}.safetensors"
+        )
+        if scored["digest"][index].numpy().tobytes() != bits:
+            warnings.warn(
+                f"{label} gave other bits than in the run: the hardware or a library differs.", stacklevel=3
+            )
+    return Restored(module, label, prepared)
+
+
+def _chosen_model(prepared: Prepared, client: str | int | None, method: str | None) -> ScoredModel:
+    """By default the global model, or for a client the last one."""
+    shared_first = sorted(prepared.experiment.scored_models, key=lambda model: not model.is_shared)
+    models = {model.label: model for model in shared_first}
+    if method is not None and method not in models:
+        raise InputError(f"the run has no method {method!r}. {suggest(method, models)}")
+    if client is not None:
+        return shared_first[-1] if method is None else models[method]
+    model = shared_first[0]
+    if method not in (None, model.label) or (prepared.job.has_personal_models and not model.is_shared):
+        raise InputError(f"under {method or model.label} each client has its own model. Say which client's.")
+    return model
+
+
+def _index(prepared: Prepared, client: str) -> int:
+    names = prepared.job.federation.names.tolist()
+    if client not in names:
+        raise InputError(f"the run has no client {client!r}. {suggest(client, names)}")
+    return names.index(client)
+
+
+def _personal(prepared: Prepared, state: RunState, index: int, label: str) -> tuple[nn.Module, bytes]:
+    """With the rest of its cohort, as in the run, so that the rounding is the same."""
+    job, federation = prepared.job, prepared.job.federation
+    personalizer = label if label in job.personalizations else None
+    size = job.personal_cohort_size if personalizer else job.cohort_size
+    cohorts = form_cohorts(np.arange(federation.clients), federation.train.sizes(), size)
+    cohort = next(cohort for cohort in cohorts if index in cohort)
+    scoring = ScoreTask([cohort], state.saved_by(cohort), personalizer, np.arange(0))
+
+    def task(worker: Worker, broadcast: Broadcast) -> tuple[nn.Module, bytes]:
+        with closing(scoring.models(worker, broadcast)) as models:
+            model = next(model for model in models if model.client.index == index)
+            return _finished(model.worker.job.network), digest(model.weights)
+
+    [result] = LocalExecutor(job, prepared.experiment.runtime.gpus_per_actor != 0).map(
+        [task], state.broadcast
+    )
+    return result
+
+
+def _finished(network: Network) -> nn.Module:
+    network.set_trained(network.layout.parameters())
+    module, task = copy.deepcopy(network.module).cpu().eval(), network.task
+    if isinstance(module, LanguageModel) and isinstance(task, Generation):
+        module.decoding = {"beams": task.beams, "max_new_tokens": task.max_new_tokens}
+    return module

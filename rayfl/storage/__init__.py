@@ -1,0 +1,1 @@
+"""What rayfl stores: run and sweep folders, checkpoints, clients' states and tables."""

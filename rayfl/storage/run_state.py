@@ -1,0 +1,44 @@
+"""Everything about a run that changes. It moves forward a whole round at a time."""
+
+import hashlib
+from dataclasses import dataclass
+
+from rayfl.core.tensors import Tensors, digest, flatten
+from rayfl.data.dataset import Array
+from rayfl.storage.client_store import ClientStore
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """What the server sends out."""
+
+    weights: Tensors
+    extras: Tensors  # the algorithm's `broadcast`, flattened
+
+
+@dataclass
+class RunState:
+    round: int  # the last one committed
+    broadcast: Broadcast
+    server: Tensors  # the algorithm's server `state`, flattened
+    visits: Array  # the rounds that each client has taken part in
+    last_visit: Array  # the last of them, or 0
+    clients: ClientStore
+    is_concluded: bool = False  # whether the algorithm's `conclude` has followed the last round
+
+    def saved_by(self, clients: tuple[int, ...]) -> dict[int, Tensors]:
+        return {client: self.clients[client] for client in clients if client in self.clients}
+
+    def server_tensors(self) -> Tensors:
+        broadcast = self.broadcast
+        return flatten({"weights": broadcast.weights, "broadcast": broadcast.extras, "server": self.server})
+
+    def fingerprint(self) -> str:
+        result = hashlib.sha256(digest(self.server_tensors()))
+        for client, saved in self.clients.items():
+            result.update(f"{client}\0".encode() + digest(saved))
+        return short_hash(result.digest())
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

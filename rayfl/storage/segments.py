@@ -1,0 +1,95 @@
+"""Clients' states on disk: records, appended to numbered files that never change once they are sealed.
+
+A record is the length of a JSON header, the header (each tensor's name, type and shape), and then the
+tensors' bytes. A round may spill hundreds of small states, and safetensors takes six times as long for each.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from rayfl.core.tensors import Tensors, bytes_of
+from rayfl.storage.files import FORMAT, DamagedFileError, writing
+
+_MARK = f"rayfl client states, format {FORMAT}\n".encode()
+
+
+class Place(NamedTuple):
+    segment: int
+    offset: int
+    length: int
+    checksum: int
+
+
+def encode(tensors: Tensors) -> bytes:
+    header = json.dumps([(name, str(t.dtype).partition(".")[2], t.shape) for name, t in tensors.items()])
+    contents = [bytes_of(tensor.contiguous()).numpy().data for tensor in tensors.values()]
+    return b"".join([len(header).to_bytes(4, "little"), header.encode(), *contents])
+
+
+def decode(record: bytes) -> Tensors:
+    view, tensors = memoryview(record), {}
+    start = 4 + int.from_bytes(view[:4], "little")
+    for name, dtype, shape in json.loads(record[4:start]):
+        tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+        bytes_of(tensor).numpy().data[:] = view[start : (start := start + tensor.nbytes)]
+    return tensors
+
+
+class Segments:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._open: int | None = None
+        self.unsealed_bytes = 0
+
+    def path(self, segment: int) -> Path:
+        return self._folder / f"{segment:08d}.states"
+
+    def append(self, records: Iterable[bytes]) -> list[Place]:
+        with writing(self._folder):
+            if self._open is None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                number = max(self._existing(), default=0) + 1
+                self.path(number).write_bytes(_MARK)
+                self._open = number
+            places = []
+            with self.path(self._open).open("ab") as file:
+                for record in records:
+                    places.append(Place(self._open, file.tell(), len(record), zlib.crc32(record)))
+                    self.unsealed_bytes += file.write(record)
+        return places
+
+    def read(self, place: Place) -> bytes:
+        path = self.path(place.segment)
+        try:
+            with path.open("rb") as file:
+                file.seek(place.offset)
+                record = file.read(place.length)
+        except OSError as error:
+            raise DamagedFileError(f"{path} is damaged ({error.strerror})") from error
+        if zlib.crc32(record) != place.checksum:
+            raise DamagedFileError(f"{path} is damaged (a checksum is wrong)")
+        return record
+
+    def is_sparse(self, segment: int, live_bytes: float) -> bool:
+        """Whether the file is sealed, and more than half of it is outdated."""
+        return segment != self._open and 2 * live_bytes < self.path(segment).stat().st_size - len(_MARK)
+
+    def seal(self) -> None:
+        """Make all that was appended durable. Later records go to a new file."""
+        if self._open is not None:
+            with writing(self._folder), self.path(self._open).open("r+b") as file:
+                os.fsync(file.fileno())
+        self._open, self.unsealed_bytes = None, 0
+
+    def keep_only(self, segments: Collection[int]) -> None:
+        for number in set(self._existing()).difference(segments):
+            self.path(number).unlink()
+
+    def _existing(self) -> list[int]:
+        return [int(path.stem) for path in self._folder.glob("*.states") if path.stem.isdecimal()]

@@ -1,0 +1,53 @@
+"""The contents of summary.json."""
+
+import os
+import platform
+from importlib.metadata import version
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel
+
+from rayfl.storage.files import FORMAT
+
+Status = Literal["running", "finished", "diverged", "failed", "interrupted"]
+# By label, then split, then metric.
+Results = dict[str, dict[str, dict[str, float]]]
+
+
+class Summary(BaseModel):
+    format: int = FORMAT
+    status: Status = "running"
+    error: str | None = None
+    rounds: int = 0  # those done and saved
+    engine: str
+    fingerprint: str | None = None
+    results: Results = {}
+    fingerprints: dict[str, str] = {}  # of each personalizer's models
+    training: dict[str, float] = {}  # what the rounds add up to
+    clients: int
+    classes: list[str]
+    notices: list[str] = []
+    inputs: dict[str, str]
+    changed_defaults: dict[str, Any] = {}  # when the folder was made; see config/defaults.py
+    versions: dict[str, str]
+    hardware: dict[str, Any] = {}
+
+
+def versions() -> dict[str, str]:
+    packages = {name: version(name) for name in ("rayfl", "torch", "numpy", "ray")}
+    return packages | {"python": platform.python_version()}
+
+
+def hardware(devices: list[str]) -> dict[str, Any]:
+    return {
+        "platform": platform.platform(),
+        "cpus": os.cpu_count(),
+        "cpu_kernels": torch.backends.cpu.get_cpu_capability(),
+        "devices": devices,
+    }
+
+
+def kind_of_hardware(described: dict[str, Any]) -> str:
+    """All that the bits depend on."""
+    return f"{', '.join(sorted(set(described['devices'])))} ({described['cpu_kernels']})"

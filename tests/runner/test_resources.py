@@ -1,0 +1,52 @@
+import pytest
+
+import rayfl
+from rayfl.config.schema import Runtime
+from rayfl.runner.resources import Needs, ResourcePlan, plan_resources
+
+LAPTOP = [{"CPU": 2, "memory": 6e9, "object_store_memory": 2e9}]
+ONE_GPU = [{"CPU": 8, "GPU": 1}]
+HEAD_AND_GPUS = [{"CPU": 16}, {"CPU": 2, "GPU": 1}, {"CPU": 2, "GPU": 1}]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "runtime", "threads", "useful", "plan"),
+    [
+        (LAPTOP, {}, 1, 9, (2, 1, 0)),
+        (LAPTOP, {}, 1, 1, (1, 1, 0)),
+        (LAPTOP, {}, 2, 9, (1, 2, 0)),
+        (LAPTOP, {"actors": 5}, 1, 1, (5, 0.3333, 0)),
+        ([{"CPU": 3}, {"CPU": 3}, {}], {}, 2, 9, (2, 2, 0)),
+        (ONE_GPU, {}, 1, 3, (3, 1, 0.3333)),
+        (ONE_GPU, {"gpus_per_actor": 0}, 1, 99, (8, 1, 0)),
+        (ONE_GPU, {"gpus_per_actor": 0.25}, 1, 99, (4, 1, 0.25)),
+        (ONE_GPU, {"gpus_per_actor": 0.1, "actors": 10}, 1, 99, (10, 0.5, 0.1)),
+        (HEAD_AND_GPUS, {}, 1, 99, (4, 1, 0.5)),
+        (HEAD_AND_GPUS, {"actors": 5}, 1, 99, (5, 0.5, 0.3333)),
+        (HEAD_AND_GPUS, {"gpus_per_actor": 0.6}, 1, 99, (2, 1, 0.6)),
+    ],
+)
+def test_plans(nodes, runtime, threads, useful, plan):
+    assert plan_resources(Runtime(**runtime), Needs(threads, useful, 200e6), nodes) == ResourcePlan(*plan)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "runtime", "threads", "message"),
+    [
+        (LAPTOP, {}, 4, "engine.threads is 4, but the largest node has 2 CPUs"),
+        (LAPTOP, {"gpus_per_actor": 0.25}, 1, "gpus_per_actor is 0.25, but Ray finds no GPU"),
+        (LAPTOP, {"actors": 500}, 1, "500 actors the run needs about 100.0 GB of memory, but Ray has 8.0 GB"),
+        (HEAD_AND_GPUS, {"actors": 3, "gpus_per_actor": 0.6}, 1, "3 actors .* 2 GPUs, which hold 2"),
+    ],
+)
+def test_a_plan_that_cannot_fit_gives_the_need_and_the_supply(nodes, runtime, threads, message):
+    with pytest.raises(rayfl.InputError, match=message):
+        plan_resources(Runtime(**runtime), Needs(threads, 9, 200e6), nodes)
+
+
+def test_fewer_actors_start_where_memory_is_short():
+    node = [{"CPU": 16, "memory": 6e9, "object_store_memory": 2e9}]
+    assert plan_resources(Runtime(), Needs(1, 99, 2e9, other_bytes=1e9), node).actors == 3
+    assert plan_resources(Runtime(), Needs(1, 99, 2e9), [{"memory": 128e9}, *node]).actors == 4
+    gpus = [{"CPU": 64, "GPU": 2}]
+    assert [plan_resources(Runtime(), Needs(1, 99, size), gpus).actors for size in (4e8, 15e9)] == [8, 2]
