@@ -1,12 +1,17 @@
-"""A fast, exactly repeatable simulator for personalized federated learning, on Ray."""
+"""A fast, exactly repeatable simulator for personalized federated learning, on Ray.
+
+The names here are the public API, which docs/api.md describes.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rayfl.algorithms.fedavg import FedAvg as FedAvg
+    from rayfl.algorithms.server_optimizers import ServerOptimizer as ServerOptimizer
     from rayfl.config.schema import Experiment as Experiment
     from rayfl.core.client import Client as Client
+    from rayfl.core.client import Output as Output
     from rayfl.core.client import Step as Step
     from rayfl.core.errors import DivergenceError as DivergenceError
     from rayfl.core.errors import InputError as InputError
@@ -15,7 +20,17 @@ if TYPE_CHECKING:
     from rayfl.core.methods import Personalizer as Personalizer
     from rayfl.core.methods import Setup as Setup
     from rayfl.core.model import Model as Model
+    from rayfl.core.penalties import balanced_softmax as balanced_softmax
+    from rayfl.core.penalties import log_counts as log_counts
+    from rayfl.core.penalties import proximal as proximal
+    from rayfl.core.schedules import Schedule as Schedule
     from rayfl.core.server import Server as Server
+    from rayfl.core.tensors import Layout as Layout
+    from rayfl.core.tensors import Tensors as Tensors
+    from rayfl.core.training import Training as Training
+    from rayfl.data.augmentations import Augmentation as Augmentation
+    from rayfl.data.partitions import Partition as Partition
+    from rayfl.data.shifts import Shift as Shift
     from rayfl.distributed.connection import private_ray as private_ray
     from rayfl.launch import run as run
     from rayfl.models.tasks import Classification as Classification
@@ -31,8 +46,9 @@ if TYPE_CHECKING:
     from rayfl.tune.trainables import trainable as trainable
 
 # Names are imported on first use, so that `rayfl --help` does not wait for torch.
-_HOMES = {
+_MODULES = {
     "Algorithm": "core.methods",
+    "Augmentation": "data.augmentations",
     "Callback": "runner.callbacks",
     "Classification": "models.tasks",
     "Client": "core.client",
@@ -40,31 +56,42 @@ _HOMES = {
     "Experiment": "config.schema",
     "FedAvg": "algorithms.fedavg",
     "InputError": "core.errors",
+    "Layout": "core.tensors",
     "Model": "core.model",
+    "Output": "core.client",
+    "Partition": "data.partitions",
     "Personalizer": "core.methods",
     "Regression": "models.tasks",
     "Result": "runner.result",
     "RunError": "core.errors",
+    "Schedule": "core.schedules",
     "Server": "core.server",
+    "ServerOptimizer": "algorithms.server_optimizers",
     "Setup": "core.methods",
+    "Shift": "data.shifts",
     "Step": "core.client",
     "SweepResult": "storage.sweep_folder",
     "Task": "models.tasks",
+    "Tensors": "core.tensors",
+    "Training": "core.training",
+    "balanced_softmax": "core.penalties",
     "load": "runner.result",
     "load_sweep": "storage.sweep_folder",
+    "log_counts": "core.penalties",
     "private_ray": "distributed.connection",
+    "proximal": "core.penalties",
     "run": "launch",
     "study": "tune.commands",
     "sweep": "tune.commands",
     "trainable": "tune.trainables",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'rayfl' has no attribute {name!r}")
-    return getattr(import_module(f"rayfl.{_HOMES[name]}"), name)
+    return getattr(import_module(f"rayfl.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -14,7 +14,7 @@ import torch
 from rayfl.algorithms.fedit import FedIT
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
-from rayfl.core.methods import Method, Personalizer
+from rayfl.core.methods import Personalizer
 from rayfl.core.model import Model
 from rayfl.core.server import Server
 from rayfl.models.foundation.weighting import Weighting, embed_training_data
@@ -35,7 +35,7 @@ class DualAdapter(FedIT):
         model.group("local_adapter", *module.add_local(), module.share)
 
     def accept(self, personalizer: Personalizer) -> None:
-        if type(personalizer).deployed is Method.deployed:
+        if not personalizer.has_hook("deployed"):
             raise InputError(
                 f"{self.title} trains each client's own adapter, so only mix can follow it. "
                 f"Run {personalizer.title} after fedit."

@@ -7,7 +7,7 @@ The result is one dense model. Clients have `base`'s weights, where the paper co
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, cast
 
 import numpy as np
@@ -58,6 +58,17 @@ class SubnetworkWarmup(Algorithm):
         if self.warmup_rounds is not None:
             return self.warmup_rounds
         return round(rounds * (0.4 if self.warmup_share is None else self.warmup_share))
+
+    def default_ranges(self, searched: Collection[str]) -> dict[str, dict[str, Any]]:
+        ranges = dict(self.search_space)
+        if self.warmup_rounds is not None or "warmup_rounds" in searched:
+            ranges.pop("warmup_share", None)  # two ways to say one thing
+        return ranges
+
+    def unused_reason(self, option: str, rounds: int) -> str | None:
+        if self.warmup(rounds) or option.startswith(("base", "warmup_")):
+            return None
+        return "its warmup has no rounds"
 
     def check(self, setup: Setup) -> None:
         warmup = self.warmup(setup.rounds)

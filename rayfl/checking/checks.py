@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-import numpy as np
 import torch
 
 from rayfl.checking.dry_run import ROUNDS, DryRun, SmallExperiment
@@ -17,11 +16,11 @@ from rayfl.core.methods import Method, Personalizer
 from rayfl.core.randomness import global_states, seeded_torch
 from rayfl.core.tensors import Tensors, digest, flatten
 from rayfl.engine.client import EngineClient
-from rayfl.evaluation.score_task import ScoreTask
 from rayfl.launch import open_backend
 from rayfl.personalize import PERSONALIZERS
 from rayfl.runner.resuming import begin_run
 from rayfl.simulation.devices import repeatable
+from rayfl.simulation.personalization import personalize
 from rayfl.simulation.worker import Worker
 from rayfl.storage.checkpoints import Checkpoints
 from rayfl.storage.folder import RunFolder
@@ -53,7 +52,9 @@ class Checks:
 
     def repeats(self) -> str | None:
         name = _difference(self._expected, self._outcome())
-        return name and f"{name} differs in a second run. Is a generator unseeded, or used on import? {_KEEP}"
+        if name is None:
+            return None
+        return f"{name} differs in a second run. Is a generator unseeded, or used on import? {_KEEP}"
 
     def state_on_self(self) -> str | None:
         dry_run = DryRun(self._prepare())
@@ -73,7 +74,9 @@ class Checks:
         ours, theirs = (DryRun(self._prepare(_LOOP)).play(1) for _ in range(2))
         cohort = tuple(range(ours.job.federation.clients))
         name = _difference(_updates(ours, cohort), _updates(theirs, cohort[::-1]))
-        return name and (
+        if name is None:
+            return None
+        return (
             f"{name} depends on which clients went before. NumPy's and Python's global generators do that, "
             f"and so does anything that clients share. {_KEEP}"
         )
@@ -81,7 +84,9 @@ class Checks:
     def actor_count(self) -> str | None:
         spread = DryRun(*(self._prepare() for _ in range(4))).play().outcome()
         name = _difference(self._expected, spread)
-        return name and f"{name} differs on three actors: something is kept in a process. {_KEEP}"
+        if name is None:
+            return None
+        return f"{name} differs on three actors: something is kept in a process. {_KEEP}"
 
     def resume(self) -> str | None:
         first, second = DryRun(self._prepare()), DryRun(self._prepare())
@@ -91,7 +96,9 @@ class Checks:
             checkpoints.save(first.play(ROUNDS - 1).state, first.log)
             second.state, second.log = checkpoints.restore(print) or (second.state, [])
             name = _difference(self._expected, second.play().outcome())
-        return name and f"{name} differs after a resume: something is in no checkpoint. {_KEEP}"
+        if name is None:
+            return None
+        return f"{name} differs after a resume: something is in no checkpoint. {_KEEP}"
 
     def engines(self) -> str | None:
         job = self._prepare().job
@@ -103,7 +110,9 @@ class Checks:
             if global_states() != before:
                 raise SkippedError("the model draws random numbers, which the engines do differently")
         name = _difference(self._expected, self._on_loop, 1e-2)
-        return name and (
+        if name is None:
+            return None
+        return (
             f"{name} differs between the engines. A cohort's clients share client.model, so a tensor of it "
             "is not the client's own during a fit. Use client.weights and step.weights, or set needs_loop."
         )
@@ -136,9 +145,11 @@ class Checks:
         options = {f"{key}.{name}": values for key, m in methods.items() for name, values in _alternatives(m)}
         if not options:
             raise SkippedError("no method of your own has a numeric option, a switch or a choice")
-        idle = [key for key, values in options.items() if not any(map(partial(self._matters, key), values))]
-        return (idle or None) and (
-            f"{', '.join(idle)} changed nothing in {ROUNDS} rounds. Is it never read? Or does a penalty's "
+        unused = [key for key, values in options.items() if not any(map(partial(self._matters, key), values))]
+        if not unused:
+            return None
+        return (
+            f"{', '.join(unused)} changed nothing in {ROUNDS} rounds. Is it never read? Or does a penalty's "
             "anchor alias the live weights? client.model's tensors do; client.weights is a snapshot."
         )
 
@@ -160,7 +171,9 @@ class Checks:
         kept = {key: value for key, value in when.items() if key.partition(".")[0] not in changes}
         theirs = DryRun(self._prepare(_LOOP | kept | changes)).play()
         name = _difference(ours.models(label), theirs.models(label), 1e-4)
-        return name and f"{name} is not that of {other}."
+        if name is None:
+            return None
+        return f"{name} is not that of {other}."
 
     def on_ray(self) -> str | None:
         if self._experiment.runtime.backend == "local":
@@ -186,10 +199,10 @@ def _updates(dry_run: DryRun, cohort: tuple[int, ...]) -> Tensors:
         clients = worker.clients(context, cohort, state.saved_by(cohort))
         worker.run(job.algorithm.train, context, clients, partial(note, "training"))
         for number, label in enumerate(job.personalizations):
-            for model in ScoreTask([cohort], state.saved_by(cohort), label, np.arange(0)).models(
-                worker, broadcast
-            ):
-                note(f"personalizer {number + 1}", model.client)
+            [made] = personalize(worker, broadcast, [cohort], state.saved_by(cohort), label)
+            for model in made.models:
+                with made.deployed(model):
+                    note(f"personalizer {number + 1}", model.client)
 
     with repeatable(job):
         list(dry_run.map([task], state.broadcast))
@@ -222,11 +235,10 @@ def _difference(ours: Tensors, theirs: Tensors, tolerance: float = 0) -> str | N
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
             return name
-        gap, length = (ours[name].double() - theirs[name].double()).norm(), theirs[name].double().norm()
-        if (
-            gap > tolerance * (length + 0.1)
-            if tolerance
-            else digest({"": ours[name]}) != digest({"": theirs[name]})
-        ):
+        if tolerance:
+            gap = (ours[name].double() - theirs[name].double()).norm()
+            if gap > tolerance * (theirs[name].double().norm() + 0.1):
+                return name
+        elif digest({"": ours[name]}) != digest({"": theirs[name]}):
             return name
     return None

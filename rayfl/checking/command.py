@@ -31,7 +31,8 @@ def check(
     display.line("", "")
     for verdict in verdicts(small, reduces_to, when):
         display.line(verdict.status, ": ".join(filter(None, (verdict.check, verdict.reason))))
-        failed += [verdict.check] * (verdict.status == "FAILED")
+        if verdict.status == "FAILED":
+            failed.append(verdict.check)
     if failed:
         raise RunError(f"these checks failed: {'; '.join(failed)}")
 
@@ -48,9 +49,10 @@ def verdicts(small: SmallExperiment, reduces_to: str | None, when: Mapping[str, 
         "Tiny clients": checks.tiny_clients,
         "BatchNorm": checks.batch_norm,
         "Every option matters": checks.options,
-        **({f"Reduces to {reduces_to}": partial(checks.reduces_to, reduces_to, when)} if reduces_to else {}),
-        "On Ray": checks.on_ray,
     }
+    if reduces_to:
+        listed[f"Reduces to {reduces_to}"] = partial(checks.reduces_to, reduces_to, when)
+    listed["On Ray"] = checks.on_ray
     for title, one in listed.items():
         try:
             with failures_as_run_errors():

@@ -14,10 +14,10 @@ from rayfl.core.randomness import generator
 from rayfl.core.tensors import Tensors, copied, flatten
 from rayfl.core.user_code import forget_files
 from rayfl.data.federation import Federation, Rows
-from rayfl.evaluation.score_task import ScoreTask
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import LocalExecutor, WorkerTask
+from rayfl.simulation.personalization import personalize
 from rayfl.simulation.rounds import conclude, first_state, run_round
 from rayfl.simulation.worker import Worker
 from rayfl.storage.checkpoints import Log
@@ -102,11 +102,14 @@ class DryRun:
     def models(self, label: str | None) -> Tensors:
         """Those of the first two clients, under a personalizer or the algorithm itself."""
         cohort = tuple(range(min(2, self.job.federation.clients)))
-        scoring = ScoreTask([cohort], self.state.saved_by(cohort), label, np.arange(0))
 
         def task(worker: Worker, broadcast: Broadcast) -> Tensors:
-            models = scoring.models(worker, broadcast)
-            return flatten({f"client {model.client.index}": copied(model.weights) for model in models})
+            [made] = personalize(worker, broadcast, [cohort], self.state.saved_by(cohort), label)
+            weights = {}
+            for model in made.models:
+                with made.deployed(model):
+                    weights[f"client {model.client.index}"] = copied(model.weights)
+            return flatten(weights)
 
         with repeatable(self.job):
             [tensors] = self.map([task], self.state.broadcast)

@@ -52,7 +52,7 @@ def exit_status() -> Iterator[None]:
 
 
 @contextmanager
-def _lasting_objects() -> Iterator[None]:
+def _without_garbage_collection() -> Iterator[None]:
     """Imports make many objects that never become garbage, so the collector need not look at them."""
     gc.disable()
     try:
@@ -105,7 +105,7 @@ def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None
       rayfl run examples/quickstart.yaml algorithm=fedprox algorithm.mu=0.1 --out runs/prox
     """
     with exit_status(), ExitStack() as stack:
-        with _lasting_objects():
+        with _without_garbage_collection():
             from rayfl.cli.early_ray import start_ray_early
             from rayfl.config.overrides import parse_overrides
 

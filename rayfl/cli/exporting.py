@@ -36,8 +36,9 @@ def export(
     if is_adapter == (out.suffix.lower() in _SUFFIXES):
         wanted = "name a folder, for the adapter" if is_adapter else f"end in {', '.join(_SUFFIXES)}"
         raise InputError(f"--out must {wanted}, and {out} does not")
-    for path in filter(os.path.lexists, (out, notes)):
-        raise InputError(f"{path} exists. Remove it, or choose another --out.")
+    for path in (out, notes):
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists. Remove it, or choose another --out.")
 
     with failures_as_run_errors(), _staging(out) as scratch:
         restored = restore_model(folder, client, method, overrides)
@@ -121,8 +122,7 @@ def _description(restored: Restored, client: str | None) -> dict[str, Any]:
         }
     if isinstance(task, Regression):
         described["target"] = task.scaling
-    return (
-        described
-        | (federation.encoding or {})
-        | ({"classes": federation.classes} if federation.classes else {})
-    )
+    described |= federation.encoding or {}
+    if federation.classes:
+        described["classes"] = federation.classes
+    return described

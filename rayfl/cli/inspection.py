@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rich.filesize import decimal
 
 from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.config.schema import Runtime
@@ -19,7 +20,7 @@ from rayfl.report.plots.label_map import label_map
 from rayfl.report.table import ResultTable
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import needs_of
-from rayfl.runner.footprint import Footprint, require_room, shown, tried_state
+from rayfl.runner.footprint import Footprint, require_room, tried_state
 from rayfl.runner.machine import free_disk, usable_cpus, usable_memory
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.resources import plan_resources
@@ -107,7 +108,7 @@ def _plan(prepared: Prepared, footprint: Footprint, out: Path) -> Iterator[tuple
         for kinds in (["CPU"], ["GPU"], ["memory", "object_store_memory"])
     )
     where = "this machine" if len(nodes) == 1 else f"{len(nodes)} nodes"
-    yield "Supply", f"{where}: {cpus:g} CPUs, {gpus:g} GPUs, {shown(memory)} of memory"
+    yield "Supply", f"{where}: {cpus:g} CPUs, {gpus:g} GPUs, {decimal(int(memory))} of memory"
     if runtime.backend == "local":
         actors, each, on_gpu = 1, footprint.training, gpus and runtime.gpus_per_actor != 0
         yield "Runs on", "this process"
@@ -115,17 +116,18 @@ def _plan(prepared: Prepared, footprint: Footprint, out: Path) -> Iterator[tuple
         plan = plan_resources(runtime, needs, nodes)
         actors, each, on_gpu = plan.actors, footprint.actor, plan.gpus
         yield "Runs on", f"Ray: a driver actor and {plan}; the run can keep {needs.useful} busy"
+    total = footprint.data + footprint.driver + actors * each
     yield (
         "Memory",
-        f"about {shown(needs.other_bytes + actors * each)}: the data {shown(footprint.data)}, the driver "
-        f"{shown(footprint.driver)}, and {actors} x {shown(each)} to train",
+        f"about {decimal(total)}: the data {decimal(footprint.data)}, the driver "
+        f"{decimal(footprint.driver)}, and {actors} x {decimal(each)} to train",
     )
     if on_gpu:
-        yield "GPU", f"about {shown(footprint.training)} for each actor, and the data if there is room"
-    spills = ", partly on disk" * (footprint.states > runtime.state_memory)
-    kept = f"{shown(footprint.state)} for a client, {shown(footprint.states)} in all{spills}"
+        yield "GPU", f"about {decimal(footprint.training)} for each actor, and the data if there is room"
+    spills = ", partly on disk" if footprint.states > runtime.state_memory else ""
+    kept = f"{decimal(footprint.state)} for a client, {decimal(footprint.states)} in all{spills}"
     yield "States", kept if footprint.state else "clients keep none"
-    yield "Disk", f"about {shown(footprint.disk)} of checkpoints; {out} has {shown(free_disk(out))} free"
+    yield "Disk", f"about {decimal(footprint.disk)} of checkpoints; {out} has {decimal(free_disk(out))} free"
 
 
 def _nodes(runtime: Runtime) -> list[dict[str, float]]:

@@ -32,18 +32,26 @@ def listing(wanted: str | None) -> Iterator[tuple[str, str]]:
         raise InputError(f"there is no kind or name {wanted!r}. {suggest(word, known)}")
     for registry in REGISTRIES:
         is_whole = word in ("", registry.kind, f"{registry.kind}s")
-        if entries := {name: entry for name, entry in registry.entries.items() if is_whole or name == word}:
-            common = _options(registry.base)
-            yield f"{registry.kind.capitalize()}s", f"All take {', '.join(common)}" * bool(common)
-            for name, entry in entries.items():
-                summary, paper = (entry.__doc__ or "").partition("\n\n")[0], vars(entry).get("paper")
-                yield f"  {name}", " ".join([*summary.split(), *[f"({paper})"] * bool(paper)])
-                if own := [option for option in _options(entry) if option not in common]:
-                    yield "", ", ".join(own)
-                if space := getattr(entry, "search_space", None):
-                    ranges = (f"{key} {kind} {ends}" for key in space for kind, ends in space[key].items())
-                    yield "", f"Searches {'; '.join(ranges)}"
-            yield "", ""
+        entries = {name: entry for name, entry in registry.entries.items() if is_whole or name == word}
+        if not entries:
+            continue
+        common = _options(registry.base)
+        yield f"{registry.kind.capitalize()}s", f"All take {', '.join(common)}" if common else ""
+        for name, entry in entries.items():
+            yield from _entry(name, entry, common)
+        yield "", ""
+
+
+def _entry(name: str, entry: type[Component], common: list[str]) -> Iterator[tuple[str, str]]:
+    words = (entry.__doc__ or "").partition("\n\n")[0].split()
+    if paper := vars(entry).get("paper"):
+        words.append(f"({paper})")
+    yield f"  {name}", " ".join(words)
+    if own := [option for option in _options(entry) if option not in common]:
+        yield "", ", ".join(own)
+    if space := getattr(entry, "search_space", None):
+        ranges = (f"{key} {kind} {ends}" for key in space for kind, ends in space[key].items())
+        yield "", f"Searches {'; '.join(ranges)}"
 
 
 def _options(component: type[Component]) -> list[str]:

@@ -1,6 +1,6 @@
 """What `space: default` searches: a method's learning rates, and the options that it declares."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rayfl.config.schema import Experiment
@@ -15,13 +15,16 @@ DEFAULT = "default"
 _RATE_FACTOR = 10
 
 
-def default_space(experiment: Experiment) -> Space:
+def default_space(experiment: Experiment, searched: Collection[str]) -> Space:
     space: Space = {}
     if experiment.rounds:
-        space |= _around("train.lr", experiment.train.lr) | _declared("algorithm", experiment.algorithm)
+        space |= _around("train.lr", experiment.train.lr)
+        space |= _declared("algorithm", experiment.algorithm, searched)
     for method in experiment.personalize:
         if method.epochs:
-            space |= _around("personalize.lr", method.lr * method.trains) | _declared("personalize", method)
+            if method.trains:
+                space |= _around("personalize.lr", method.lr)
+            space |= _declared("personalize", method, searched)
     return space
 
 
@@ -38,15 +41,13 @@ def with_default_space(
     sweep: Sweep, label: str, experiment: Experiment, overrides: Mapping[str, Any], is_written_out: bool
 ) -> Sweep:
     """Keys that are searched already, overridden, or in a `set` that the user wrote, stay as they are."""
-    method, searched, space = sweep.methods[label], sweep.space_of(label), default_space(experiment)
     if sweep.trials is None:
         raise InputError("the default space is drawn at random, so say how many `trials` to run")
-    if (
-        "algorithm.warmup_rounds" in searched
-        or getattr(experiment.algorithm, "warmup_rounds", None) is not None
-    ):
-        space.pop("algorithm.warmup_share", None)  # two ways to say one thing
-    fixed = [method.model_copy(update={"set": overrides}), *[method] * is_written_out]
+    method, searched = sweep.methods[label], sweep.space_of(label)
+    space = default_space(experiment, searched)
+    fixed = [method.model_copy(update={"set": overrides})]
+    if is_written_out:
+        fixed.append(method)
     added = {
         key: values
         for key, values in space.items()
@@ -64,5 +65,7 @@ def _around(key: str, rate: float) -> Space:
     return {key: Range(loguniform=ends)} if rate else {}
 
 
-def _declared(section: str, method: Method) -> Space:
-    return {f"{section}.{key}": Range.model_validate(values) for key, values in method.search_space.items()}
+def _declared(section: str, method: Method, searched: Collection[str]) -> Space:
+    own = [key.removeprefix(f"{section}.") for key in searched if key.startswith(f"{section}.")]
+    ranges = method.default_ranges(own)
+    return {f"{section}.{key}": Range.model_validate(values) for key, values in ranges.items()}

@@ -55,12 +55,13 @@ def _message(problem: Mapping[str, Any], key: str, keys: list[str]) -> str:
     if kind == "value_error":
         error = problem["ctx"]["error"]
         message = str(error)
-        if isinstance(error, UnknownKeyError) and (homes := _homes(str(error.key), keys)):
-            message = f"{message.partition('. ')[0]}. Did you mean {' or '.join(homes)}?"
+        if isinstance(error, UnknownKeyError) and (places := _places_of(str(error.key), keys)):
+            message = f"{message.partition('. ')[0]}. Did you mean {' or '.join(places)}?"
     elif kind == "model_type":
         inside = [path.rpartition(".")[2] for path in keys if path.rpartition(".")[0] == key]
         message = f"should be keys and values, not {shown}"
-        message += f". Its keys are: {', '.join(inside)}." if inside else ""
+        if inside:
+            message += f". Its keys are: {', '.join(inside)}."
     elif kind in ("too_short", "too_long"):
         message = f"should have {problem['msg'].partition(' have ')[2].partition(' after ')[0]}, not {shown}"
     else:
@@ -82,8 +83,8 @@ def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
         yield from _keys(member, prefix)
 
 
-def _homes(stray: str, keys: list[str]) -> list[str]:
+def _places_of(stray: str, keys: list[str]) -> list[str]:
     """Where the experiment has a key of this name, or of one that means the same."""
     name = re.sub(r"^(num|n|local)_", "", _SYNONYMS.get(stray, stray))
-    homes = [key for key in keys if key.rpartition(".")[2] == name != "name"]
-    return [key if "." in key else f"{key}, at the top level" for key in homes]
+    places = [key for key in keys if key.rpartition(".")[2] == name != "name"]
+    return [key if "." in key else f"{key}, at the top level" for key in places]

@@ -1,4 +1,8 @@
-"""Applies `dotted.key=value` changes to an experiment's plain data."""
+"""Applies `dotted.key=value` changes to the plain data of an experiment or a sweep.
+
+A key becomes a path, and `_set` follows the path. A sweep differs only in how its keys are split: a method's
+label may hold dots, and so do the keys inside `set` and `space`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,8 +10,9 @@ from typing import Any
 from rayfl.core.errors import InputError, suggest
 from rayfl.storage.yaml_files import parse_yaml
 
-# Setting one of each pair replaces the other.
-_RIVALS = {"clients_per_round": "participation", "participation": "clients_per_round"}
+# Setting one of each pair unsets the other.
+_ALTERNATIVES = {"clients_per_round": "participation", "participation": "clients_per_round"}
+_REMOVE = object()  # in place of a value
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
@@ -23,19 +28,54 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 
 def apply_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A changed copy of an experiment's settings."""
     for key, value in overrides.items():
-        if key in _RIVALS and value is not None and _RIVALS[key] not in overrides:
-            settings = {**settings, _RIVALS[key]: None}
+        if key in _ALTERNATIVES and value is not None and _ALTERNATIVES[key] not in overrides:
+            settings = {**settings, _ALTERNATIVES[key]: None}
         if key.startswith("personalize."):
             methods = settings.get("personalize")
             if not methods:
                 raise InputError(f"cannot set {key}: the experiment has no personalizer")
-            settings = {
-                **settings,
-                "personalize": methods if isinstance(methods, list | tuple) else [methods],
-            }
+            if not isinstance(methods, list | tuple):
+                settings = {**settings, "personalize": [methods]}
         settings = _set(settings, key.split("."), value, key)
     return settings
+
+
+def apply_sweep_override(content: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A changed copy of a sweep's own keys. `null` removes a key, except in a `set`, where it is a value."""
+    path = sweep_path(key, content.get("methods") or ())
+    if value is not None or path[2:-1] == ["set"]:
+        return _set(content, path, value, key)
+    if len(path) == 1 or path[:-1] == ["methods"]:  # one that is absent already is no mistake
+        content = _set(content, path, None, key)
+    return _set(content, path, _REMOVE, key)
+
+
+def sweep_path(key: str, labels: Iterable[str]) -> list[str]:
+    """The parts of a sweep's key, such as `methods`, a label, `set` and `train.lr`."""
+    if not key.startswith("methods."):
+        return key.split(".", 1)
+    rest = key.removeprefix("methods.")
+    if matching := [label for label in labels if f"{rest}.".startswith(f"{label}.")]:
+        label = max(matching, key=len)
+        return ["methods", label, *rest[len(label) :].split(".", 2)[1:]]
+    if {"set", "space"} & set(rest.split(".")[1:]):
+        label = rest.partition(".")[0]
+        raise InputError(f"cannot set {key}: there is no method {label!r}. {suggest(label, labels)}")
+    return ["methods", rest]
+
+
+def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`train: {lr: 0.1}` as `train.lr`: a mapping with no `name` changes only the keys that it lists."""
+    flat: dict[str, Any] = {}
+    for key, value in changes.items():
+        is_partial = isinstance(value, Mapping) and value and "name" not in value
+        if is_partial and all(isinstance(inner, str) and not inner.isdigit() for inner in value):
+            flat |= dotted({f"{key}.{inner}": item for inner, item in value.items()})
+        else:
+            flat[key] = value
+    return flat
 
 
 def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
@@ -48,6 +88,12 @@ def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
     if node is not None and not isinstance(node, Mapping):
         raise InputError(f"cannot set {key}: {node!r} is a plain value, with no key {path[0]!r}")
     node = node or {}
+    if value is _REMOVE and len(path) == 1:
+        if path[0] not in node:
+            raise InputError(
+                f"cannot remove {key}: there is no {path[0]!r}. {suggest(path[0], map(str, node))}"
+            )
+        return {name: item for name, item in node.items() if name != path[0]}
     return {**node, path[0]: _set(node.get(path[0]), path[1:], value, key)}
 
 

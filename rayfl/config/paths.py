@@ -45,3 +45,15 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
         looks_like_a_path = "/" in text or Path(text).suffix or (base / text).exists()
         return absolute(text) if looks_like_a_path else text
     return text
+
+
+def anchor_sweep_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
+    """A sweep's keys, with the paths inside `set` and `space` made absolute."""
+    if not isinstance(node, Mapping):
+        return node
+    section = keys[2:] if keys[:1] == ("methods",) else keys
+    if section == ("set",):
+        return {key: anchor_paths(value, base, tuple(str(key).split("."))) for key, value in node.items()}
+    if section[:-1] == ("space",):
+        return {kind: anchor_paths(values, base, tuple(keys[-1].split("."))) for kind, values in node.items()}
+    return {key: anchor_sweep_paths(value, base, (*keys, str(key))) for key, value in node.items()}

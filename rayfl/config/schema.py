@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from itertools import filterfalse
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -25,8 +24,7 @@ from rayfl.core.user_code import is_reference
 from rayfl.data.settings import DataSettings, Normalization
 from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
-from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, MetricDiagnostic
-from rayfl.evaluation.diagnostics.gradient_divergence import GradientDivergence
+from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.labels import ScoredModel, new_clients_label
 from rayfl.evaluation.metrics import METRICS
 from rayfl.models import MODELS
@@ -51,15 +49,18 @@ class Evaluation(Options):
 
     @property
     def curves(self) -> list[Diagnostic]:
-        return [d for d in self.diagnostics if isinstance(d, MetricDiagnostic) and d.curve]
+        """The diagnostics that every evaluation takes."""
+        return [diagnostic for diagnostic in self.diagnostics if diagnostic.has_curve]
 
     @property
-    def measures_gradients(self) -> bool:
-        return any(isinstance(diagnostic, GradientDivergence) for diagnostic in self.diagnostics)
+    def observers(self) -> list[Diagnostic]:
+        """The diagnostics that watch the clients train, in the rounds that are evaluated."""
+        return [diagnostic for diagnostic in self.diagnostics if diagnostic.round_metrics]
 
     @property
     def during_rounds(self) -> list[Diagnostic]:
-        return [d for d in self.diagnostics if d in self.curves or isinstance(d, GradientDivergence)]
+        """Both kinds, in the experiment's order."""
+        return [one for one in self.diagnostics if one.has_curve or one.round_metrics]
 
 
 class Runtime(Options):
@@ -77,8 +78,9 @@ class Runtime(Options):
     @field_validator("callbacks")
     @classmethod
     def _are_references(cls, given: tuple[str, ...]) -> tuple[str, ...]:
-        for name in filterfalse(is_reference, given):
-            raise InputError(f"{name!r} must name a class of yours, as in ./tracking.py:Tracker")
+        for name in given:
+            if not is_reference(name):
+                raise InputError(f"{name!r} must name a class of yours, as in ./tracking.py:Tracker")
         return given
 
     @property

@@ -92,7 +92,9 @@ class Range(Options):
                 return None
             return "lower" if value == min(numbers) else "upper" if value == max(numbers) else None
         assert self.ends
-        low, high = self.ends[0], self.ends[1] - bool(self.randint)
+        low, high = self.ends
+        if self.randint:
+            high -= 1  # its upper end is left out
         scale = math.log if self.loguniform else float
         place = (scale(value) - scale(low)) / (scale(high) - scale(low)) if high > low else 0.5
         return "lower" if place <= _EDGE else "upper" if place >= 1 - _EDGE else None

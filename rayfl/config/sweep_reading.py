@@ -1,21 +1,22 @@
 """From a sweep file, with overrides, to a checked `Sweep`; and from that to each trial's experiment."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.config.default_spaces import DEFAULT, take_defaults, with_default_space
 from rayfl.config.defaults import ChangedDefaults
 from rayfl.config.messages import explained
-from rayfl.config.overrides import apply_overrides
-from rayfl.config.paths import anchor_paths
+from rayfl.config.overrides import apply_overrides, apply_sweep_override, dotted, sweep_path
+from rayfl.config.paths import anchor_paths, anchor_sweep_paths
 from rayfl.config.reading import read_experiment, read_settings
 from rayfl.config.schema import Experiment
 from rayfl.config.space import Point
-from rayfl.config.sweep_schema import Sweep, SweepLike, SweepMethod, dotted
+from rayfl.config.sweep_schema import Sweep, SweepLike, SweepMethod
 from rayfl.core.errors import InputError, suggest
+from rayfl.core.options import as_list
 from rayfl.core.tensors import is_within
 from rayfl.personalize import PERSONALIZERS
 from rayfl.storage.yaml_files import read_mapping
@@ -23,66 +24,59 @@ from rayfl.storage.yaml_files import read_mapping
 Plain = dict[str, Any]
 
 
+class _Overrides(NamedTuple):
+    """A sweep's overrides, by what they change."""
+
+    sweep: Plain
+    methods: Plain
+    experiment: Plain
+    personalizers: Plain  # an option of every method's personalizer
+
+
 def read_sweep(
     given: SweepLike, overrides: Mapping[str, Any] | None = None, defaults: ChangedDefaults | None = None
 ) -> Sweep:
-    """An override whose key is not the sweep's own goes to the experiment."""
+    """An override whose key is not the sweep's own goes to the experiment.
+
+    With the `defaults` that a folder has recorded, a key that is left out means what it meant then.
+    """
     if isinstance(given, Mapping):
         origin, base, content = "", Path.cwd(), dict(given)
     else:
         origin, base, content = f"{given}: ", Path(given).absolute().parent, read_mapping(Path(given))
-    if stray := content.keys() & Experiment.model_fields.keys() - {"format"}:
-        if content.keys() & Sweep.model_fields.keys() - {"format"}:
-            raise InputError(f"{origin}{min(stray)} is a key of the experiment. Put it under `experiment`.")
-        raise InputError(f"{origin}this is an experiment, not a sweep. A sweep names it: `experiment: FILE`")
-    own, of_methods, of_experiment, of_personalizers = _sorted_out(overrides or {})
-    written, asked = content.pop("experiment", None), own.pop("experiment", None)
-    settings = _settings(written, base, origin) if asked is None else _settings(asked, Path.cwd(), "")
-    settings = anchor_paths(apply_overrides(settings, of_experiment), Path.cwd())
+    _refuse_keys_of_an_experiment(content, origin)
+    changes = _sorted_overrides(overrides or {})
 
-    content = _anchored(content, base)
+    written, asked = content.pop("experiment", None), changes.sweep.pop("experiment", None)
+    settings = _settings(written, base, origin) if asked is None else _settings(asked, Path.cwd(), "")
+    settings = anchor_paths(apply_overrides(settings, changes.experiment), Path.cwd())
+    content = anchor_sweep_paths(content, base)
     if isinstance(storage := content.get("storage"), str) and "://" not in storage:
         content["storage"] = str(base / os.path.expanduser(storage))  # noqa: PTH111
-    space = own.pop("space", content.pop("space", None))
-    if isinstance(space, str) and space != DEFAULT:
-        raise InputError(f"{origin}space: expected ranges by key, or `{DEFAULT}`, not {space!r}")
-    content["space"] = None if space == DEFAULT else space
-    left_alone = of_experiment | of_personalizers
-    for key, value in own.items():
-        if space == DEFAULT and key.startswith("space.") and value is None:
-            left_alone[key.removeprefix("space.")] = None
-        else:
-            _change(content, key.split(".", 1), value)
-    content = {key: value for key, value in content.items() if value is not None}
-    methods, chosen = content.get("methods"), of_methods.pop("methods", None)
-    is_written_out = isinstance(methods, Mapping) or isinstance(chosen, Mapping)
-    with explained(f"{origin}experiment: ", Experiment, of_experiment):
+    content, is_default_space, not_searched = _with_own_overrides(content, changes.sweep, origin)
+    with explained(f"{origin}experiment: ", Experiment, changes.experiment):
         Experiment.model_validate(settings)
-    methods = _methods(methods, chosen, settings, content.get("space"))
-    is_implied = "trials" in content and "space" not in content and not is_written_out
-    by_default = take_defaults(methods)
-    for key, value in of_methods.items():
-        _change(methods, path := _method_path(key, methods), value)
-        by_default = by_default - ({path[0]} if path[1:] in ([], ["space"]) else set()) | take_defaults(
-            methods
-        )
 
-    content = _anchored(content | {"methods": methods}, Path.cwd())
-    for label, method in content["methods"].items():
-        with explained(f"{origin}method {label}: "):
-            content["methods"][label] = SweepMethod.model_validate(method)
-    with explained(origin, overridden=own):
-        sweep = Sweep.model_validate(content | {"experiment": settings})
+    chosen = changes.methods.pop("methods", None)
+    is_written_out = isinstance(content.get("methods"), Mapping) or isinstance(chosen, Mapping)
+    if "trials" in content and "space" not in content and not is_written_out:
+        is_default_space = True  # methods that are only named have nothing else to try
+    methods = _methods(content.get("methods"), chosen, settings, content.get("space"))
+    methods, with_default = _with_method_overrides(methods, changes.methods)
+
+    sweep = _validated(content | {"methods": methods}, settings, origin, changes.sweep)
     if defaults is not None:
         sweep = sweep.with_defaults(defaults)
-    for label in [label for label in methods if space == DEFAULT or is_implied or label in by_default]:
-        with explained(f"{origin}method {label}: "):
-            experiment = experiment_of(sweep, label, {})
-            sweep = with_default_space(sweep, label, experiment, left_alone, is_written_out)
-    for key in of_experiment:
+    left_alone = changes.experiment | changes.personalizers | dict.fromkeys(not_searched)
+    for label in methods:
+        if is_default_space or label in with_default:
+            with explained(f"{origin}method {label}: "):
+                experiment = experiment_of(sweep, label, {})
+                sweep = with_default_space(sweep, label, experiment, left_alone, is_written_out)
+    for key in changes.experiment:
         if is_written_out or key != "personalize":  # else the methods were made from it
             _refuse_if_replaced(sweep, key)
-    return _with_personalizer_options(sweep, of_personalizers)
+    return _with_personalizer_options(sweep, changes.personalizers)
 
 
 def experiment_of(sweep: Sweep, label: str, point: Point) -> Experiment:
@@ -94,7 +88,7 @@ def trial_experiment(
 ) -> Experiment:
     """A trial keeps the experiment's personalizer if there is just one, and otherwise sets its own."""
     changes = dict(sorted(dotted(changes).items(), key=lambda item: item[0].count(".")))
-    if len(_listed(settings.get("personalize"))) > 1:
+    if len(as_list(settings.get("personalize"))) > 1:
         settings = settings | {"personalize": None}
         if "personalize" not in changes and (keys := [k for k in changes if is_within(k, "personalize")]):
             raise InputError(
@@ -106,20 +100,66 @@ def trial_experiment(
     return experiment
 
 
-def _sorted_out(overrides: Mapping[str, Any]) -> tuple[Plain, Plain, Plain, Plain]:
-    """Those of the sweep itself, of its methods, of its experiment, and of every personalizer."""
-    own, of_methods, of_experiment, of_personalizers = Plain(), Plain(), Plain(), Plain()
+def _refuse_keys_of_an_experiment(content: Plain, origin: str) -> None:
+    if stray := content.keys() & Experiment.model_fields.keys() - {"format"}:
+        if content.keys() & Sweep.model_fields.keys() - {"format"}:
+            raise InputError(f"{origin}{min(stray)} is a key of the experiment. Put it under `experiment`.")
+        raise InputError(f"{origin}this is an experiment, not a sweep. A sweep names it: `experiment: FILE`")
+
+
+def _sorted_overrides(overrides: Mapping[str, Any]) -> _Overrides:
+    changes = _Overrides({}, {}, {}, {})
     known = [*Sweep.model_fields, *Experiment.model_fields]
     for given, value in overrides.items():
         key = given.removeprefix("experiment.")
         first, _, rest = key.partition(".")
         if first not in known:
             raise InputError(f"cannot set {given}: unknown key {first!r}. {suggest(first, known)}")
-        if first in Sweep.model_fields:
-            (of_methods if first == "methods" else own)[key] = value
+        if first == "methods":
+            changes.methods[key] = value
+        elif first in Sweep.model_fields:
+            changes.sweep[key] = value
+        elif first == "personalize" and rest:
+            changes.personalizers[key] = value
         else:
-            (of_personalizers if first == "personalize" and rest else of_experiment)[key] = value
-    return own, of_methods, of_experiment, of_personalizers
+            changes.experiment[key] = value
+    return changes
+
+
+def _with_own_overrides(content: Plain, overrides: Plain, origin: str) -> tuple[Plain, bool, list[str]]:
+    """The changed keys; whether all methods get the default space; and the keys taken out of that space."""
+    space = overrides.get("space", content.get("space"))
+    if isinstance(space, str) and space != DEFAULT:
+        raise InputError(f"{origin}space: expected ranges by key, or `{DEFAULT}`, not {space!r}")
+    is_default = space == DEFAULT
+    content, not_searched = content | {"space": None if is_default else space}, []
+    for key, value in overrides.items():
+        if is_default and key.startswith("space.") and value is None:
+            not_searched.append(key.removeprefix("space."))
+        elif key != "space":
+            content = apply_sweep_override(content, key, value)
+    return {key: value for key, value in content.items() if value is not None}, is_default, not_searched
+
+
+def _with_method_overrides(methods: Plain, overrides: Plain) -> tuple[Plain, set[str]]:
+    """The changed methods, and the labels of those that ask for the default space."""
+    with_default = take_defaults(methods)
+    for key, value in overrides.items():
+        _, label, *inside = sweep_path(key, methods)
+        if inside in ([], ["space"]):  # its space is replaced
+            with_default.discard(label)
+        methods = apply_sweep_override({"methods": methods}, key, value)["methods"]
+        with_default |= take_defaults(methods)
+    return methods, with_default
+
+
+def _validated(content: Plain, settings: Plain, origin: str, overridden: Iterable[str]) -> Sweep:
+    content = anchor_sweep_paths(content, Path.cwd())  # the paths that overrides have brought in
+    for label, method in content["methods"].items():
+        with explained(f"{origin}method {label}: "):
+            content["methods"][label] = SweepMethod.model_validate(method)
+    with explained(origin, overridden=overridden):
+        return Sweep.model_validate(content | {"experiment": settings})
 
 
 def _settings(experiment: Any, base: Path, origin: str) -> Plain:
@@ -132,34 +172,10 @@ def _settings(experiment: Any, base: Path, origin: str) -> Plain:
     return read_settings(experiment or {}, base)
 
 
-def _change(node: Plain, path: list[str], value: Any) -> None:
-    """`null` removes a key, except in a method's `set`, where it is a value."""
-    for part in path[:-1]:
-        if not isinstance(inner := node.get(part) or {}, Mapping):
-            raise InputError(f"cannot set {path[-1]} in {part}, which is {inner!r}")
-        node[part] = dict(inner)
-        node = node[part]
-    if value is not None or path[1:-1] == ["set"]:
-        node[path[-1]] = value
-    elif node.pop(path[-1], None) is None and len(path) > 1:
-        raise InputError(f"cannot remove {path[-1]!r} from {path[-2]}. {suggest(path[-1], map(str, node))}")
-
-
-def _method_path(key: str, methods: Plain) -> list[str]:
-    """`methods.LABEL`, then `set` or `space`, then a key. A label and that key may both hold dots."""
-    rest = key.removeprefix("methods.")
-    if labels := [label for label in methods if is_within(rest, label)]:
-        label = max(labels, key=len)
-        return [label, *rest[len(label) :].split(".", 2)[1:]]
-    if {"set", "space"} & set(rest.split(".")[1:]):
-        label = rest.partition(".")[0]
-        raise InputError(f"cannot set {key}: there is no method {label!r}. {suggest(label, methods)}")
-    return [rest]
-
-
 def _methods(written: Any, chosen: Any, settings: Plain, space: Any) -> Plain:
     """The file's methods, or those that an override chooses, each as keys and values."""
-    given, searched = written if chosen is None else chosen, space if isinstance(space, Mapping) else {}
+    given = written if chosen is None else chosen
+    searched = space if isinstance(space, Mapping) else {}
     if isinstance(given, Mapping):
         if unclear := [label for label in given if label is None or isinstance(label, bool)]:
             raise InputError(f"methods: YAML reads one label as {unclear[0]}, not as text. Put it in quotes.")
@@ -173,23 +189,19 @@ def _methods(written: Any, chosen: Any, settings: Plain, space: Any) -> Plain:
     known: Plain = {name: {"set": {"algorithm": name, "personalize": None}} for name in ALGORITHMS.entries}
     known |= {name: {"set": {"personalize": name}} for name in PERSONALIZERS.entries}
     known[experiment.algorithm.title] = {"set": {"personalize": None}}
-    for title, method in zip(titles, _listed(settings.get("personalize")), strict=True):
+    for title, method in zip(titles, as_list(settings.get("personalize")), strict=True):
         if isinstance(method, Mapping):
             method = {key: value for key, value in method.items() if f"personalize.{key}" not in searched}
         known[title] = {"set": {"personalize": method}}
     if isinstance(written, Mapping):
         known |= _methods(written, None, settings, space)
-    names = titles if given is None else [str(name) for name in _listed(given)]
+    names = titles if given is None else [str(name) for name in as_list(given)]
     for name in names:
         if name not in known:
             raise InputError(
                 f"methods: {name!r} is no method, algorithm or personalizer. {suggest(name, known)}"
             )
     return {name: known[name] for name in names}
-
-
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
 def _refuse_if_replaced(sweep: Sweep, key: str) -> None:
@@ -205,28 +217,17 @@ def _refuse_if_replaced(sweep: Sweep, key: str) -> None:
 
 def _with_personalizer_options(sweep: Sweep, options: Plain) -> Sweep:
     """Each goes to every method that has a personalizer, and does not search that option."""
-    methods, inherits = dict(sweep.methods), len(_listed(sweep.experiment.get("personalize"))) == 1
+    methods = dict(sweep.methods)
+    inherits = len(as_list(sweep.experiment.get("personalize"))) == 1
     for key, value in anchor_paths(options, Path.cwd()).items():
         labels = [
             label
             for label, method in methods.items()
-            if key not in (space := sweep.space_of(label))
-            and ("personalize" in space or method.set.get("personalize", inherits))
+            if key not in sweep.space_of(label)
+            and ("personalize" in sweep.space_of(label) or method.set.get("personalize", inherits))
         ]
         if not labels:
             raise InputError(f"cannot set {key}: every method searches it, or has no personalizer")
         for label in labels:
             methods[label] = methods[label].model_copy(update={"set": methods[label].set | {key: value}})
     return sweep.model_copy(update={"methods": methods})
-
-
-def _anchored(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
-    """Paths inside `set` and `space` made absolute, as the experiment's own are."""
-    if not isinstance(node, Mapping):
-        return node
-    section = keys[2:] if keys[:1] == ("methods",) else keys
-    if section == ("set",):
-        return {key: anchor_paths(value, base, tuple(str(key).split("."))) for key, value in node.items()}
-    if section[:-1] == ("space",):
-        return {kind: anchor_paths(values, base, tuple(keys[-1].split("."))) for kind, values in node.items()}
-    return {key: _anchored(value, base, (*keys, str(key))) for key, value in node.items()}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from rayfl.config.defaults import ChangedDefaults, kept_defaults
+from rayfl.config.overrides import dotted
 from rayfl.config.space import Space, grid_size
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Options, one_or_many
@@ -25,18 +26,6 @@ _FIXED_KEYS = {
     "data.split": "every trial must see one split, or it would be tuned on another's test rows",
 }
 _LOWER_IS_BETTER = ("val/loss", "val/c_std", "val/cross_std", "val/rmse", "val/mae")
-
-
-def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`train: {lr: 0.1}` as `train.lr`: a mapping with no `name` changes only the keys that it lists."""
-    flat: dict[str, Any] = {}
-    for key, value in changes.items():
-        is_partial = isinstance(value, Mapping) and value and "name" not in value
-        if is_partial and all(isinstance(inner, str) and not inner.isdigit() for inner in value):
-            flat |= dotted({f"{key}.{inner}": item for inner, item in value.items()})
-        else:
-            flat[key] = value
-    return flat
 
 
 def _paths(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -125,9 +114,8 @@ class Sweep(Options):
                 raise InputError(f"methods: the label {label!r} holds a control character; rename it")
             if names.count(name) > 1:
                 raise InputError(f"methods: {label!r} and another label would share a file name; rename one")
-            if self.trials is None and (
-                drawn := [k for k, values in self.space_of(label).items() if not values.grid]
-            ):
+            drawn = [key for key, values in self.space_of(label).items() if not values.grid]
+            if drawn and self.trials is None:
                 raise InputError(f"trials: say how many, since {drawn[0]} is drawn at random")
         return self
 

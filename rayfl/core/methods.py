@@ -1,6 +1,7 @@
 """The two kinds of method: algorithms run the rounds, and personalizers follow them."""
 
 from abc import abstractmethod
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -46,6 +47,22 @@ class Method(Component):
                 )
             super().__setattr__(name, value)
 
+    def has_hook(self, name: str) -> bool:
+        """Whether the method does something in this hook. rayfl skips the work around a hook that is absent.
+
+        A class has the hooks that it defines or inherits from another method. A method that wraps another one
+        overrides this, to answer for the hooks that it only passes on.
+        """
+        return next(kind for kind in type(self).__mro__ if name in vars(kind)).__module__ != __name__
+
+    def default_ranges(self, searched: Collection[str]) -> dict[str, dict[str, Any]]:
+        """What `space: default` adds to a sweep that searches these options already."""
+        return self.search_space
+
+    def unused_reason(self, option: str, rounds: int) -> str | None:
+        """Why a run of this length would never read the option. A sweep then refuses to search it."""
+        return None
+
     def prepare(self, model: Model) -> None:
         """Add to the model, or note what the method needs to know about it in private attributes."""
 
@@ -64,9 +81,9 @@ class Algorithm(Method):
     private: ClassVar[tuple[str, ...]] = ()
     # Why the algorithm gains nothing from cohorts, as when it trains through `client.model`.
     needs_loop: ClassVar[str | None] = None
-    # Whether one stand-in client trains on the pooled data, in place of the participants.
+    # Whether one stand-in client trains on the pooled data. It chooses the run's sampler, and nothing else.
     pools_data: ClassVar[bool] = False
-    # Whether the shared weights, beside the initial private ones, are a model too. It is `LABEL.shared`.
+    # Whether to score the global model too, with no client's own part. It gets a row of its own.
     has_shared_model: ClassVar[bool] = False
 
     def check(self, setup: Setup) -> None:
@@ -110,11 +127,11 @@ class Algorithm(Method):
 
     @property
     def localizes(self) -> bool:
-        return type(self).localize is not Algorithm.localize
+        return self.has_hook("localize")
 
     @property
     def concludes(self) -> bool:
-        return type(self).conclude is not Algorithm.conclude
+        return self.has_hook("conclude")
 
 
 class Personalizer(Method):

@@ -18,12 +18,15 @@ from rayfl.core.errors import InputError, suggest
 from rayfl.core.user_code import is_reference, load_object
 
 
-def _as_list(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else [] if given is None else [given]
+def as_list(given: Any) -> list[Any]:
+    """A list of the items, where a single item needs no brackets and `null` stands for none."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 # For the annotation of a tuple, so that a single item needs no brackets.
-one_or_many = BeforeValidator(_as_list)
+one_or_many = BeforeValidator(as_list)
 
 
 class UnknownKeyError(InputError):
@@ -57,7 +60,7 @@ class Options(BaseModel):
     @classmethod
     def _refuse_booleans_as_numbers(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         value = validate(given)
-        for written, read in zip(_as_list(given), _as_list(value), strict=False):
+        for written, read in zip(as_list(given), as_list(value), strict=False):
             if isinstance(written, bool) and not isinstance(read, bool):
                 raise InputError(f"expected a number, not {str(written).lower()}")
         return value

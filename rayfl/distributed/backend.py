@@ -24,7 +24,9 @@ from rayfl.runner.resources import Needs, ResourcePlan, plan_resources
 from rayfl.storage.folder import RunFolder
 
 _RemoteDriver = ray.remote(DriverActor)
-_PATIENCE, _SAVE_SECONDS, _STOP_SECONDS = 60, 100, 10
+_START_SECONDS = 60  # for all the client actors to come up
+_SAVE_SECONDS = 100
+_STOP_SECONDS = 10
 _MOST_DEATHS = 4
 
 
@@ -39,7 +41,7 @@ class RayBackend:
 
     def __init__(self, plan: ResourcePlan) -> None:
         self.plan = plan
-        self._start(_PATIENCE)
+        self._start(_START_SECONDS)
 
     def __str__(self) -> str:
         return f"Ray: a driver actor and {self.plan}"
@@ -55,7 +57,7 @@ class RayBackend:
             ) from error
         folder.stop_request.unlink(missing_ok=True)
         try:
-            yield from self._through_deaths(run, folder)
+            yield from self._run_with_restarts(run, folder)
         except (KeyboardInterrupt, GeneratorExit):
             self._ask_to_stop(folder)
             raise
@@ -70,15 +72,15 @@ class RayBackend:
                 with suppress(ray.exceptions.ActorUnavailableError, TimeoutError):
                     ray.get(self._driver.ping.remote(), timeout=1)
 
-    def _start(self, patience: float) -> None:
+    def _start(self, start_seconds: float) -> None:
         # All start at once, since each spends its first seconds importing torch.
         self.client_actors = [start_client_actor(self.plan) for _ in range(self.plan.actors)]
         # The driver writes the run folder, so it sits on this node. It mostly waits, so it takes no CPU.
         here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
         driver: Handle = _RemoteDriver.options(num_cpus=0, scheduling_strategy=here)
-        self._driver = driver.remote(self.client_actors, self.plan, patience)
+        self._driver = driver.remote(self.client_actors, self.plan, start_seconds)
 
-    def _through_deaths(self, run: list[Any], folder: RunFolder) -> Iterator[Event]:
+    def _run_with_restarts(self, run: list[Any], folder: RunFolder) -> Iterator[Event]:
         furthest: dict[str, int] = {}
         deaths = 0  # since the run last got further
         while True:
@@ -98,7 +100,7 @@ class RayBackend:
                     ) from error
             yield Notice("The driver actor died. A new one takes up the last checkpoint.")
             self.close()  # the client actors may be busy with its tasks
-            self._start(patience=0)
+            self._start(start_seconds=0)
 
     def _ask_to_stop(self, folder: RunFolder) -> None:
         """The driver drops the round under way and writes a checkpoint. A second interrupt does not wait."""

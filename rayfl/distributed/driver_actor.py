@@ -32,9 +32,9 @@ def drive(pool: ActorPool, prepared: Prepared, run: Any, folder: RunFolder) -> G
 
 
 class DriverActor:
-    def __init__(self, client_actors: list[Handle], plan: ResourcePlan, patience: float) -> None:
+    def __init__(self, client_actors: list[Handle], plan: ResourcePlan, start_seconds: float) -> None:
         keep_freed_memory()
-        self._pool = ActorPool(client_actors, plan, patience)
+        self._pool = ActorPool(client_actors, plan, start_seconds)
 
     def ping(self) -> None:
         pass
@@ -44,7 +44,7 @@ class DriverActor:
         target = RunFolder(folder)
         was_locked, looked_at = target.is_locked(), 0.0
 
-        def stop_if_unwanted() -> None:
+        def stop_if_asked() -> None:
             """If the caller is killed its lock goes at once, but Ray takes seconds to end this actor."""
             nonlocal looked_at
             if time.monotonic() - looked_at < _LOOK_SECONDS:
@@ -55,6 +55,6 @@ class DriverActor:
             if target.stop_request.exists():
                 raise RunError("the run was asked to stop")
 
-        self._pool.after_waiting = stop_if_unwanted
+        self._pool.after_waiting = stop_if_asked
         with failures_as_run_errors():
             yield from drive(self._pool, ray.get(run[0]), run[0], target)

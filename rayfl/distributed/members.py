@@ -53,11 +53,11 @@ class PoolMembers:
         self.descriptions[slot], self._failed_starts[slot] = description, 0
         self.idle.append(slot)
 
-    def replace(self, slot: int, fate: str) -> None:
+    def replace(self, slot: int, reason: str) -> None:
         ray.kill(self.actors[slot])
         self.actors[slot] = start_client_actor(self.plan)
         self.call(slot)
-        self.notices.append(f"Client actor {slot} {fate}. It was replaced, and its work done again.")
+        self.notices.append(f"Client actor {slot} {reason}. It was replaced, and its work done again.")
         while self.idle:  # they may have been on the same node
             self.call(self.idle.popleft())
 

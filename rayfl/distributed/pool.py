@@ -49,11 +49,11 @@ class _Request:
 
 
 class ActorPool:
-    def __init__(self, actors: list[Handle], plan: ResourcePlan, patience: float = 60) -> None:
-        """A run waits up to `patience` seconds for all the actors, and then starts with those that are up."""
+    def __init__(self, actors: list[Handle], plan: ResourcePlan, start_seconds: float = 60) -> None:
+        """A run waits up to `start_seconds` for all the actors, and then starts with those that are up."""
         self.members = PoolMembers(actors, plan)
         self.after_waiting: Callable[[], None] = lambda: None  # may raise, to abandon the run
-        self._patience = patience
+        self._start_seconds = start_seconds
         self._running: dict[Any, tuple[int, _Request, HangDetector]] = {}  # by result
 
     def serve(self, run: Any, timeout: float) -> None:
@@ -65,12 +65,12 @@ class ActorPool:
         return len(self.members.actors)
 
     def devices(self) -> list[str]:
-        members, deadline = self.members, time.monotonic() + self._patience
+        members, deadline = self.members, time.monotonic() + self._start_seconds
         while members.awaited and not (members.idle and time.monotonic() > deadline):
             self._wait([])
-        if members.awaited and self._patience:
+        if members.awaited and self._start_seconds:
             members.notices.append(f"Starting with {len(members.idle)} of {self.workers} client actors.")
-        self._patience = 0
+        self._start_seconds = 0
         return [description.device for _, description in sorted(members.descriptions.items())]
 
     def map(self, tasks: Iterable[WorkerTask[R]], broadcast: Broadcast) -> Iterator[R]:
@@ -85,7 +85,8 @@ class ActorPool:
         while queue or running or finished:
             while members.idle and queue and (queue[0].number < due + (_LEAD + 1) * self.workers):
                 self._send(members.idle.popleft(), queue.popleft(), shared)
-                queue.extend(() if queue else islice(fresh, 1))
+                if not queue:
+                    queue.extend(islice(fresh, 1))
             if due in finished:
                 # An error waits for its turn too, so that the one reported does not depend on timing.
                 if isinstance(result := finished.pop(due), Exception):

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator, seed_of, seed_torch
 from rayfl.core.tensors import State, Tensors, flatten, unflatten
 from rayfl.core.training import Training
-from rayfl.core.uploads import Upload, UploadKind
+from rayfl.core.uploads import Totals, Upload, UploadKind
 from rayfl.data.dataset import Array
 from rayfl.engine.batching import Batch, epoch, in_order
 from rayfl.engine.contract import Fit, Submit
@@ -23,6 +24,16 @@ from rayfl.engine.engine import Engine
 from rayfl.engine.held_weights import HeldWeights
 from rayfl.engine.passes import gradient_of, outputs_of
 from rayfl.models.network import TRAINING, Mode, Network
+
+
+class RoundObserver(Protocol):
+    """Measures something about a round. It changes nothing, and the algorithm never sees what it finds."""
+
+    def observe_fit(self, client: Client, trained: tuple[str, ...]) -> dict[str, Upload]:
+        """Called before each of a client's fits, until it gives something. Its uploads cost no bytes."""
+
+    def round_columns(self, totals: Totals) -> dict[str, float]:
+        """Columns for rounds.parquet, from the sums of those uploads."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class RoundContext:
     private: frozenset[str]
     broadcast: State
     keeps_epochs: bool = False  # whether clients note their weights after every epoch
-    keeps_gradient: bool = False  # whether they note the body's gradient as it begins to train
+    observers: Sequence[RoundObserver] = ()
     stragglers: Mapping[int, float] = field(default_factory=dict)  # the share of its steps that each takes
 
 
@@ -47,18 +58,24 @@ class EngineClient(Client):
     ) -> None:
         """`saved` is what `to_save` gave the last time, or nothing."""
         kept = unflatten(saved)
-        self.index, self.round, self.samples, self.steps = index, context.round, len(rows), 0
-        self.rounds, self.clients = context.rounds, engine.federation.clients
+        self.index = index
+        self.round = context.round
+        self.rounds = context.rounds
+        self.clients = engine.federation.clients
+        self.samples = len(rows)
+        self.steps = 0
         self.training = context.training
         self.layout = engine.network.layout
         self.state = unflatten(kept.get("state", {}))
         self.received = unflatten(flatten(context.broadcast))  # its own dicts around the shared tensors
         self.uploads: dict[str, Upload] = {}
-        self.loss_sum, self.samples_seen = 0.0, 0
+        self.loss_sum = 0.0
+        self.samples_seen = 0
         self.epoch_weights: list[Tensors] = []
-        self.first_gradient: Tensors | None = None
+        self.observations: dict[str, Upload] = {}
 
         self._context = context
+        self._waiting_observers = list(context.observers)
         self._engine = engine
         self._key = (context.seed, context.round, index)
         self._rows = rows
@@ -136,7 +153,8 @@ class EngineClient(Client):
             raise KeyError(f"the mask names {min(unknown)!r}, which the model does not train")
         rows = self._rows if subset is None else self._rows[subset.cpu().numpy()]
         epochs = (self._epoch(rows, stream, training.batch_size) for _ in range(training.epochs))
-        if not (batches := self._done_in_time([batch for batches in epochs for batch in batches])):
+        batches = self._done_in_time([batch for one in epochs for batch in one])
+        if not batches:
             return math.nan
         if len(batches[0].rows) == 1:
             update_statistics = False  # one sample has no batch statistics: use the running ones
@@ -147,16 +165,30 @@ class EngineClient(Client):
         seed = seed_of(*self._key, "model", stream, self._epochs[stream] - training.epochs)
 
         factors = {name: rate for group, rate in (rates or {}).items() for name in self.layout.select(group)}
-        each = max(len(batches) // training.epochs, 1)
-        snapshots = range(each, len(batches) + 1, each) if self._context.keeps_epochs else range(0)
-        if body and self._context.keeps_gradient and self.first_gradient is None:
-            self.first_gradient = self.gradient("body")
+        epoch_steps = max(len(batches) // training.epochs, 1)
+        snapshots = (
+            range(epoch_steps, len(batches) + 1, epoch_steps) if self._context.keeps_epochs else range(0)
+        )
+        self._observe(trained)
 
         start = self.weights
+        fit = Fit(
+            weights=start,
+            trained=trained,
+            mode=mode,
+            training=training,
+            batches=batches,
+            seed=seed,
+            loss=loss,
+            correction=correction,
+            mask=mask,
+            rates=factors,
+            snapshots=snapshots,
+            after_step=after_step,
+        )
         self._is_fitting = True
         try:
-            changes = loss, correction, mask, factors, snapshots, after_step
-            fitted = self._submit(Fit(start, trained, mode, training, batches, seed, *changes))
+            fitted = self._submit(fit)
         finally:
             self._is_fitting = False
         seed_torch(seed_of(seed, "global"))  # other clients may have drawn from it meanwhile
@@ -164,7 +196,8 @@ class EngineClient(Client):
         self._set(HeldWeights(start | fitted.weights, fitted.stacks, fitted.position))
         self.steps += len(batches)
         self.loss_sum += fitted.loss_sum
-        self.samples_seen += (seen := sum(len(batch.rows) for batch in batches))
+        seen = sum(len(batch.rows) for batch in batches)
+        self.samples_seen += seen
         return fitted.loss_sum / seen
 
     def outputs(self) -> tuple[Output, Tensor]:
@@ -205,6 +238,12 @@ class EngineClient(Client):
         rows = self._rows
         batches = in_order(rows, size) if plain else self._done_in_time(self._epoch(rows, stream, size))
         yield from map(self._engine.samples, batches)
+
+    def _observe(self, trained: tuple[str, ...]) -> None:
+        for observer in list(self._waiting_observers):
+            if found := observer.observe_fit(self, trained):
+                self.observations |= found
+                self._waiting_observers.remove(observer)
 
     def _refuse_inside_fit(self) -> None:
         if self._is_fitting:

@@ -1,1 +1,1 @@
-"""Scores models on clients, and reduces the scores to metrics."""
+"""All of scoring: each client's scores, the metrics that they add up to, and the diagnostics."""

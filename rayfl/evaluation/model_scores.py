@@ -1,48 +1,71 @@
-"""Scores one model on the held-out rows of some clients."""
+"""Scores one model, the one that the network holds, on the held-out rows of some clients."""
 
-from typing import Any, cast
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rayfl.core.errors import RunError
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import in_order
-from rayfl.evaluation.records import ScoreColumns
-from rayfl.models.foundation.language import LanguageModel
+from rayfl.evaluation.records import SplitScores
 from rayfl.models.network import EVALUATION, Network
-from rayfl.models.tasks import Generation
 
 
-@torch.no_grad()
-def score_clients(
-    network: Network,
-    federation: Federation,
-    split: str,
-    clients: Array,
-    device: torch.device,
-    score_only: bool = False,
-) -> ScoreColumns:
-    """For the loaded weights, each client's score (`own`), `loss` and `metric/NAME`. NaN with no rows."""
-    task, held = network.task, federation.splits[split]
-    sizes, rows = held.sizes(clients), [held.of(client) for client in clients]
-    columns = {"own": task.metrics[0]}
-    columns |= {} if score_only else {"loss": "losses"} | {f"metric/{n}": n for n in task.metrics[1:]}
-    if not sizes.any():
-        return {column: np.full(len(clients), np.nan) for column in columns}
+class HeldOutRows:
+    """Some clients' rows of one split. The model runs on them once, however many metrics ask."""
 
-    network.set_mode(EVALUATION)
-    if not isinstance(task, Generation):
-        passed = _outputs(network, federation, np.concatenate(rows), device)
-        return {column: by_client(getattr(task, name), *passed, sizes) for column, name in columns.items()}
-    texts = _answers(network, task, federation, rows, device)
-    passed = texts if score_only else _outputs(network, federation, np.concatenate(rows), device)
-    return {
-        column: by_client(getattr(task, name), *(passed if column == "loss" else texts), sizes)
-        for column, name in columns.items()
-    }
+    def __init__(
+        self, network: Network, federation: Federation, split: str, clients: Array, device: torch.device
+    ) -> None:
+        self._network = network
+        self._federation = federation
+        self._device = device
+        self._sizes = federation.splits[split].sizes(clients)
+        self._rows = [federation.splits[split].of(client) for client in clients]
+        self._outputs: tuple[Tensor, Tensor] | None = None
+        self._compared: tuple[Any, Any] | None = None
+
+    @torch.no_grad()
+    def metric(self, name: str) -> Array:
+        """One of the task's metrics, for each client. NaN for a client with no rows."""
+        network = self._network
+        if not self._sizes.any():
+            return np.full(len(self._sizes), np.nan)
+        if self._compared is None:
+            network.set_mode(EVALUATION)
+            self._compared = network.task.metric_arguments(network.module, self)
+        output, y = self.outputs() if name == "losses" else self._compared
+        return by_client(getattr(network.task, name), output, y, self._sizes)
+
+    def score(self) -> Array:
+        return self.metric(self._network.task.metrics[0])
+
+    def scores(self) -> SplitScores:
+        own, loss = self.score(), self.metric("losses")
+        return SplitScores(own, loss, {name: self.metric(name) for name in self._network.task.metrics[1:]})
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        if self._outputs is None:
+            outputs, labels = [], []
+            for batch in in_order(np.concatenate(self._rows), self._network.pass_size):
+                x, y = self._federation.samples(*batch, self._device)
+                outputs.append(self._network.module(x))
+                labels.append(y)
+            self._outputs = torch.cat(outputs).cpu(), torch.cat(labels).cpu()
+        return self._outputs
+
+    def inputs_by_client(self) -> Iterator[Tensor]:
+        for rows in filter(len, self._rows):
+            yield self._federation.samples(rows, device=self._device)[0]
+
+    def answers(self) -> list[str]:
+        assert self._federation.answers is not None
+        return self._federation.answers[np.concatenate(self._rows)].tolist()
 
 
 def score_on_panel(
@@ -51,48 +74,26 @@ def score_on_panel(
     client: int,
     panel: Array,
     device: torch.device,
-    known: ScoreColumns,
-) -> ScoreColumns:
-    """A client's row of scores, for the loaded weights: those of `score_clients`, and `cross`, by split.
-
-    `known` may have its scores on the panel already, by split.
-    """
-    row: ScoreColumns = {}
+    known: Mapping[str, Array],
+) -> dict[str, SplitScores]:
+    """By split, the one row of a client's scores. `known` may have its scores on the panel already."""
+    splits = {}
     others = panel != client
     for split in federation.held_out:
-        own = score_clients(network, federation, split, np.array([client]), device)
-        cross = np.full(len(panel), own["own"][0])
+        scores = HeldOutRows(network, federation, split, np.array([client]), device).scores()
+        cross = np.full(len(panel), scores.own[0])
         if split in known:
             cross[others] = known[split][others]
         else:
-            cross[others] = score_clients(network, federation, split, panel[others], device, True)["own"]
-        row |= {f"{split}/{name}": values[0] for name, values in own.items()} | {f"{split}/cross": cross}
-    return row
+            cross[others] = HeldOutRows(network, federation, split, panel[others], device).score()
+        scores.cross = cross[None]
+        splits[split] = scores
+    return splits
 
 
 def choose_panel(clients: int, size: int, seed: int) -> Array:
     """The clients that every model is scored on besides its own: all, or a fixed sample of `size`."""
     return np.sort(generator(seed, "panel").choice(clients, min(size, clients), replace=False))
-
-
-def _outputs(network: Network, federation: Federation, rows: Array, device: torch.device) -> tuple[Any, Any]:
-    parts = []
-    for batch in in_order(rows, network.pass_size):
-        x, y = federation.samples(*batch, device)
-        parts.append((network.module(x), y))
-    outputs, labels = zip(*parts, strict=True)
-    return torch.cat(outputs).cpu(), torch.cat(labels).cpu()
-
-
-def _answers(
-    network: Network, task: Generation, federation: Federation, rows: list[Array], device: torch.device
-) -> tuple[Any, Any]:
-    """Generated and true ones. Each client is batched alone, so its score does not depend on the others'."""
-    model, answers = cast(LanguageModel, network.module), []
-    for own in filter(len, rows):
-        answers += model.answer(federation.samples(own, device=device)[0], task.beams, task.max_new_tokens)
-    assert federation.answers is not None
-    return answers, federation.answers[np.concatenate(rows)].tolist()
 
 
 def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> Array:

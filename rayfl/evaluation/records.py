@@ -1,31 +1,109 @@
-"""Named columns with a row for each client. An entry that is absent, or shorter than others, is NaN."""
+"""What scoring finds, as arrays with a row for each client. An entry that was not measured is NaN."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from rayfl.data.dataset import Array
 
+# Arrays by name, where the names are not rayfl's to choose: a task's metrics, or a diagnostic's entries.
 ScoreColumns = dict[str, Array]
 
 
-def put(sheet: ScoreColumns, length: int, positions: Sequence[int], part: ScoreColumns) -> None:
-    """Write the rows of `part` at `positions` of a sheet that has `length` rows."""
-    for name, values in part.items():
-        old = sheet.get(name, values[:0])
-        shape = (length, *np.maximum(old.shape[1:], values.shape[1:]).astype(int))
-        if name not in sheet or old.shape != shape:
-            sheet[name] = np.full(shape, np.nan if values.dtype.kind == "f" else 0, values.dtype)
-            sheet[name][tuple(map(slice, old.shape))] = old
-        sheet[name][(slice(None), *map(slice, values.shape[1:]))][list(positions)] = values
+@dataclass
+class SplitScores:
+    """Some clients' scores on one held-out split."""
+
+    own: Array  # the score of each client's model on its own data
+    loss: Array
+    metrics: ScoreColumns = field(default_factory=dict)  # the task's further ones
+    cross: Array | None = None  # each model's score on each client of the panel, if the models differ
 
 
-def sheet_of(rows: Sequence[ScoreColumns]) -> ScoreColumns:
-    sheet: ScoreColumns = {}
+@dataclass
+class ScoreRecord:
+    """All that is known about some clients' models."""
+
+    splits: dict[str, SplitScores] = field(default_factory=dict)
+    diagnostics: dict[str, ScoreColumns] = field(default_factory=dict)
+    diverged: Array | None = None  # if clients made their own models
+    digests: Array | None = None  # of personalized models
+
+    def place(self, part: "ScoreRecord", positions: Sequence[int], length: int) -> None:
+        """Write the rows of `part` at `positions` of this record, which has `length` rows."""
+
+        def placed(old: Array | None, new: Array | None) -> Array | None:
+            return old if new is None else _placed(old, new, positions, length)
+
+        for split, new in part.splits.items():
+            old = self.splits.setdefault(split, SplitScores(new.own[:0], new.loss[:0]))
+            old.own = _placed(old.own, new.own, positions, length)
+            old.loss = _placed(old.loss, new.loss, positions, length)
+            old.cross = placed(old.cross, new.cross)
+            _place_columns(old.metrics, new.metrics, positions, length)
+        for name, columns in part.diagnostics.items():
+            _place_columns(self.diagnostics.setdefault(name, {}), columns, positions, length)
+        self.diverged = placed(self.diverged, part.diverged)
+        self.digests = placed(self.digests, part.digests)
+
+    def to_columns(self) -> ScoreColumns:
+        """The arrays under the names that they are stored by."""
+        columns = {"diverged": self.diverged, "digest": self.digests}
+        for split, scores in self.splits.items():
+            columns |= {
+                f"{split}/own": scores.own,
+                f"{split}/loss": scores.loss,
+                f"{split}/cross": scores.cross,
+            }
+            columns |= {f"{split}/metric/{name}": values for name, values in scores.metrics.items()}
+        for diagnostic, entries in self.diagnostics.items():
+            columns |= {f"{diagnostic}/{name}": values for name, values in entries.items()}
+        return {name: values for name, values in columns.items() if values is not None}
+
+    @classmethod
+    def from_columns(cls, columns: ScoreColumns) -> "ScoreRecord":
+        record = cls(diverged=columns.get("diverged"), digests=columns.get("digest"))
+        for group in dict.fromkeys(name.partition("/")[0] for name in columns if "/" in name):
+            found = columns_under(columns, group)
+            if group in ("val", "test"):
+                metrics = columns_under(found, "metric")
+                record.splits[group] = SplitScores(found["own"], found["loss"], metrics, found.get("cross"))
+            else:
+                record.diagnostics[group] = found
+        return record
+
+
+def stack_rows(rows: Sequence[ScoreColumns]) -> ScoreColumns:
+    """Columns with one more dimension, which counts the rows."""
+    columns: ScoreColumns = {}
     for position, row in enumerate(rows):
-        put(sheet, len(rows), [position], {name: np.asarray(value)[None] for name, value in row.items()})
-    return sheet
+        one = {name: np.asarray(value)[None] for name, value in row.items()}
+        _place_columns(columns, one, [position], len(rows))
+    return columns
 
 
-def under(sheet: ScoreColumns, prefix: str) -> ScoreColumns:
-    return {name.removeprefix(prefix): sheet[name] for name in sorted(sheet) if name.startswith(prefix)}
+def columns_under(columns: ScoreColumns, group: str) -> ScoreColumns:
+    """Those named `GROUP/NAME`, by name and in order."""
+    prefix = f"{group}/"
+    return {name.removeprefix(prefix): columns[name] for name in sorted(columns) if name.startswith(prefix)}
+
+
+def _place_columns(columns: ScoreColumns, part: ScoreColumns, positions: Sequence[int], length: int) -> None:
+    for name, values in part.items():
+        columns[name] = _placed(columns.get(name), values, positions, length)
+
+
+def _placed(old: Array | None, values: Array, positions: Sequence[int], length: int) -> Array:
+    """`old` with `values` written at `positions`. It grows, since clients' rows may differ in shape."""
+    if old is None:
+        old = values[:0]
+    shape = (length, *map(max, old.shape[1:], values.shape[1:]))
+    column = old
+    if old.shape != shape:
+        column = np.full(shape, np.nan if values.dtype.kind == "f" else 0, values.dtype)
+        column[tuple(map(slice, old.shape))] = old
+    index: tuple[Any, ...] = (list(positions), *map(slice, values.shape[1:]))
+    column[index] = values
+    return column

@@ -1,18 +1,22 @@
-"""Scores a run's models on every client, after personalizing them if asked. The state never changes."""
+"""The driver's half of scoring: it hands out the clients, and gathers their scores."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from rayfl.data.dataset import Array
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.metrics import Scores
-from rayfl.evaluation.records import ScoreColumns, put, under
+from rayfl.evaluation.records import ScoreColumns, ScoreRecord, columns_under
 from rayfl.evaluation.score_task import ScoreTask
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
+from rayfl.simulation.personalization import personal_cohorts
 from rayfl.simulation.plan import Cohort, form_cohorts, task_count
+from rayfl.storage.checkpoints import load_tensors, save_tensors
 from rayfl.storage.run_state import RunState, short_hash
 
 # Clients that have the same model are scored together, in groups of this many.
@@ -20,79 +24,109 @@ _GROUP_SIZE = 64
 
 
 class Scoring:
-    """The scores of one method, filled in a few clients at a time. `sheet` can be saved and resumed."""
+    """The scores of one method, filled in a few clients at a time. It can be saved and taken up again."""
 
     def __init__(
         self,
         job: Job,
-        label: str | None,
+        personalizer: str | None,
         panel: Array,
         diagnostics: Sequence[Diagnostic] = (),
-        sheet: ScoreColumns | None = None,
-        shared: bool = False,
+        is_shared: bool = False,
     ) -> None:
-        """With `shared`, no client has its private weights."""
-        self._is_shared = shared or not (job.has_personal_models or label)
+        """With `is_shared`, the global model is scored even if clients have models of their own."""
         self._job = job
-        self._label = label
+        self._personalizer = personalizer
         self._panel = panel
         self._diagnostics = diagnostics
-        self.sheet = sheet or {"done": np.zeros(job.federation.clients, bool), "panel": panel}
+        self._has_one_model = is_shared or not (job.has_personal_models or personalizer)
+        self._is_done = np.zeros(job.federation.clients, bool)
+        self.record = ScoreRecord()
 
     @property
     def done(self) -> int:
-        return int(self.sheet["done"].sum())
+        """How many clients have been scored."""
+        return int(self._is_done.sum())
+
+    @property
+    def diverged(self) -> int:
+        return 0 if self.record.diverged is None else int(self.record.diverged.sum())
+
+    def save(self, path: Path) -> None:
+        columns = self.record.to_columns() | {"done": self._is_done, "panel": self._panel}
+        save_tensors(path, {name: torch.from_numpy(array) for name, array in columns.items()})
+
+    def load(self, path: Path) -> None:
+        columns = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
+        self.record, self._is_done = ScoreRecord.from_columns(columns), columns["done"]
 
     def advance(self, state: RunState, executor: Executor) -> Iterator[None]:
-        """Score the clients that are still missing, pausing after each task."""
+        """Score the clients that are still missing, pausing after each task. `state` does not change."""
         job, clients = self._job, self._job.federation.clients
-        is_shared = self._is_shared
-        size = job.personal_cohort_size if self._label else _GROUP_SIZE if is_shared else job.cohort_size
-        groups = form_cohorts(np.arange(clients), job.federation.train.sizes(), size)
-        groups = [group for group in groups if not self.sheet["done"][group[0]]]
+        if self._has_one_model:
+            cohorts = form_cohorts(np.arange(clients), job.federation.train.sizes(), _GROUP_SIZE)
+        else:
+            cohorts = personal_cohorts(job, self._personalizer)
+        cohorts = [cohort for cohort in cohorts if not self._is_done[cohort[0]]]
+
         # Quick work goes out in as few tasks as the workers and memory allow, and slow work by cohorts.
-        is_quick = not self._diagnostics and (is_shared or (self._label is None and not len(self._panel)))
-        fewest = max(executor.workers, task_count(clients, 0 if is_shared else state.clients.largest))
-        count = min(fewest, len(groups)) if is_quick else len(groups)
-        shares = [groups[start::count] for start in range(count)]
+        is_own_data_only = self._personalizer is None and not len(self._panel)
+        is_quick = not self._diagnostics and (self._has_one_model or is_own_data_only)
+        state_bytes = 0 if self._has_one_model else state.clients.largest
+        count = len(cohorts)
+        if is_quick:
+            count = min(count, max(executor.workers, task_count(clients, state_bytes)))
+        shares = [cohorts[start::count] for start in range(count)]
 
         def task(share: list[Cohort]) -> ScoreTask:
-            saved = {} if is_shared and is_quick else state.saved_by(_members(share))
-            return ScoreTask(share, saved, self._label, self._panel, self._diagnostics, is_shared)
+            saved = {} if self._has_one_model and is_quick else state.saved_by(_members(share))
+            return ScoreTask(
+                share, saved, self._personalizer, self._panel, self._diagnostics, self._has_one_model
+            )
 
-        for share, rows in zip(shares, executor.map(map(task, shares), state.broadcast), strict=True):
+        for share, part in zip(shares, executor.map(map(task, shares), state.broadcast), strict=True):
             members = _members(share)
-            put(self.sheet, clients, members, rows | {"done": np.ones(len(members), bool)})
+            self.record.place(part, members, clients)
+            self._is_done[list(members)] = True
             yield
 
     def scores(self) -> dict[str, Scores]:
         """By split. The metrics count the clients that took part in training."""
         federation, scores = self._job.federation, {}
         for split in federation.held_out:
-            own, loss = self.sheet[f"{split}/own"], self.sheet[f"{split}/loss"]
-            cross = self.sheet.get(f"{split}/cross", own[None, self._panel])
-            further = under(self.sheet, f"{split}/metric/") | {
-                name: column
-                for diagnostic in self._diagnostics
-                for name, column in under(self.sheet, f"{diagnostic.name}/{split}/").items()
-                if column.ndim == 1
-            }
-            sizes = federation.splits[split].sizes()
-            scores[split] = Scores(own, loss, sizes, self._panel, cross, ~self._job.is_new, further)
+            found = self.record.splits[split]
+            scores[split] = Scores(
+                own=found.own,
+                loss=found.loss,
+                samples=federation.splits[split].sizes(),
+                panel=self._panel,
+                cross=found.own[None, self._panel] if found.cross is None else found.cross,
+                counted=~self._job.is_new,
+                further=dict(sorted(found.metrics.items())) | self._diagnostic_metrics(split),
+            )
         return scores
 
     def tables(self) -> dict[str, pa.Table]:
         """By diagnostic, for those that give more than metrics."""
-        scores, federation = self.scores(), self._job.federation
-        tables = {
-            d.name: d.table(under(self.sheet, f"{d.name}/"), scores, federation) for d in self._diagnostics
-        }
-        return {name: table for name, table in tables.items() if table is not None}
+        scores, tables = self.scores(), {}
+        for diagnostic in self._diagnostics:
+            columns = self.record.diagnostics.get(diagnostic.name, {})
+            if (table := diagnostic.table(columns, scores, self._job.federation)) is not None:
+                tables[diagnostic.name] = table
+        return tables
 
     def fingerprint(self) -> str:
         """A hash of every client's personalized model."""
-        return short_hash(self.sheet["digest"].tobytes())
+        assert self.record.digests is not None
+        return short_hash(self.record.digests.tobytes())
+
+    def _diagnostic_metrics(self, split: str) -> ScoreColumns:
+        metrics: ScoreColumns = {}
+        for diagnostic in self._diagnostics:
+            columns = columns_under(self.record.diagnostics.get(diagnostic.name, {}), split)
+            metrics |= {name: column for name, column in columns.items() if column.ndim == 1}
+        return metrics
 
 
-def _members(groups: list[Cohort]) -> Cohort:
-    return tuple(client for group in groups for client in group)
+def _members(cohorts: list[Cohort]) -> Cohort:
+    return tuple(client for cohort in cohorts for client in cohort)

@@ -16,7 +16,6 @@ from rayfl.engine.batching import in_order
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.program import Program, stacked
 from rayfl.evaluation.model_scores import by_client
-from rayfl.evaluation.records import ScoreColumns
 from rayfl.models.network import Network
 
 _ROWS_AT_ONCE = 4096  # whose outputs are held, for every model
@@ -31,7 +30,7 @@ def panel_scores(
     models: list[Tensors],
     panel: Array,
     device: torch.device,
-) -> list[ScoreColumns]:
+) -> list[dict[str, Array]]:
     """For each model, by split, its score on each client of the panel."""
     weights = stacked(network.tensors(), len(models))
     for name, first in models[0].items():
@@ -46,7 +45,9 @@ def panel_scores(
         sizes = held.sizes(panel)
         places = np.flatnonzero(sizes)
         parts = min(math.ceil(sizes.sum() / _ROWS_AT_ONCE), len(places))
-        for some in np.array_split(places, parts) if parts else ():
+        if not parts:
+            continue
+        for some in np.array_split(places, parts):
             outputs, labels = [], []
             for batch in in_order(np.concatenate([held.of(client) for client in panel[some]]), batch_size):
                 x, y = federation.samples(*batch, device)

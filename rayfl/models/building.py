@@ -15,7 +15,7 @@ from rayfl.core.randomness import seeded_torch
 from rayfl.models.architecture import Architecture
 from rayfl.models.network import Network, layout_of
 from rayfl.models.survey import survey
-from rayfl.models.tasks import Classification, Generation, Task
+from rayfl.models.tasks import Classification, Task
 
 M = TypeVar("M", bound=Method)
 # What a wrong shape or type raises. Any other error is a slip in the model's code, and gets its traceback.
@@ -39,7 +39,9 @@ def build_network(
                 f"{type(error).__name__}{_place(error)}: {error}"
             ) from error
 
-    fitting = [(len(examples), outputs), *[(len(examples),)] * (outputs == 1)]
+    fitting: list[tuple[int, ...]] = [(len(examples), outputs)]
+    if outputs == 1:
+        fitting.append((len(examples),))
     if not isinstance(output, Tensor) or output.shape not in fitting:
         given = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
         wanted = (
@@ -59,12 +61,12 @@ def prepare_method(
     method: M, network: Network, examples: Tensor, classes: int, seed: int
 ) -> tuple[M, Network, dict[str, str]]:
     """Copies of the method and the network after `method.prepare`, and the new name of each old tensor."""
-    if type(method).prepare is Method.prepare:
+    if not method.has_hook("prepare"):
         return method, network, {name: name for name in network.layout.roles}
     method, network = method.model_copy(), copy.deepcopy(network)
     network.set_trained(network.layout.parameters())  # an earlier fit may have left some looking frozen
     old = network.tensors()
-    classes = 0 if isinstance(network.task, Generation) else classes
+    classes = classes if network.task.provides("classes") else 0
     model = Model(network.module, network.head, network.survey.shapes, network.layout, classes)
     with seeded_torch(seed, "prepare", isinstance(method, Algorithm)):
         method.prepare(model)

@@ -2,18 +2,39 @@
 
 import math
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Self, cast
 
 import torch
+from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, PrivateAttr, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component, Registry, one_or_many
+from rayfl.models.architecture import Architecture
+from rayfl.models.foundation.language import LanguageModel
 from rayfl.models.rouge import rouge1
 
 Metrics = Annotated[tuple[str, ...], one_or_many, Field(min_length=1)]
+
+
+class EncodedSamples(NamedTuple):
+    x: NDArray[Any]
+    answers: NDArray[Any] | None  # the true ones, if the metrics compare texts
+    notices: list[str]
+
+
+class HeldOut(Protocol):
+    """The samples that a model is being scored on."""
+
+    def outputs(self) -> tuple[Tensor, Tensor]:
+        """The model's output for all of them, and their labels."""
+
+    def inputs_by_client(self) -> Iterator[Tensor]: ...
+
+    def answers(self) -> list[str]: ...
 
 
 class Task(Component):
@@ -24,6 +45,7 @@ class Task(Component):
     """
 
     numeric: ClassVar[bool] = False  # whether labels are float32 numbers, and not classes
+    takes_text: ClassVar[bool] = False  # whether samples are instructions with answers
     scoring_options: ClassVar[tuple[str, ...]] = ()  # those that training never reads
     metrics: Metrics
 
@@ -37,6 +59,21 @@ class Task(Component):
             if self.metrics.count(name) > 1:
                 raise InputError(f"metrics lists {name} twice")
         return self
+
+    def provides(self, need: Literal["classes", "features"]) -> bool:
+        """Whether its labels are classes, or its model has features, for methods and diagnostics to use."""
+        return need == "features" or not self.numeric
+
+    def encode_samples(self, x: NDArray[Any], architecture: Architecture) -> EncodedSamples:
+        """All the samples, as the model takes them."""
+        return EncodedSamples(x, None, [])
+
+    def metric_arguments(self, module: nn.Module, held_out: HeldOut) -> tuple[Any, Any]:
+        """What the metrics compare."""
+        return held_out.outputs()
+
+    def configure_export(self, module: nn.Module) -> None:
+        """Make a copy of the model predict by itself as it did when it was scored."""
 
     def outputs(self, classes: int) -> int:
         """How many numbers the model gives for a sample."""
@@ -127,10 +164,35 @@ class Regression(Task):
 class Generation(Task):
     """A language model gives each answer's loss itself. The metrics compare texts."""
 
+    takes_text = True
     scoring_options = ("beams", "max_new_tokens")
     metrics: Metrics = ("rouge1", "exact_match")
     beams: PositiveInt = 1
     max_new_tokens: PositiveInt = 80
+
+    def provides(self, need: Literal["classes", "features"]) -> bool:
+        return False
+
+    def encode_samples(self, x: NDArray[Any], architecture: Architecture) -> EncodedSamples:
+        answers = x[:, 2].astype(object)
+        tokens, notices = architecture.tokenized(x, self.max_new_tokens)
+        wordless = sum(not rouge1(answer, answer) for answer in answers) if "rouge1" in self.metrics else 0
+        if wordless:
+            notices.append(
+                f"{wordless} of {len(x)} answers have no word of a-z or 0-9, so ROUGE-1 is 0 even where they "
+                "are matched. task.metrics: exact_match works in any script."
+            )
+        return EncodedSamples(tokens, answers, notices)
+
+    def metric_arguments(self, module: nn.Module, held_out: HeldOut) -> tuple[Any, Any]:
+        """Each client is batched alone, so that its score does not depend on the others'."""
+        model, generated = cast(LanguageModel, module), []
+        for x in held_out.inputs_by_client():
+            generated += model.answer(x, self.beams, self.max_new_tokens)
+        return generated, held_out.answers()
+
+    def configure_export(self, module: nn.Module) -> None:
+        cast(LanguageModel, module).decoding = {"beams": self.beams, "max_new_tokens": self.max_new_tokens}
 
     def outputs(self, classes: int) -> int:
         return 1

@@ -47,9 +47,8 @@ class Display:
         sizes = " / ".join(f"{len(rows.numbers):,} {split}" for split, rows in federation.splits.items())
         parameters = sum(job.initial[name].numel() for name in job.network.layout.parameters())
         rest = f"head {job.network.head!r}"
-        if backbone := prepared.identity.inputs.get("backbone") and getattr(
-            experiment.model, "backbone", None
-        ):
+        backbone = getattr(experiment.model, "backbone", None)
+        if backbone and "backbone" in prepared.identity.inputs:
             rest = f"beside the frozen {backbone}"
         cohorts = f", up to {engine.cohort_size} clients at once" if engine.name == "cohort" else ""
         if cohorts and job.personalizations and engine.personal_cohort_size != engine.cohort_size:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 
 import numpy as np
-import torch
 
 from rayfl.evaluation.labels import ScoredModel
 from rayfl.evaluation.model_scores import choose_panel
@@ -16,7 +15,7 @@ from rayfl.runner.recording import Recorder, training_measures
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.rounds import conclude, first_state, run_round
-from rayfl.storage.checkpoints import load_tensors, save_tensors
+from rayfl.storage.checkpoints import save_tensors
 from rayfl.storage.files import DamagedFileError, writing
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.summary import hardware, kind_of_hardware
@@ -26,7 +25,7 @@ from rayfl.storage.tensorboard_log import TensorBoardLog
 
 @contextmanager
 def _saving_if_stopped(save: Callable[[], None]) -> Iterator[None]:
-    """By an error or an interrupt. Not by `SystemExit`, which ends a driver that has lost the lock."""
+    """Save after an error or an interrupt. `SystemExit` ends a driver that has lost the lock, so not then."""
     try:
         yield
     except (Exception, KeyboardInterrupt, GeneratorExit):
@@ -80,12 +79,13 @@ class Driver:
     def _restore(self) -> Iterator[Event]:
         warnings: list[str] = []
         checkpoints, budget = self._folder.checkpoints, self._experiment.runtime.state_memory
-        self._state, self._log = checkpoints.restore(warnings.append, budget, self._job.rounds) or (
-            first_state(self._job, checkpoints.new_store(self._job.federation.clients, budget)),
-            [],
-        )
+        restored = checkpoints.restore(warnings.append, budget, self._job.rounds)
+        if restored is None:
+            store = checkpoints.new_store(self._job.federation.clients, budget)
+            restored = first_state(self._job, store), []
+        self._state, self._log = restored
         if not warnings:
-            checkpoints.drop_strays()
+            checkpoints.remove_unused_segments()
         self._saved_round = self._state.round
         yield from map(Notice, warnings)
         if self._state.round:
@@ -103,15 +103,14 @@ class Driver:
         with _saving_if_stopped(self._checkpoint):
             while state.round < job.rounds:
                 is_evaluated = self._is_evaluated(state.round + 1)
-                report = run_round(
-                    job, state, self._executor, is_evaluated and self._experiment.eval.measures_gradients
-                )
+                observers = self._experiment.eval.observers if is_evaluated else []
+                report = run_round(job, state, self._executor, observers)
                 row = report.row | {"elapsed": time.perf_counter() - origin}
                 self._log.append(row)
                 if is_evaluated:
                     row |= self._evaluate()
                 board.add(state.round, row)
-                if self._is_time_to_save() or state.clients.is_bloated:
+                if self._is_time_to_save() or state.clients.needs_checkpoint:
                     self._checkpoint()
                 yield from (Notice(f"{why}. It is left out of the round.") for why in report.exclusions)
                 yield self._training_progress(row)
@@ -171,39 +170,36 @@ class Driver:
         )
 
     def _score(self, model: ScoredModel, recorder: Recorder, board: TensorBoardLog) -> Iterator[Event]:
-        experiment, federation = self._experiment, self._job.federation
-        label, personalizer, shared = model.label, model.personalizer, model.is_shared
-        path = (
-            self._folder.scores
-            / f"{self._prepared.identity.scores_key(self._summary.fingerprint, model)}.safetensors"
-        )
-        sheet = None
+        """Personalize, if `model` is a personalizer's, and score."""
+        experiment, clients, label = self._experiment, self._job.federation.clients, model.label
+        panel = choose_panel(clients, experiment.eval.panel, experiment.data.seed)
+        diagnostics = () if model.is_shared else experiment.eval.diagnostics
+        scoring = Scoring(self._job, model.personalizer, panel, diagnostics, model.is_shared)
+        path = self._folder.scores_file(self._prepared.identity.scores_key(self._summary.fingerprint, model))
         try:
             if path.exists():
-                sheet = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
+                scoring.load(path)
         except DamagedFileError as error:
             yield Notice(f"{error}. Scoring {label} again.")
-        panel = choose_panel(federation.clients, experiment.eval.panel, experiment.data.seed)
-        diagnostics = () if shared else experiment.eval.diagnostics
-        scoring = Scoring(self._job, label if personalizer else None, panel, diagnostics, sheet, shared)
 
         def save() -> None:
             if scoring.done:
-                save_tensors(path, {name: torch.from_numpy(array) for name, array in scoring.sheet.items()})
+                scoring.save(path)
             self._saved_at = time.monotonic()
 
-        yield Progress(label, scoring.done, federation.clients)
+        yield Progress(label, scoring.done, clients)
         with _saving_if_stopped(save):
             for _ in scoring.advance(self._state, self._executor):
-                if scoring.done == federation.clients or self._is_time_to_save():
+                if scoring.done == clients or self._is_time_to_save():
                     save()
-                yield Progress(label, scoring.done, federation.clients)
+                yield Progress(label, scoring.done, clients)
 
-        if personalizer:
+        if model.is_personalized:
             self._summary.fingerprints[label] = scoring.fingerprint()
-        if diverged := int(np.sum(scoring.sheet.get("diverged", 0))):
-            text = f"{diverged} clients diverged under {label}, and keep their starting model."
-            self._summary.notices = list(dict.fromkeys([*self._summary.notices, text]))
+        if scoring.diverged:
+            text = f"{scoring.diverged} clients diverged under {label}, and keep their starting model."
+            if text not in self._summary.notices:
+                self._summary.notices.append(text)
             yield Notice(text)
         results = recorder.record(label, scoring)
         for name, splits in results.items():

@@ -18,7 +18,7 @@ from rayfl.simulation.rounds import first_state
 from rayfl.simulation.training import TrainTask
 from rayfl.simulation.worker import Worker
 
-_PROCESS = 350e6  # once it has imported torch
+_PROCESS = 350_000_000  # once it has imported torch
 _CLIENT_COPIES = 3  # of a client's weights as it trains: its own, their gradients, and a moment
 _SERVER_COPIES = 4  # of the model: the old, the new, and partial sums
 _DISK_COPIES = 3  # two checkpoints, and the one being written
@@ -31,13 +31,13 @@ class Footprint:
 
     data: int  # held once on each node
     state: int  # of one client
-    states: float  # of all the clients that are expected to take part
-    training: float  # of a client actor's model and cohort, on its device
-    driver: float
-    disk: float
+    states: int  # of all the clients that are expected to take part
+    training: int  # of a client actor's model and cohort, on its device
+    driver: int
+    disk: int
 
     @property
-    def actor(self) -> float:
+    def actor(self) -> int:
         return _PROCESS + self.training
 
     @classmethod
@@ -46,29 +46,34 @@ class Footprint:
         job, experiment = prepared.job, prepared.experiment
         if state is None:
             state = size_in_bytes({name: job.initial[name] for name in job.private})
-        model, states = size_in_bytes(job.initial), state * _visited(job)
+        model = size_in_bytes(job.initial)
+        states = int(state * job.sampler.expected_states(job.rounds, job.algorithm.concludes))
         batch_size = min(job.training.batch_size, int(job.federation.train.sizes().max()))
         client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
         cohort = min(job.cohort_size, job.participants)
         if job.personalizations:
             cohort = max(cohort, min(job.personal_cohort_size, job.federation.clients))
-        written = state * (job.participants * job.rounds + job.algorithm.concludes * len(job.eligible))
+        visits = job.participants * job.rounds
+        if job.algorithm.concludes:
+            visits += len(job.sampler.eligible)
         return cls(
             data=job.federation.x.nbytes + job.federation.y.nbytes,
             state=state,
             states=states,
             training=size_in_bytes(job.network.tensors()) + model + cohort * client,
-            driver=_PROCESS + _SERVER_COPIES * model + min(states, experiment.runtime.state_memory),
-            disk=(_DISK_COPIES + 1) * model + min(_DISK_COPIES * states, written),
+            driver=_PROCESS + _SERVER_COPIES * model + min(states, int(experiment.runtime.state_memory)),
+            disk=(_DISK_COPIES + 1) * model + min(_DISK_COPIES * states, visits * state),
         )
 
 
 def tried_state(job: Job) -> int:
     """The size of a client's state, from letting one take a single step in each of its fits."""
-    client = int(job.eligible[0])
-    task = TrainTask(1, Tree((client,)), {}, stragglers={0: 1e-9, client: 1e-9})
     with repeatable(job):
-        saved = task(Worker(job, torch.device("cpu")), first_state(job).broadcast).saved
+        worker = Worker(job, torch.device("cpu"))
+        [group] = job.sampler.selection_of(job.sampler.eligible[:1], first_state(job)).groups
+        [client] = group.clients.tolist()
+        task = TrainTask(1, Tree((client,)), {}, stragglers={client: 1e-9}, rows=group.rows)
+        saved = task(worker, group.broadcast).saved
     return max(map(size_in_bytes, saved.values()), default=0)
 
 
@@ -82,31 +87,17 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
         footprint = Footprint.of(prepared, tried_state(job) if job.rounds and most.disk > room else None)
     if footprint.disk > room:
         raise InputError(
-            f"the run needs about {shown(footprint.disk)} of disk, but {folder} has {shown(room)}. "
+            f"the run needs about {decimal(footprint.disk)} of disk, but {folder} has {decimal(room)}. "
             f"Checkpoints hold up to {_DISK_COPIES} copies of the model and of the clients' states "
-            f"({shown(footprint.states)}). Choose another --out, or use fewer clients or a smaller model."
+            f"({decimal(footprint.states)}). Choose another --out, or use fewer clients or a smaller model."
         )
     on_gpu = runtime.gpus_per_actor != 0 and torch.cuda.device_count()
     trains_here = 0 if runtime.joins_a_cluster or on_gpu else footprint.training
     if (need := footprint.data + footprint.driver + trains_here) > usable_memory():
         raise InputError(
-            f"the run needs about {shown(need)} of memory, but this machine allows {shown(usable_memory())}: "
-            f"{shown(footprint.data)} for the data, {shown(footprint.driver)} for the driver (see "
-            f"runtime.state_memory_mb) and {shown(trains_here)} to train (see {job.engine.cohort_keys()} and "
-            "train.batch_size)."
+            f"the run needs about {decimal(need)} of memory, but this machine allows "
+            f"{decimal(usable_memory())}: {decimal(footprint.data)} for the data, "
+            f"{decimal(footprint.driver)} for the driver (see runtime.state_memory_mb) and "
+            f"{decimal(trains_here)} to train (see {job.engine.cohort_keys()} and train.batch_size)."
         )
     return footprint
-
-
-def shown(size: float) -> str:
-    return decimal(int(size))
-
-
-def _visited(job: Job) -> float:
-    """How many clients are expected to have a state in the end."""
-    if job.algorithm.pools_data:
-        return 1
-    clients = len(job.eligible)
-    if job.algorithm.concludes:
-        return clients
-    return clients * (1 - (1 - job.participants / clients) ** job.rounds)

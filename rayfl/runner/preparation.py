@@ -18,11 +18,11 @@ from rayfl.data.federation import Federation
 from rayfl.engine.choice import choose_engine
 from rayfl.engine.cohort.support import unsupported_reason
 from rayfl.models.building import build_network, prepare_method
-from rayfl.models.rouge import rouge1
-from rayfl.models.tasks import Generation, Task
+from rayfl.models.tasks import Task
 from rayfl.runner.validation import check_batch_size, check_diagnostic, check_task
 from rayfl.simulation.devices import using_threads
 from rayfl.simulation.job import Job, Personalization
+from rayfl.simulation.participation import PooledSampler, UniformSampler
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
         experiment.train.batch_size,
         experiment.model.needs_loop,
     )
+    sampler = PooledSampler if algorithm.pools_data else UniformSampler
     job = Job(
         seed=experiment.seed,
         federation=federation,
@@ -82,11 +83,9 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
         algorithm=algorithm,
         training=experiment.train,
         rounds=experiment.rounds,
-        participants=participants,
-        is_new=is_new,
         engine=engine,
         on_divergence=experiment.on_divergence,
-        conditions=experiment.conditions,
+        sampler=sampler(experiment.seed, federation.train, is_new, participants, experiment.conditions),
     )
     for method in experiment.personalize:
         algorithm.accept(method)
@@ -101,39 +100,28 @@ def build_data(experiment: Experiment) -> tuple[Federation, str]:
 
 
 def _for_the_task(experiment: Experiment, federation: Federation) -> tuple[Federation, Task, list[str]]:
-    """Text becomes tokens, and the task sees the training labels. Last come the notices."""
-    task, notices = experiment.task.model_copy(), federation.notices()
-    if federation.is_text != isinstance(task, Generation):
+    """The samples as the model takes them, the task once it has seen the training labels, and notices."""
+    task = experiment.task.model_copy()
+    if federation.is_text != task.takes_text:
         raise InputError(
             f"task: {task.title} does not fit the data. Instructions, and only they, take task: generation."
         )
-    if isinstance(task, Generation):
-        answers = federation.x[:, 2].astype(object)
-        x, cut = experiment.model.tokenized(federation.x, task.max_new_tokens)
-        federation, notices = (
-            replace(federation, x=x, answers=answers),
-            notices + cut,
-        )
-        if "rouge1" in task.metrics and (blind := sum(not rouge1(a, a) for a in answers)):
-            notices.append(
-                f"{blind} of {len(x)} answers have no word of a-z or 0-9, so ROUGE-1 is 0 even where they "
-                "are matched. task.metrics: exact_match works in any script."
-            )
+    encoded = task.encode_samples(federation.x, experiment.model)
     task.prepare(torch.from_numpy(federation.y[federation.train.numbers]))
-    return federation, task, notices
+    notices = federation.notices() + encoded.notices
+    return replace(federation, x=encoded.x, answers=encoded.answers), task, notices
 
 
 def _new_clients(experiment: Experiment, federation: Federation) -> Array:
-    candidates, is_new = np.flatnonzero(federation.train.sizes()), np.zeros(federation.clients, bool)
+    """Whether each client is held out of the rounds."""
+    candidates = np.flatnonzero(federation.train.sizes())
     if experiment.new_clients >= len(candidates):
         raise InputError(
             f"new_clients is {experiment.new_clients}, but only {len(candidates)} clients have data"
         )
-    is_new[
-        generator(experiment.data.seed, "new clients").choice(
-            candidates, experiment.new_clients, replace=False
-        )
-    ] = True
+    random = generator(experiment.data.seed, "new clients")
+    is_new = np.zeros(federation.clients, bool)
+    is_new[random.choice(candidates, experiment.new_clients, replace=False)] = True
     return is_new
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.labels import new_clients_label
 from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.scoring import Scoring
@@ -17,10 +18,10 @@ from rayfl.storage.summary import Results
 from rayfl.storage.tables import write_table
 
 _TOTALS = ("seconds", "bytes_up", "bytes_down")
-_DIVERGENCES = ("gradient_divergence", "relative_gradient_divergence")
+_OBSERVED = [name for diagnostic in DIAGNOSTICS.entries.values() for name in diagnostic.round_metrics]
 TRAINING_MEASURES = (
     *_TOTALS,
-    *(name + summary for name in _DIVERGENCES for summary in ("", "_min", "_max")),
+    *(name + summary for name in _OBSERVED for summary in ("", "_min", "_max")),
     *("rounds_to_val_target", "rounds_to_test_target"),
 )
 
@@ -58,10 +59,12 @@ class Recorder:
 def training_measures(log: Log, target: float | None) -> dict[str, float]:
     """What the rounds add up to."""
     measures = {name: float(sum(row[name] for row in log)) for name in _TOTALS}
-    for name in _DIVERGENCES:
+    for name in _OBSERVED:
         if values := [row[name] for row in log if name in row]:
             measures |= {name: float(np.mean(values)), f"{name}_min": min(values), f"{name}_max": max(values)}
-    for split in ("val", "test") if target is not None else ():
+    if target is None:
+        return measures
+    for split in ("val", "test"):
         if reached := [row["round"] for row in log if row.get(f"{split}/pooled", -1) >= target]:
             measures[f"rounds_to_{split}_target"] = float(reached[0])
     return measures

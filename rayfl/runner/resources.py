@@ -29,7 +29,7 @@ class ResourcePlan:
 
     def __str__(self) -> str:
         share = f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
-        return f"{self.actors} client actor{'s' * (self.actors > 1)}, each with {share}"
+        return f"{self.actors} client {'actors' if self.actors > 1 else 'actor'}, each with {share}"
 
 
 def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, float]]) -> ResourcePlan:
@@ -52,7 +52,9 @@ def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, 
 
     memories = [node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in hosts]
     memory = sum(memories)
-    room = (memory - needs.other_bytes * (len(hosts) == len(nodes))) / needs.actor_bytes
+    # The driver and the data are taken to sit on a node without actors, if there is one.
+    taken = needs.other_bytes if len(hosts) == len(nodes) else 0
+    room = (memory - taken) / needs.actor_bytes
     fitting = sum(int(min(n // threads, m / needs.actor_bytes)) for n, m in zip(cpus, memories, strict=True))
     if share is None and any(gpus):
         fitting = min(fitting, sum(gpus) * min(max(int(_GPU_BYTES / needs.actor_bytes), 1), _MOST_ON_A_GPU))

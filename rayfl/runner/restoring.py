@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,17 +13,14 @@ from rayfl.config.reading import read_experiment
 from rayfl.core.errors import InputError, indented, suggest
 from rayfl.core.tensors import digest
 from rayfl.evaluation.labels import ScoredModel
-from rayfl.evaluation.score_task import ScoreTask
-from rayfl.models.foundation.language import LanguageModel
+from rayfl.evaluation.scoring import Scoring
 from rayfl.models.network import Network
-from rayfl.models.tasks import Generation
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import LocalExecutor
-from rayfl.simulation.plan import form_cohorts
+from rayfl.simulation.personalization import personal_cohorts, personalize
 from rayfl.simulation.rounds import first_state
 from rayfl.simulation.worker import Worker
-from rayfl.storage.checkpoints import load_tensors
 from rayfl.storage.files import DamagedFileError
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.run_state import Broadcast, RunState
@@ -57,17 +54,18 @@ def restore_model(
             )
         if client is None or model.is_shared:
             job.network.load(job.initial | state.broadcast.weights)
-            return Restored(_finished(job.network), label, prepared)
-        module, bits = _personal(prepared, state, index := _index(prepared, str(client)), label)
+            return Restored(_standalone(job.network), label, prepared)
+        index = _index(prepared, str(client))
+        module, bits = _personal_model(prepared, state, index, model.personalizer)
 
-    with suppress(DamagedFileError, KeyError):  # only a personalizer's sheet has digests
-        scored = load_tensors(
-            folder.scores / f"{prepared.identity.scores_key(summary.fingerprint, model)}.safetensors"
+    scoring = Scoring(job, model.personalizer, np.arange(0))
+    with suppress(DamagedFileError):
+        scoring.load(folder.scores_file(prepared.identity.scores_key(summary.fingerprint, model)))
+    scored = scoring.record.digests  # only a personalizer's models have any
+    if scored is not None and scored[index].tobytes() != bits:
+        warnings.warn(
+            f"{label} gave other bits than in the run: the hardware or a library differs.", stacklevel=3
         )
-        if scored["digest"][index].numpy().tobytes() != bits:
-            warnings.warn(
-                f"{label} gave other bits than in the run: the hardware or a library differs.", stacklevel=3
-            )
     return Restored(module, label, prepared)
 
 
@@ -92,29 +90,25 @@ def _index(prepared: Prepared, client: str) -> int:
     return names.index(client)
 
 
-def _personal(prepared: Prepared, state: RunState, index: int, label: str) -> tuple[nn.Module, bytes]:
-    """With the rest of its cohort, as in the run, so that the rounding is the same."""
-    job, federation = prepared.job, prepared.job.federation
-    personalizer = label if label in job.personalizations else None
-    size = job.personal_cohort_size if personalizer else job.cohort_size
-    cohorts = form_cohorts(np.arange(federation.clients), federation.train.sizes(), size)
-    cohort = next(cohort for cohort in cohorts if index in cohort)
-    scoring = ScoreTask([cohort], state.saved_by(cohort), personalizer, np.arange(0))
+def _personal_model(
+    prepared: Prepared, state: RunState, index: int, personalizer: str | None
+) -> tuple[nn.Module, bytes]:
+    """The model and its digest. It is made with the rest of its cohort, so that it rounds as in the run."""
+    cohort = next(cohort for cohort in personal_cohorts(prepared.job, personalizer) if index in cohort)
 
     def task(worker: Worker, broadcast: Broadcast) -> tuple[nn.Module, bytes]:
-        with closing(scoring.models(worker, broadcast)) as models:
-            model = next(model for model in models if model.client.index == index)
-            return _finished(model.worker.job.network), digest(model.weights)
+        [made] = personalize(worker, broadcast, [cohort], state.saved_by(cohort), personalizer)
+        model = made.models[cohort.index(index)]
+        with made.deployed(model):
+            return _standalone(made.worker.job.network), digest(model.weights)
 
-    [result] = LocalExecutor(job, prepared.experiment.runtime.gpus_per_actor != 0).map(
-        [task], state.broadcast
-    )
+    executor = LocalExecutor(prepared.job, use_gpu=prepared.experiment.runtime.gpus_per_actor != 0)
+    [result] = executor.map([task], state.broadcast)
     return result
 
 
-def _finished(network: Network) -> nn.Module:
+def _standalone(network: Network) -> nn.Module:
     network.set_trained(network.layout.parameters())
-    module, task = copy.deepcopy(network.module).cpu().eval(), network.task
-    if isinstance(module, LanguageModel) and isinstance(task, Generation):
-        module.decoding = {"beams": task.beams, "max_new_tokens": task.max_new_tokens}
+    module = copy.deepcopy(network.module).cpu().eval()
+    network.task.configure_export(module)
     return module

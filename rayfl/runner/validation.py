@@ -1,4 +1,4 @@
-"""Parts of an experiment that are sound by themselves, but do not fit the model."""
+"""Refuses parts of an experiment that are valid by themselves, but do not fit its model."""
 
 import torch
 from torch import Tensor
@@ -8,32 +8,31 @@ from rayfl.core.methods import Setup
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.metrics import METRICS
 from rayfl.models.network import Network
-from rayfl.models.tasks import TASKS, Generation
+from rayfl.models.tasks import TASKS
 
 
 @torch.no_grad()
 def check_task(network: Network, examples: Tensor, y: Tensor) -> None:
-    """A slip in the user's own should not wait for the first evaluation."""
-    if (task := network.task).name not in TASKS.entries and not isinstance(task, Generation):
-        output = network.module(examples.clone())
-        if (shape := tuple(task.losses(output, y).shape)) != (len(y),):
-            raise InputError(
-                f"task: {task.title}.losses must give a loss for each of the {len(y)} samples, but gave the "
-                f"shape {shape}. PyTorch's losses do that with reduction='none'."
-            )
-        for name in task.metrics:
-            if name in METRICS:
-                raise InputError(f"task: rayfl has a metric {name!r} already. Give yours another name.")
-            getattr(task, name)(output, y)
+    """Try the user's own task now, so that a mistake in it does not wait for the first evaluation."""
+    task = network.task
+    if task.name in TASKS.entries or task.takes_text:  # generating text would take too long for a check
+        return
+    output = network.module(examples.clone())
+    if (shape := tuple(task.losses(output, y).shape)) != (len(y),):
+        raise InputError(
+            f"task: {task.title}.losses must give a loss for each of the {len(y)} samples, but gave the "
+            f"shape {shape}. PyTorch's losses do that with reduction='none'."
+        )
+    for name in task.metrics:
+        if name in METRICS:
+            raise InputError(f"task: rayfl has a metric {name!r} already. Give yours another name.")
+        getattr(task, name)(output, y)
 
 
 def check_diagnostic(diagnostic: Diagnostic, network: Network) -> None:
-    task = network.task
-    if diagnostic.needs and (
-        isinstance(task, Generation) or (diagnostic.needs == "classes" and task.numeric)
-    ):
+    if diagnostic.needs and not network.task.provides(diagnostic.needs):
         raise InputError(
-            f"the diagnostic {diagnostic.name} needs {diagnostic.needs}, which {task.title} lacks"
+            f"the diagnostic {diagnostic.name} needs {diagnostic.needs}, which {network.task.title} lacks"
         )
     diagnostic.check(network)
 

@@ -37,7 +37,7 @@ class Conditions(Options):
         return not (self.take_turns or self.dropout or self.stragglers)
 
     def online(self, clients: int, round: int) -> range:
-        """Positions in the clients' order of turns: a window, which goes round it once in each cycle."""
+        """The online clients' positions in a seeded order. They move along all of it in each cycle."""
         share = self.availability[(round - 1) % len(self.availability)]
         first = clients * ((round - 1) % self.cycle) // self.cycle if self.take_turns else 0
         return range(first, first + max(int(share * clients + 0.5), 1))

@@ -69,7 +69,7 @@ def computing(engine: EngineSettings, device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         text = str(error).partition("\n")[0]
         if isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate" in text:
-            cohorts = f"{engine.cohort_keys()} or " * (engine.name == "cohort")
+            cohorts = f"{engine.cohort_keys()} or " if engine.name == "cohort" else ""
             sharing = "lower runtime.actors" if device.type == "cpu" else "raise runtime.gpus_per_actor"
             raise RunError(
                 f"{describe_device(device)} ran out of memory. To give each client actor more, {sharing}. "
@@ -85,7 +85,8 @@ def computing(engine: EngineSettings, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _gpu_kernels(engine: EngineSettings) -> Iterator[None]:
-    products, exact = "tf32" if engine.precision == "tf32" else "ieee", engine.deterministic
+    products = "tf32" if engine.precision == "tf32" else "ieee"
+    exact = engine.deterministic
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
         for owner, name, value in (

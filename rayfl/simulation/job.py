@@ -4,17 +4,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
 from rayfl.core.methods import Algorithm, Personalizer
-from rayfl.core.randomness import generator
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.choice import EngineSettings
 from rayfl.models.network import Network
-from rayfl.simulation.conditions import Conditions
+from rayfl.simulation.aggregation import Aggregator, UpdateStep
+from rayfl.simulation.participation import Sampler
 
 OnDivergence = Literal["stop", "exclude"]
 
@@ -43,12 +41,22 @@ class Job:
     algorithm: Algorithm
     training: Training
     rounds: int
-    participants: int
-    is_new: Array  # whether each client is held out of the rounds
     engine: EngineSettings  # resolved
     on_divergence: OnDivergence
-    conditions: Conditions
+    sampler: Sampler
+    update_steps: tuple[UpdateStep, ...] = ()
+    aggregator: Aggregator = field(default_factory=Aggregator)
     personalizations: dict[str, Personalization] = field(default_factory=dict)  # by label
+
+    @property
+    def participants(self) -> int:
+        """How many clients a round asks for."""
+        return self.sampler.count
+
+    @property
+    def is_new(self) -> Array:
+        """Whether each client is held out of the rounds."""
+        return self.sampler.is_new
 
     @property
     def cohort_size(self) -> int:
@@ -68,14 +76,3 @@ class Job:
     @property
     def has_personal_models(self) -> bool:
         return bool(self.private) or self.algorithm.localizes
-
-    @cached_property
-    def eligible(self) -> Array:
-        """The clients that rounds are sampled from; if only some are online at a time, in their turns."""
-        clients = np.flatnonzero((self.federation.train.sizes() > 0) & ~self.is_new)
-        return generator(self.seed, "turns").permutation(clients) if self.conditions.take_turns else clients
-
-    @cached_property
-    def pooled_rows(self) -> Array:
-        train = self.federation.train
-        return train.numbers[np.repeat(~self.is_new, train.sizes())]

@@ -1,4 +1,4 @@
-"""Who trains in a round, with whom, and in what order their uploads are added.
+"""Which of a round's clients train together, and in what order their uploads are added.
 
 Floating-point sums depend on their order, so a round has one fixed order: a binary tree with a cohort
 at each leaf. Any subtree can be summed on one actor, and the driver adds the rest of the tree. The bits
@@ -12,26 +12,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from rayfl.core.randomness import generator
 from rayfl.data.dataset import Array
 
 Cohort = tuple[int, ...]
 T = TypeVar("T")
 TASK_BYTES = 64 * 2**20
-
-
-def sample_participants(
-    eligible: Array, count: int, seed: int, round: int, online: range | None = None
-) -> Array:
-    """A uniform sample without replacement, in time that depends on `count` alone.
-
-    It is of the positions in `online`, which may wrap around the end of `eligible`.
-    """
-    online = range(len(eligible)) if online is None else online
-    places = generator(seed, "participants", round).choice(
-        len(online), min(count, len(online)), replace=False
-    )
-    return np.sort(eligible[(online.start + places) % len(eligible)])
 
 
 def task_count(clients: int, state_bytes: int) -> int:

@@ -1,13 +1,15 @@
 """The clients' half of a round: a task trains part of the round's tree, and returns one partial sum."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from rayfl.core.errors import DivergenceError
 from rayfl.core.tensors import Tensors, copied, first_not_finite
 from rayfl.core.uploads import Totals
-from rayfl.engine.client import EngineClient, RoundContext
-from rayfl.evaluation.diagnostics.gradient_divergence import gradient_upload
+from rayfl.data.dataset import Array
+from rayfl.engine.client import EngineClient, RoundContext, RoundObserver
+from rayfl.simulation.aggregation import Aggregator
 from rayfl.simulation.plan import Cohort, Tree
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
@@ -16,26 +18,26 @@ from rayfl.storage.run_state import Broadcast
 @dataclass
 class PartialSum:
     totals: Totals = field(default_factory=Totals)
-    gradients: Totals = field(default_factory=Totals)  # a measurement: the server never sees them
+    observations: Totals = field(default_factory=Totals)  # the server never sees these
     saved: dict[int, Tensors] = field(default_factory=dict)  # the clients' new states
     loss_sum: float = 0.0
     samples_seen: int = 0
     bytes_up: int = 0
     excluded: dict[int, str] = field(default_factory=dict)  # why, by client
 
-    def include(self, client: EngineClient) -> None:
+    def include(self, client: EngineClient, aggregator: Aggregator) -> None:
         for key, upload in client.uploads.items():
-            self.totals.add(client.index, key, upload)
+            aggregator.add(self.totals, client.index, key, upload)
             self.bytes_up += upload.size_in_bytes()
-        if client.first_gradient:
-            self.gradients.add(client.index, "gradient", gradient_upload(client.first_gradient))
+        for key, upload in client.observations.items():
+            self.observations.add(client.index, key, upload)
         self.saved[client.index] = copied(client.to_save())
         self.loss_sum += client.loss_sum
         self.samples_seen += client.samples_seen
 
     def add(self, other: "PartialSum") -> "PartialSum":
         self.totals.merge(other.totals)
-        self.gradients.merge(other.gradients)
+        self.observations.merge(other.observations)
         self.saved |= other.saved
         self.loss_sum += other.loss_sum
         self.samples_seen += other.samples_seen
@@ -53,18 +55,19 @@ class TrainTask:
     round: int
     tree: Tree
     saved: dict[int, Tensors]
-    measures_gradients: bool = False
     stragglers: dict[int, float] = field(default_factory=dict)
-    concludes: bool = False
+    rows: dict[int, Array] = field(default_factory=dict)
+    observers: Sequence[RoundObserver] = ()
+    concludes: bool = False  # whether this is the algorithm's closing phase, and not a round
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
-        training = job.training.in_round(self.round, job.rounds) if not self.concludes else job.training
+        training = job.training if self.concludes else job.training.in_round(self.round, job.rounds)
         context = worker.context(broadcast, self.round, training)
-        context = replace(context, keeps_gradient=self.measures_gradients, stragglers=self.stragglers)
+        context = replace(context, observers=self.observers, stragglers=self.stragglers)
         result = self.tree.fold(lambda leaf: self._checked(worker, context, leaf.clients), PartialSum.add)
         result.totals.move_to_cpu()
-        result.gradients.move_to_cpu()
+        result.observations.move_to_cpu()
         return result
 
     def _checked(self, worker: Worker, context: RoundContext, cohort: Cohort) -> PartialSum:
@@ -81,28 +84,28 @@ class TrainTask:
         return result
 
     def _train(self, worker: Worker, context: RoundContext, cohort: Cohort, checks_each: bool) -> PartialSum:
-        job, algorithm, result = worker.job, worker.job.algorithm, PartialSum()
+        job, algorithm = worker.job, worker.job.algorithm
+        result = PartialSum()
 
         def upload(client: EngineClient) -> None:
             if not self.concludes and "weights" not in client.uploads:
                 client.send_weights(weight=algorithm.weight(client))
-            if checks_each and (fault := _fault(client)):
+            for step in job.update_steps:
+                client.uploads = step.on_client(client, client.uploads, context.weights)
+            if checks_each and (fault := _first_not_finite(client)):
                 who = f"client {job.federation.names[client.index]}"
                 result.excluded[client.index] = f"{who} diverged in round {self.round}: {fault} is not finite"
             else:
-                result.include(client)
+                result.include(client, job.aggregator)
             client.release()
 
-        if algorithm.pools_data:
-            clients = [worker.pooled_client(context, cohort, self.saved)]
-        else:
-            clients = worker.clients(context, cohort, self.saved)
+        clients = worker.clients(context, cohort, self.saved, self.rows)
         worker.run(algorithm.conclude if self.concludes else algorithm.train, context, clients, then=upload)
         result.totals.settle()
         return result
 
 
-def _fault(client: EngineClient) -> str | None:
+def _first_not_finite(client: EngineClient) -> str | None:
     for key, upload in client.uploads.items():
         if name := first_not_finite(upload.formed()):
             return f"tensor {name}" if key == "weights" else f"tensor {name} of the upload {key!r}"

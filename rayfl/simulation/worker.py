@@ -1,4 +1,4 @@
-"""Hosts clients: a worker holds a job's model and engine, and any client can be brought to life in it."""
+"""A worker holds a job's model and engine on one device, and can run any of its clients."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from rayfl.core.client import Client
 from rayfl.core.errors import RunError
-from rayfl.core.randomness import generator, seed_of, seed_python
+from rayfl.core.randomness import seed_of, seed_python
 from rayfl.core.tensors import Tensors, copied, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
@@ -54,23 +54,20 @@ class Worker:
             self.job.seed, round, self.job.rounds, training, weights, self.job.private, extras
         )
 
-    def clients(self, context: RoundContext, cohort: Cohort, saved: dict[int, Tensors]) -> list[EngineClient]:
-        rows = self.job.federation.train
-        return [
-            EngineClient(
-                self._engine, context, index, rows.of(index), copied(saved.get(index, {}), self.device)
-            )
-            for index in cohort
-        ]
-
-    def pooled_client(self, context: RoundContext, cohort: Cohort, saved: dict[int, Tensors]) -> EngineClient:
-        """Client 0, holding as many rows of the pooled training data as `cohort` has in all."""
-        train = self.job.federation.train
-        count = sum(len(train.of(index)) for index in cohort)
-        rows: Array = generator(context.seed, "pooled", context.round).choice(
-            self.job.pooled_rows, count, replace=False
-        )
-        return EngineClient(self._engine, context, 0, rows, copied(saved.get(0, {}), self.device))
+    def clients(
+        self,
+        context: RoundContext,
+        cohort: Cohort,
+        saved: dict[int, Tensors],
+        rows: dict[int, Array] | None = None,
+    ) -> list[EngineClient]:
+        """A client that is in `rows` trains on those, and not on its own."""
+        clients = []
+        for index in cohort:
+            trained_on = rows[index] if rows and index in rows else self.job.federation.train.of(index)
+            state = copied(saved.get(index, {}), self.device)
+            clients.append(EngineClient(self._engine, context, index, trained_on, state))
+        return clients
 
     def run(
         self,

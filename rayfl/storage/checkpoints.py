@@ -67,7 +67,7 @@ class Checkpoints:
         """All that a copy needs, with the files that others refer to first."""
         return [*sorted(self._clients.glob("*.states")), *reversed(self.paths())]
 
-    def drop_strays(self) -> None:
+    def remove_unused_segments(self) -> None:
         """Delete what a killed process had spilled. If any checkpoint cannot be read, nothing goes."""
         with suppress(SafetensorError, OSError):
             named: set[int] = set()
@@ -81,8 +81,9 @@ class Checkpoints:
 
     def save(self, state: RunState, log: Log) -> None:
         """The log goes in the same file, so the two always end at the same round."""
-        index, name = state.clients.flush(), f"round-{state.round:08d}{_CONCLUDED * state.is_concluded}"
-        path = self._folder / f"{name}.safetensors"
+        index = state.clients.flush()
+        suffix = _CONCLUDED if state.is_concluded else ""
+        path = self._folder / f"round-{state.round:08d}{suffix}.safetensors"
         encoded = np.frombuffer(bytearray(json.dumps(log).encode()), np.uint8)
         arrays = {"visits": state.visits, "last_visit": state.last_visit, "clients": index, "log": encoded}
         save_tensors(path, state.server_tensors() | {k: torch.from_numpy(a) for k, a in arrays.items()})
@@ -97,10 +98,11 @@ class Checkpoints:
     def restore(
         self, warn: Callable[[str], None], budget: float = math.inf, rounds: int = 0
     ) -> tuple[RunState, Log] | None:
-        """The newest checkpoint that is whole, if there are any. It has not concluded short of `rounds`."""
+        """The newest whole checkpoint, if any. One that concluded a run of fewer `rounds` is passed over."""
         problems = []
         for path in self.paths():
-            if (is_concluded := path.stem.endswith(_CONCLUDED)) and path.name < f"round-{rounds:08d}":
+            is_concluded = path.stem.endswith(_CONCLUDED)
+            if is_concluded and path.name < f"round-{rounds:08d}":
                 continue
             try:
                 parts = unflatten(load_tensors(path))

@@ -12,11 +12,11 @@ from rayfl.data.dataset import Array
 from rayfl.storage.segments import Place, Segments, decode, encode
 
 _TENSOR_OVERHEAD = 600  # bytes, of the Python and C++ objects around a tensor's numbers
-_LEAST_BLOAT = 2**26
+_LEAST_SPILLED_BYTES = 2**26
 _SEGMENT, _LENGTH = map(Place._fields.index, ("segment", "length"))
 
 
-def weight_of(tensors: Tensors) -> int:
+def memory_of(tensors: Tensors) -> int:
     """The memory that a state takes."""
     return sum(tensor.nbytes + _TENSOR_OVERHEAD for tensor in tensors.values())
 
@@ -43,10 +43,10 @@ class ClientStore(Mapping[int, Tensors]):
         return self._segments
 
     @property
-    def is_bloated(self) -> bool:
+    def needs_checkpoint(self) -> bool:
         """Whether more has spilled since the last checkpoint than all the states take: one would free it."""
         spilled = self._segments.unsealed_bytes if self._segments else 0
-        return spilled > max(self.largest * len(self._places), _LEAST_BLOAT)
+        return spilled > max(self.largest * len(self._places), _LEAST_SPILLED_BYTES)
 
     def __getitem__(self, client: int) -> Tensors:
         if client in self._recent:
@@ -67,9 +67,9 @@ class ClientStore(Mapping[int, Tensors]):
     def draft(self, states: Mapping[int, Tensors]) -> None:
         """An empty state stands for none."""
         for client, tensors in states.items():
-            size = weight_of(tensors)
+            size = memory_of(tensors)
             self._spilled_drafts.pop(client, None)
-            self.memory += size - weight_of(self._drafts.get(client, {}))
+            self.memory += size - memory_of(self._drafts.get(client, {}))
             self._drafts[client], self.largest = tensors, max(self.largest, size)
         if self.memory > self._budget:
             self._spill()
@@ -81,13 +81,13 @@ class ClientStore(Mapping[int, Tensors]):
         return self._drafts[client] if client in self._drafts else self.get(client, {})
 
     def discard_drafts(self) -> None:
-        self.memory -= sum(map(weight_of, self._drafts.values()))
+        self.memory -= sum(map(memory_of, self._drafts.values()))
         self._drafts, self._spilled_drafts = {}, {}
 
     def commit(self) -> None:
         """It touches no file, so it cannot fail half way."""
         for client in (*self._drafts, *self._spilled_drafts):
-            self.memory -= weight_of(self._recent.pop(client, {}))
+            self.memory -= memory_of(self._recent.pop(client, {}))
             self._places[client] = self._spilled_drafts.get(client, 0)
         self._recent.update((client, tensors) for client, tensors in self._drafts.items() if tensors)
         self._drafts, self._spilled_drafts = {}, {}
@@ -118,11 +118,11 @@ class ClientStore(Mapping[int, Tensors]):
         oldest = self._excess(self._recent)
         self._write([client for client in oldest if not self._places[client, _LENGTH]])
         for client in oldest:
-            self.memory -= weight_of(self._recent.pop(client))
+            self.memory -= memory_of(self._recent.pop(client))
         if drafts := self._excess(self._drafts):
             places = self.segments.append(encode(self._drafts[client]) for client in drafts)
             self._spilled_drafts.update(zip(drafts, places, strict=True))
-            self.memory -= sum(weight_of(self._drafts.pop(client)) for client in drafts)
+            self.memory -= sum(memory_of(self._drafts.pop(client)) for client in drafts)
 
     def _excess(self, states: Mapping[int, Tensors]) -> list[int]:
         """The first few, without which the rest would fit the budget."""
@@ -132,13 +132,13 @@ class ClientStore(Mapping[int, Tensors]):
                 break
             if tensors:
                 clients.append(client)
-                memory -= weight_of(tensors)
+                memory -= memory_of(tensors)
         return clients
 
     def _compact(self) -> None:
         """Empty each sealed file that is mostly outdated. So at most as much is copied as has changed."""
-        homes = self._places[:, _SEGMENT]
-        live = np.bincount(homes, self._places[:, _LENGTH])
+        segments_used = self._places[:, _SEGMENT]
+        live = np.bincount(segments_used, self._places[:, _LENGTH])
         sparse = [n for n in np.flatnonzero(live).tolist() if self.segments.is_sparse(n, live[n])]
-        if clients := np.flatnonzero(np.isin(homes, sparse)).tolist():
+        if clients := np.flatnonzero(np.isin(segments_used, sparse)).tolist():
             self._places[clients] = self.segments.append(map(self._record, clients))

@@ -124,6 +124,9 @@ class RunFolder(Folder[Summary]):
         # What the checkpoints were trained with, whatever the user has since done to config.yaml.
         self.trained_config = self.path / "checkpoints" / self.config.name
 
+    def scores_file(self, key: str) -> Path:
+        return self.scores / f"{key}.safetensors"
+
     def read_trained_config(self) -> dict[str, Any]:
         return read_mapping(self.trained_config if self.trained_config.exists() else self.config)
 

@@ -37,7 +37,8 @@ def decode(record: bytes) -> Tensors:
     start = 4 + int.from_bytes(view[:4], "little")
     for name, dtype, shape in json.loads(record[4:start]):
         tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-        bytes_of(tensor).numpy().data[:] = view[start : (start := start + tensor.nbytes)]
+        bytes_of(tensor).numpy().data[:] = view[start : start + tensor.nbytes]
+        start += tensor.nbytes
     return tensors
 
 

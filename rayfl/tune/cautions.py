@@ -33,9 +33,9 @@ def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:
         elif winner and (edge := values.edge(winner.point[key])):
             yield f"the best {key}, {winner.point[key]}, is at the {edge} edge of its range."
     for status in ("diverged", "failed"):
-        if unlucky := [trial for trial in trials if trial.status == status]:
-            cause = (unlucky[0].error or "").rpartition("\n")[2]  # of a traceback, the error itself
-            yield f"{len(unlucky)} of {len(trials)} trials {status}. The first: {cause}"
+        if ended_so := [trial for trial in trials if trial.status == status]:
+            cause = (ended_so[0].error or "").rpartition("\n")[2]  # of a traceback, the error itself
+            yield f"{len(ended_so)} of {len(trials)} trials {status}. The first: {cause}"
 
 
 def _had_no_effect(key: str, trials: list[Trial]) -> bool:

@@ -39,7 +39,7 @@ def sweep(
     The arguments and errors are those of `rayfl.run`, for a sweep file or a dict of its keys. A trial that
     fails or diverges is recorded, and never chosen; `RunError` means that some method has no winner.
     """
-    return _carry_out(sweep, out, overrides, SweepDisplay(quiet), is_study=False)
+    return _run_sweep(sweep, out, overrides, SweepDisplay(quiet), is_study=False)
 
 
 def study(
@@ -49,10 +49,10 @@ def study(
 
     `RunError` comes after the table, if any of those runs failed or diverged.
     """
-    return _carry_out(sweep, out, overrides, SweepDisplay(quiet), is_study=True)
+    return _run_sweep(sweep, out, overrides, SweepDisplay(quiet), is_study=True)
 
 
-def _carry_out(
+def _run_sweep(
     given: SweepLike, out: Out, overrides: Mapping[str, Any] | None, display: SweepDisplay, is_study: bool
 ) -> SweepResult:
     with failures_as_run_errors():
@@ -69,7 +69,7 @@ def _carry_out(
         folder = SweepFolder(new_folder(stem) if out is None else Path(out).expanduser())
         with folder.locked():
             check_folder(folder, sweep, planner.base)  # another command may have taken it since
-            sweep, earlier = _taken_up(folder, sweep, is_study)
+            sweep, earlier = _continued(folder, sweep, is_study)
             with failures_as_run_errors():
                 queue, config = TrialQueue(sweep, planner, folder, is_study, earlier), sweep.to_dict()
             summary = SweepSummary(kind="study" if queue.has_runs else "sweep", versions=versions())
@@ -113,7 +113,7 @@ def _carry_out(
     return result
 
 
-def _taken_up(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep, EarlierSweep]:
+def _continued(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep, EarlierSweep]:
     """`tune` leaves a study's own keys as they are, so that its runs and its table stay."""
     if not folder.config.exists():
         return sweep, EarlierSweep()
@@ -155,7 +155,7 @@ def _runner(
 
 def _run_here(queue: TrialQueue) -> None:
     while trial := queue.take():
-        work, problem = queue.work(trial), None
+        work, problem = queue.run_of(trial), None
         try:
             for _ in work.run(LocalBackend()):
                 pass

@@ -41,7 +41,10 @@ def random_points(space: Space, trials: int, seed: int) -> list[Point]:
             | grid[number % len(grid)]
             for attempt in count()
         )
-        points += islice((point for point in islice(candidates, _ATTEMPTS) if point not in points), 1)
+        for point in islice(candidates, _ATTEMPTS):
+            if point not in points:
+                points.append(point)
+                break
     return points
 
 

@@ -36,11 +36,13 @@ _GPU_SHARE = 0.25  # where the cluster has GPUs, and the experiment does not say
 
 
 def trial_plan(runtime: Runtime, threads: int) -> tuple[ResourcePlan, int]:
-    """What one trial reserves on the connected cluster, and how many fit at once. None is refused."""
+    """What one trial reserves on the connected cluster, and how many trials fit at once."""
     nodes = node_resources()
     cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
     share = runtime.gpus_per_actor
-    plan = ResourcePlan(runtime.actors or 1, threads, bool(gpus) * _GPU_SHARE if share is None else share)
+    if share is None:
+        share = _GPU_SHARE if gpus else 0
+    plan = ResourcePlan(runtime.actors or 1, threads, share)
 
     def places(node: dict[str, float]) -> int:
         by_cpu = int(node.get("CPU", 0) // plan.cpus)
@@ -74,9 +76,8 @@ def run_and_report(work: TrialRun, plan: ResourcePlan, home: str | None = None) 
     unknown = {f"val/{name}": math.nan for name in experiment.metrics}
     is_alone = plan.actors == 1 and home is None
     try:
-        with closing(
-            work.run(LocalBackend(plan.gpus, is_watched=True) if is_alone else _pool_backend(plan))
-        ) as events:
+        backend = LocalBackend(plan.gpus, is_watched=True) if is_alone else _pool_backend(plan)
+        with closing(work.run(backend)) as events:
             for event in events:
                 if isinstance(event, Evaluated):
                     tune.report(unknown | interim_result(experiment, event.row))

@@ -25,7 +25,10 @@ class TrialQueue:
     def __init__(
         self, sweep: Sweep, planner: Planner, folder: SweepFolder, is_study: bool, earlier: EarlierSweep
     ) -> None:
-        self.sweep, self.planner, self.folder, self.is_study = sweep, planner, folder, is_study
+        self.sweep = sweep
+        self.planner = planner
+        self.folder = folder
+        self.is_study = is_study
         self.has_runs = is_study or earlier.is_study  # `tune` starts none, but keeps a study's
         self.trials: dict[str, list[Trial]] = {label: [] for label in sweep.methods}
         self.winners: dict[str, Trial] = {}
@@ -50,7 +53,7 @@ class TrialQueue:
             ended += sum(trial.status != "pending" for trial in known)
             if self.is_searching(label):
                 planned = self.sweep.trials_of(label) if self.sweep.search == "optuna" else len(trials)
-                expected += planned + self.is_study * len(self.sweep.seeds)
+                expected += planned + (len(self.sweep.seeds) if self.is_study else 0)
             else:
                 expected += len(known)
         return ended, expected
@@ -58,7 +61,7 @@ class TrialQueue:
     def is_searching(self, label: str) -> bool:
         return label in self._waves and label not in self.runs
 
-    def work(self, trial: Trial) -> TrialRun:
+    def run_of(self, trial: Trial) -> TrialRun:
         assert trial.experiment
         assert trial.folder
         return TrialRun(
@@ -79,7 +82,8 @@ class TrialQueue:
         if not ready:
             return None
         busy = {trial.stage for trial in self._running}
-        self._running.append(trial := min(ready, key=lambda trial: trial.stage in busy))
+        trial = min(ready, key=lambda trial: trial.stage in busy)
+        self._running.append(trial)
         return trial
 
     def end(self, trial: Trial, stopped_at: int | None = None, error: str | None = None) -> None:
@@ -102,11 +106,12 @@ class TrialQueue:
             yield from self._search(label)
         else:  # a study has nothing to search for, but keeps the trial that `tune` made
             kept = self._read_back(self.planner.trial(label, {}), retry=False)
-            trials += [kept] if kept.summary and kept.status != "pending" else []
-        if merits := {trial: merit for trial in trials if (merit := self._merit(trial)) is not None}:
-            self.winners[label] = max(merits, key=merits.__getitem__)  # the first of equals
-        if self.has_runs and (merits or not space):
-            point = self.winners[label].point if merits else {}
+            if kept.summary and kept.status != "pending":
+                trials.append(kept)
+        if scores := {trial: score for trial in trials if (score := self._signed_score(trial)) is not None}:
+            self.winners[label] = max(scores, key=scores.__getitem__)  # the first of equals
+        if self.has_runs and (scores or not space):
+            point = self.winners[label].point if scores else {}
             self.runs[label] = [
                 self._read_back(self.planner.trial(label, point, seed), retry=self.is_study)
                 for seed in sweep.seeds
@@ -123,7 +128,7 @@ class TrialQueue:
                 wave = [self._read_back(self.planner.trial(label, point)) for point in points]
                 self.trials[label] += wave
                 yield wave
-                points = search.send([self._merit(trial) for trial in wave])
+                points = search.send([self._signed_score(trial) for trial in wave])
 
     def _read_back(self, trial: Trial, retry: bool = True) -> Trial:
         if trial.experiment:
@@ -131,6 +136,7 @@ class TrialQueue:
             trial.read_back(retry)
         return trial
 
-    def _merit(self, trial: Trial) -> float | None:
+    def _signed_score(self, trial: Trial) -> float | None:
+        """The score, with a sign that makes higher better."""
         score = self.score(trial)
         return score if score is None or self.sweep.mode == "max" else -score

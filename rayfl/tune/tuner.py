@@ -1,4 +1,4 @@
-"""Runs an queue on one Ray Tune `Tuner`, whose actors serve trial after trial."""
+"""Runs a queue on one Ray Tune `Tuner`, whose actors serve trial after trial."""
 
 import logging
 import math
@@ -110,7 +110,7 @@ class _QueueSearcher(Searcher):
         super().__init__()
         self._queue, self._mailbox, self._stopped = queue, mailbox, stopped
         # One more waits its turn, so that Tune keeps the actor that it will run on.
-        self._most = concurrency + (queue.sweep.concurrency is None)
+        self._most = concurrency + 1 if queue.sweep.concurrency is None else concurrency
         self._out: dict[str, Trial] = {}
         self._failure: Exception | None = None
 
@@ -122,7 +122,7 @@ class _QueueSearcher(Searcher):
         if len(self._out) >= self._most or (trial := self._queue.take()) is None:
             return None
         self._out[trial_id] = trial
-        ray.get(self._mailbox.put.remote(trial_id, [ray.put(self._queue.work(trial))]))
+        ray.get(self._mailbox.put.remote(trial_id, [ray.put(self._queue.run_of(trial))]))
         own = {"key": trial_id, "name": PurePosixPath(trial.name).name, "method": trial.label}
         return own | {"is_search": trial.seed is None} | trial.point
 

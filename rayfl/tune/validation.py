@@ -1,13 +1,13 @@
 """What is refused before any trial starts. Nothing here writes."""
 
 from rayfl.algorithms import ALGORITHMS
-from rayfl.algorithms.subnetwork_warmup import SubnetworkWarmup
 from rayfl.config.identity import sweep_changes
+from rayfl.config.overrides import dotted
 from rayfl.config.reading import read_experiment
 from rayfl.config.schema import Experiment
 from rayfl.config.space import describe
 from rayfl.config.sweep_reading import experiment_of
-from rayfl.config.sweep_schema import Sweep, dotted
+from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, indented, suggest
 from rayfl.core.methods import Method
 from rayfl.personalize import PERSONALIZERS
@@ -83,7 +83,7 @@ def _check_label(sweep: Sweep, label: str, experiment: Experiment) -> None:
 
 def _check_keys(sweep: Sweep, label: str, trials: list[Trial], experiments: list[Experiment]) -> None:
     for key in sweep.space_of(label):
-        reasons = [_why_idle(key, experiment) for experiment in experiments]
+        reasons = [_unused_reason(key, experiment) for experiment in experiments]
         if all(reasons):
             raise InputError(f"method {label} ignores {key}, since {reasons[0]}. Take it out of the search.")
     seen: dict[str, Trial] = {}
@@ -95,7 +95,7 @@ def _check_keys(sweep: Sweep, label: str, trials: list[Trial], experiments: list
             )
 
 
-def _why_idle(key: str, experiment: Experiment) -> str | None:
+def _unused_reason(key: str, experiment: Experiment) -> str | None:
     """A phase of length zero reads none of its settings. Only a built-in method's phases are known."""
     section, *parts = key.split(".")
     algorithm = experiment.algorithm
@@ -108,26 +108,29 @@ def _why_idle(key: str, experiment: Experiment) -> str | None:
     method: Method
     if section == "algorithm" and parts and algorithm.name in ALGORITHMS.entries:
         method, option = algorithm, parts[0]
-        if not experiment.rounds and type(algorithm).prepare is Method.prepare:
+        if not experiment.rounds and not algorithm.has_hook("prepare"):
             return "rounds is 0"
-        is_of_warmup = isinstance(algorithm, SubnetworkWarmup) and not option.startswith(("base", "warmup_"))
-        if is_of_warmup and not algorithm.warmup(experiment.rounds):
-            return "its warmup has no rounds"
     elif section == "personalize" and parts and experiment.personalize[0].name in PERSONALIZERS.entries:
         method, option = experiment.personalize[0], parts[-1]
         if option != "epochs" and not experiment.personalize[0].epochs:
             return "personalize.epochs is 0"
     else:
         return None
+    if reason := method.unused_reason(option, experiment.rounds):
+        return reason
     length = f"{option.partition('_')[0]}_epochs"  # as lp_epochs is for lp_lr
-    return f"{section}.{length} is 0" if option != length and getattr(method, length, None) == 0 else None
+    if option != length and getattr(method, length, None) == 0:
+        return f"{section}.{length} is 0"
+    return None
 
 
 def _check_columns(sweep: Sweep, trials: list[Trial]) -> None:
     known = {f"training/{name}" for name in TRAINING_MEASURES}
     for trial in trials:
         experiment = experiment_of(sweep, trial.label, trial.point)
-        splits = [*trial.splits, *(f"new/{split}" for split in trial.splits if experiment.new_clients)]
+        splits = list(trial.splits)
+        if experiment.new_clients:
+            splits += [f"new/{split}" for split in trial.splits]
         known |= {f"{split}/{name}" for split in splits for name in experiment.metrics}
     for column in sweep.columns:
         if column not in known:

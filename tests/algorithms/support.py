@@ -5,8 +5,8 @@ import copy
 import torch
 from torch.nn.functional import cross_entropy
 
-from rayfl.evaluation.score_task import ScoreTask
 from rayfl.simulation.devices import repeatable
+from rayfl.simulation.personalization import personalize
 from tests.support import MLP, Simulation, small
 
 CLIENTS, CLASSES, LR, EPOCHS = range(3), 4, 0.2, 2
@@ -63,11 +63,13 @@ class ByHand:
     def scored(self, label=None):
         """The weights that each client is scored with."""
         state = self.run.state
-        scoring = ScoreTask([tuple(CLIENTS)], state.saved_by(tuple(CLIENTS)), label, [])
+
+        def task(worker, broadcast):
+            [made] = personalize(worker, broadcast, [tuple(CLIENTS)], state.saved_by(tuple(CLIENTS)), label)
+            return [model.weights for model in made.models]
+
         with repeatable(self.run.job):
-            [models] = self.run.executor.map(
-                [lambda *given: [model.weights for model in scoring.models(*given)]], state.broadcast
-            )
+            [models] = self.run.executor.map([task], state.broadcast)
         return models
 
 

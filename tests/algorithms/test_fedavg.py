@@ -6,7 +6,7 @@ import torch
 
 from rayfl.core.randomness import generator
 from rayfl.engine.batching import epoch
-from rayfl.simulation.plan import sample_participants
+from rayfl.simulation.participation import sample_participants
 from tests.support import MLP, Simulation, assert_close, assert_same_bits, simulate, small
 
 

@@ -12,6 +12,11 @@ TWO = {"personalize": [{"name": "ft", "epochs": 3, "lr": 0.5}, {"name": "lp", "l
 METHODS = {"plain": {}, "mu 0.1": {"set": {"algorithm": "fedprox"}, "space": {"algorithm.mu": grid(1, 2)}}}
 
 
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def personalizers(sweep, **point):
     return {
         label: [(method.name, method.epochs) for method in experiment_of(sweep, label, point).personalize]

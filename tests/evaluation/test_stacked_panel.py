@@ -10,7 +10,7 @@ from torch import nn
 
 from rayfl.engine.cohort.program import Program
 from rayfl.evaluation import score_task, stacked_panel
-from rayfl.evaluation.model_scores import score_clients
+from rayfl.evaluation.model_scores import HeldOutRows
 from rayfl.models.network import EVALUATION
 from rayfl.models.tasks import Classification
 from tests.engine.support import Bench, chain
@@ -59,7 +59,7 @@ def test_stacked_models_score_as_each_does_alone(side, width, kernel, stride, gr
             network.load(weights)
             for split in federation.held_out:
                 np.testing.assert_allclose(
-                    scores[split], score_clients(network, federation, split, panel, "cpu")["own"]
+                    scores[split], HeldOutRows(network, federation, split, panel, "cpu").score()
                 )
 
 

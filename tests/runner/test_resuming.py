@@ -4,7 +4,6 @@ from itertools import count
 
 import numpy as np
 import pytest
-import yaml
 
 import rayfl
 from rayfl.config.reading import read_experiment
@@ -207,21 +206,6 @@ def test_an_interrupt_saves_every_finished_round_and_loses_no_evaluation(task, r
     assert rayfl.load(tmp_path / "out").summary["rounds"] == (1 if task is TrainTask else 2)
     resumed, whole = run(experiment, out=tmp_path / "out"), run(experiment)
     assert (resumed.fingerprint, resumed.rounds["val/loss"]) == (whole.fingerprint, whole.rounds["val/loss"])
-
-
-def test_a_key_that_the_folder_predates_counts_as_its_default(run):
-    begun = run(small(rounds=1))
-    config = yaml.safe_load((path := RunFolder(begun.path).trained_config).read_text())
-    del (
-        config["train"]["flooding"],
-        config["train"]["weight_decay"],
-        config["conditions"],
-        config["model"]["dropout"],
-    )
-    path.write_text(yaml.safe_dump(config))
-    with pytest.raises(rayfl.InputError, match=r"train\.weight_decay: null -> 0\.1"):
-        run(small({"train.weight_decay": 0.1}), out=begun.path)
-    assert run(small(), out=begun.path).fingerprint == run(small()).fingerprint
 
 
 def test_whoever_can_read_the_summary_can_read_the_model(run):

@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayfl.simulation.plan import Tree, form_cohorts, sample_participants
+from rayfl.simulation.participation import sample_participants
+from rayfl.simulation.plan import Tree, form_cohorts
 
 sizes = st.lists(st.integers(1, 50), min_size=1, max_size=40).map(np.array)
 

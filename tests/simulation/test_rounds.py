@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import rayfl
-from rayfl.simulation.plan import sample_participants
+from rayfl.simulation.participation import sample_participants
 from tests.support import MLP, RANDOM, Simulation, assert_close, assert_same_bits, simulate, small
 
 engines = pytest.mark.parametrize("engine", ["cohort", "loop"])

@@ -14,7 +14,7 @@ from rayfl.simulation import plan
 from rayfl.simulation.rounds import first_state
 from rayfl.simulation.training import TrainTask
 from rayfl.storage import segments
-from rayfl.storage.client_store import ClientStore, weight_of
+from rayfl.storage.client_store import ClientStore, memory_of
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.segments import Segments, decode, encode
 from tests.support import MLP, RANDOM, Simulation, assert_same_bits, small
@@ -58,7 +58,7 @@ def test_the_store_acts_as_a_dict_within_any_budget(steps, budget):
                 reopened.adopt(store.flush())
                 assert_same_bits(dict(reopened), expected)
         assert_same_bits(dict(store), expected)
-        assert store.memory == sum(map(weight_of, store._recent.values()))
+        assert store.memory == sum(map(memory_of, store._recent.values()))
 
 
 def test_the_budget_and_the_cut_into_tasks_change_no_bit(run, monkeypatch):
@@ -99,7 +99,7 @@ def test_a_checkpoint_writes_only_the_clients_that_changed_and_the_disk_stays_bo
 def test_the_drivers_memory_does_not_grow_with_the_rounds_size(tmp_path, monkeypatch):
     def most_alive(participants):
         simulation, calls, found = many_clients(clients_per_round=participants), count(), []
-        stored(simulation, tmp_path / str(participants), 5 * weight_of(simulation.job.initial))
+        stored(simulation, tmp_path / str(participants), 5 * memory_of(simulation.job.initial))
         shape = simulation.job.initial["head.weight"].shape
 
         def counting(task, *arguments):

@@ -7,16 +7,17 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from rayfl.core.client import Output
+from rayfl.core.client import Client, Output
 from rayfl.core.options import Component
 from rayfl.core.tensors import State, Tensors
+from rayfl.core.uploads import Totals, Upload
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.passes import outputs_of
 from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.model_scores import score_on_panel
-from rayfl.evaluation.records import ScoreColumns
+from rayfl.evaluation.records import ScoreColumns, ScoreRecord
 from rayfl.models.network import Network
 
 
@@ -53,21 +54,39 @@ class Subject:
         return Output(logits, features.flatten(1)), y
 
     def scores(self, weights: Tensors | None = None, known: ScoreColumns | None = None) -> ScoreColumns:
+        """The client's scores with these weights, as `SPLIT/own`, `SPLIT/loss` and `SPLIT/cross`."""
         self.network.load(weights or {})
-        row = score_on_panel(self.network, self.federation, self.index, self.panel, self.device, known or {})
+        splits = score_on_panel(
+            self.network, self.federation, self.index, self.panel, self.device, known or {}
+        )
         self.network.load(self.weights if weights else {})
-        return row
+        return {name: rows[0] for name, rows in ScoreRecord(splits).to_columns().items()}
 
 
 class Diagnostic(Component):
     metrics: ClassVar[tuple[str, ...]] = ()  # that it adds to the results
     needs: ClassVar[Literal["classes", "features"] | None] = None  # which a task may lack
+    needs_epoch_weights: ClassVar[bool] = False  # whether it reads the subject's `epoch_weights`
+    round_metrics: ClassVar[tuple[str, ...]] = ()  # the columns that it measures while clients train
+
+    @property
+    def has_curve(self) -> bool:
+        """Whether `measure` also runs at every evaluation during the rounds."""
+        return False
 
     def check(self, network: Network) -> None:
         """Raise `InputError` for a model that the diagnostic cannot measure."""
 
     def measure(self, subject: Subject) -> ScoreColumns:
         """One client's entries. A number under `SPLIT/NAME` becomes a metric: its mean over the clients."""
+        return {}
+
+    def observe_fit(self, client: Client, trained: tuple[str, ...]) -> dict[str, Upload]:
+        """With `round_metrics`: called before each of a participant's fits, until it gives something."""
+        return {}
+
+    def round_columns(self, totals: Totals) -> dict[str, float]:
+        """The values of `round_metrics`, from the sums of what `observe_fit` gave."""
         return {}
 
     def table(
@@ -81,6 +100,10 @@ class MetricDiagnostic(Diagnostic):
     """A diagnostic that gives only metrics."""
 
     curve: bool = False  # whether to take them at every evaluation during the rounds, too
+
+    @property
+    def has_curve(self) -> bool:
+        return self.curve
 
 
 Metrics = MetricDiagnostic  # its name in release 1

@@ -8,22 +8,26 @@ import pyarrow as pa
 from rayfl.data.federation import Federation
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
 from rayfl.evaluation.metrics import Scores
-from rayfl.evaluation.records import ScoreColumns, sheet_of
+from rayfl.evaluation.records import ScoreColumns, stack_rows
 
 
 class Epochs(Diagnostic):
     """Every metric, epoch by epoch. A method that fits several times counts the epochs of all its fits."""
 
+    needs_epoch_weights = True
+
     def measure(self, subject: Subject) -> ScoreColumns:
         if not subject.epoch_weights:
             return {}
-        return sheet_of([subject.scores(weights) for weights in (subject.start, *subject.epoch_weights)])
+        return stack_rows([subject.scores(weights) for weights in (subject.start, *subject.epoch_weights)])
 
     def table(
         self, columns: ScoreColumns, scores: dict[str, Scores], federation: Federation
     ) -> pa.Table | None:
+        if not columns:
+            return None
         rows = []
-        for split, final in scores.items() if columns else ():
+        for split, final in scores.items():
             for epoch in range(columns[f"{split}/own"].shape[1]):
                 then = {part: columns[f"{split}/{part}"][:, epoch] for part in ("own", "loss", "cross")}
                 # A client with nothing to train on has its final model all along.

@@ -4,6 +4,7 @@ With gᵢ a client's full-batch gradient and ḡ their mean, D = meanᵢ‖gᵢ 
 running means suffice. A smaller loss alone shrinks D, so D / meanᵢ‖gᵢ‖², in [0, 1], is given too.
 """
 
+from rayfl.core.client import Client
 from rayfl.core.tensors import Tensors, as_vector, in_float64
 from rayfl.core.uploads import Totals, Upload
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
@@ -11,6 +12,16 @@ from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 
 class GradientDivergence(Diagnostic):
     """D and its relative form, in the rounds that are evaluated."""
+
+    round_metrics = ("gradient_divergence", "relative_gradient_divergence")
+
+    def observe_fit(self, client: Client, trained: tuple[str, ...]) -> dict[str, Upload]:
+        if client.layout.groups["body"].isdisjoint(trained) or not (gradient := client.gradient("body")):
+            return {}
+        return {"gradient": gradient_upload(gradient)}
+
+    def round_columns(self, totals: Totals) -> dict[str, float]:
+        return gradient_divergence(totals)
 
 
 def gradient_upload(gradient: Tensors) -> Upload:

@@ -26,8 +26,10 @@ class Mixing(Diagnostic):
             raise InputError("the diagnostic mixing looks at the adapters of a model: hf")
 
     def measure(self, subject: Subject) -> ScoreColumns:
+        if "local_adapter" not in subject.network.layout.groups:
+            return {}
         row = {}
-        for split in subject.splits if "local_adapter" in subject.network.layout.groups else ():
+        for split in subject.splits:
             rows = subject.federation.splits[split]
             others = [rows.of(client) for client in subject.panel if client != subject.index]
             own = self._shares(subject, subject.rows(split))

@@ -1,0 +1,41 @@
+"""The seams between the clients' training and the algorithm's update.
+
+    each client's uploads -> the steps' client halves -> the aggregator -> the steps' server halves
+
+Steps and aggregators keep nothing on themselves. What must last goes into `client.state`, `server.state` or
+`server.broadcast`, which are committed and checkpointed with the round.
+"""
+
+from rayfl.core.client import Client
+from rayfl.core.server import Server
+from rayfl.core.tensors import Tensors
+from rayfl.core.uploads import Totals, Upload
+
+
+class UpdateStep:
+    """Changes the updates on their way to the algorithm, as clipping, compression or noise would.
+
+    The client halves run in the order of the steps, and the server halves in the reverse order.
+    """
+
+    def start(self, server: Server) -> None:
+        """Fill in what the step needs in the server's first `state` and `broadcast`."""
+
+    def on_client(self, client: Client, uploads: dict[str, Upload], start: Tensors) -> dict[str, Upload]:
+        """The uploads to send in place of these. `start` has the weights that the client was sent."""
+        return uploads
+
+    def on_server(self, server: Server) -> None:
+        """Change `server.received` before the algorithm sees it."""
+
+
+class Aggregator:
+    """Combines the clients' uploads. This one adds them up the round's fixed tree, and takes their mean."""
+
+    def add(self, totals: Totals, client: int, key: str, upload: Upload) -> None:
+        """Fold one upload into its cohort's totals, where the client has trained."""
+        totals.add(client, key, upload)
+
+    def combine(self, totals: Totals, weights: Tensors) -> dict[str, Tensors]:
+        """`server.received`, from the whole round's totals. What stays in `totals.each` is `collected`."""
+        return totals.results(weights)

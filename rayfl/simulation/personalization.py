@@ -1,0 +1,125 @@
+"""The stage after the rounds: each client makes its own model from the federated result.
+
+A client starts from the global weights and its private ones. The algorithm's `localize` runs first, if it has
+one, and then the personalizer, if there is one. The run's state never changes, and no personal model is
+stored: whoever needs one asks for its cohort here, and gets the same bits every time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from rayfl.core.client import Client
+from rayfl.core.errors import DivergenceError
+from rayfl.core.methods import Method
+from rayfl.core.tensors import Tensors, first_not_finite, flatten
+from rayfl.engine.client import EngineClient, RoundContext
+from rayfl.simulation.job import Job
+from rayfl.simulation.plan import Cohort, form_cohorts
+from rayfl.simulation.worker import Worker
+from rayfl.storage.run_state import Broadcast
+
+
+class ClientModel(NamedTuple):
+    client: EngineClient
+    weights: Tensors
+    start: Tensors  # before the personalizer
+    has_diverged: bool  # so that it is back at the weights that it had before
+
+
+@dataclass(frozen=True)
+class CohortModels:
+    worker: Worker  # whose network these weights are for
+    predictor: Method  # whose `deployed` sets a model up for prediction
+    models: list[ClientModel]
+
+    @contextmanager
+    def deployed(self, model: ClientModel) -> Iterator[None]:
+        """Make the worker's network this client's model."""
+        with self.predictor.deployed(model.client):
+            self.worker.job.network.load(model.weights)
+            yield
+
+
+def personal_cohorts(job: Job, personalizer: str | None) -> list[Cohort]:
+    """All the clients, in the cohorts in which they make their models. The rounding depends on these."""
+    size = job.personal_cohort_size if personalizer else job.cohort_size
+    return form_cohorts(np.arange(job.federation.clients), job.federation.train.sizes(), size)
+
+
+def personalize(
+    worker: Worker,
+    broadcast: Broadcast,
+    cohorts: Iterable[Cohort],
+    saved: dict[int, Tensors],
+    personalizer: str | None,
+    keeps_epochs: bool = False,
+) -> Iterator[CohortModels]:
+    """Each cohort's models under the personalizer of this label, or under the algorithm alone."""
+    job = worker.job
+    stage = job.personalizations[personalizer] if personalizer else None
+    predictor: Method = job.algorithm
+    if stage is None:
+        host, context = worker, worker.context(broadcast, 0, job.training)
+    else:
+        host = worker.personalizing(stage.method.title)
+        renamed = Broadcast(stage.rename(broadcast.weights), broadcast.extras)
+        context = host.context(renamed, 0, stage.method.training(job.training))
+        if stage.method.has_hook("deployed"):
+            predictor = stage.method
+    context = replace(context, keeps_epochs=keeps_epochs)
+
+    for cohort in cohorts:
+        states, diverged = saved, set[int]()
+        if job.algorithm.localizes:
+            states, diverged = _localize(worker, broadcast, cohort, saved)
+        if stage:
+            states = {index: stage.rename(states[index], "weights/") for index in cohort if index in states}
+        clients = host.clients(context, cohort, states)
+        starts = [client.weights for client in clients]
+        if stage:
+            diverged = _apply(stage.method.personalize, stage.method.title, host, context, clients, starts)
+        models = [
+            ClientModel(client, client.weights, start, client.index in diverged)
+            for client, start in zip(clients, starts, strict=True)
+        ]
+        yield CohortModels(host, predictor, models)
+
+
+def _localize(
+    worker: Worker, broadcast: Broadcast, cohort: Cohort, saved: dict[int, Tensors]
+) -> tuple[dict[int, Tensors], set[int]]:
+    """The clients' saved tensors, with the weights that the algorithm makes; and who diverged."""
+    algorithm = worker.job.algorithm
+    context = worker.context(broadcast, 0, worker.job.training)
+    clients = worker.clients(context, cohort, saved)
+    starts = [client.weights for client in clients]
+    diverged = _apply(algorithm.localize, algorithm.title, worker, context, clients, starts)
+    return {c.index: c.to_save() | flatten({"weights": c.weights}) for c in clients}, diverged
+
+
+def _apply(
+    hook: Callable[[Client], None],
+    title: str,
+    worker: Worker,
+    context: RoundContext,
+    clients: list[EngineClient],
+    starts: list[Tensors],
+) -> set[int]:
+    """Run the hook on the clients that have data. It returns those that diverged, back at their start."""
+    if with_data := [client for client in clients if client.samples]:
+        worker.run(hook, context, with_data)
+    diverged = set()
+    for client, start in zip(clients, starts, strict=True):
+        if name := first_not_finite(client.weights):
+            if worker.job.on_divergence == "stop":
+                raise DivergenceError(
+                    f"client {worker.job.federation.names[client.index]} diverged under {title}: tensor "
+                    f"{name} is not finite. Lower its lr, or set on_divergence: exclude to go on."
+                )
+            client.load(start)
+            diverged.add(client.index)
+    return diverged
