@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 import rayfl
+from rayfl.cli import app
 from rayfl.core.randomness import global_states
 from rayfl.runner.preparation import prepare
 from rayfl.simulation.devices import using_threads
-from tests.support import MLP, RANDOM, small
+from tests.support import MLP, RANDOM, SMALL, small
 
 FT = {"name": "ft", "epochs": 2, "lr": 0.05}
 
@@ -133,3 +135,18 @@ def test_a_personalizer_that_diverges_is_named_or_leaves_its_clients_their_start
     result = run(small(MLP, personalize=wild, on_divergence="exclude"))
     assert result.results["ft"]["test"] == pytest.approx(result.results["fedavg"]["test"])
     assert any("7 clients diverged under ft" in notice for notice in result.summary["notices"])
+
+
+def test_without_a_report_an_outdated_one_goes_and_the_command_makes_it_later(tmp_path, capsys):
+    def run(**overrides):
+        return rayfl.run(SMALL | MLP, tmp_path, overrides=overrides)
+
+    run(report=True, rounds=1)
+    assert (tmp_path / "report.html").exists()
+    (tmp_path / "figures/mine.pdf").write_text("the user's")
+    run(report=False, rounds=2)
+    assert [path.name for path in tmp_path.rglob("*") if path.suffix in (".html", ".pdf")] == ["mine.pdf"]
+    assert f"rayfl report {tmp_path}" in capsys.readouterr().out
+
+    assert CliRunner().invoke(app, ["report", str(tmp_path)]).exit_code == 0
+    assert "2 of 2 rounds" in (tmp_path / "report.html").read_text("utf-8")

@@ -4,6 +4,7 @@ from rayfl.core.options import Registry
 from rayfl.core.user_code import is_reference
 from rayfl.models.architecture import Architecture
 from rayfl.models.foundation.architecture import HuggingFaceModel
+from rayfl.models.own import OwnModel as OwnModel
 from rayfl.models.own import UserModel
 from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18

@@ -157,3 +157,12 @@ def test_changed_data_is_refused_and_moved_data_can_be_named(run, tmp_path):
     (tmp_path / "moved").mkdir()
     model = result.model(overrides=write("moved/data.npz", 1))
     assert_same_bits(dict(model.state_dict()), load_file(result.path / "model.safetensors"))
+
+
+def test_a_personalizer_may_have_a_label_that_ends_like_the_shared_models(run):
+    result = run(
+        small(personalize=[{"name": "ft", "epochs": 1, "label": label} for label in ("a", "a.shared")])
+    )
+    plain, odd = (result.model(0, label).head.weight for label in ("a", "a.shared"))
+    assert odd.equal(plain)
+    assert not odd.equal(result.model().head.weight)

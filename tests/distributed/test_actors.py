@@ -229,8 +229,22 @@ def test_the_users_files_run_on_the_callers_ray_which_is_left_as_it_was(run, sha
     assert living_actors() <= actors
 
 
-def test_ten_runs_leave_no_actor_behind(shared_ray):
-    """The actors are ended as they start, which is the hardest moment."""
+@pytest.mark.slow
+def test_ten_runs_leave_no_actor_behind(shared_ray, own, tmp_path):
+    """Every other one fails, in its second round."""
+    before, ever = living_actors(), len(ray._private.state.actors())
+    changes = {"runtime": {"actors": 1, "gpus_per_actor": 0}, "clients_per_round": 7, "rounds": 2}
+    for number in range(5):
+        assert rayfl.run(small(MLP, changes), tmp_path / f"sound {number}", quiet=True).status == "finished"
+        assert living_actors() <= before
+        with pytest.raises(rayfl.RunError, match="slipped"):
+            rayfl.run(small(MLP, changes, algorithm=f"{own}:Slipping"), tmp_path / str(number), quiet=True)
+        assert living_actors() <= before
+    assert len(ray._private.state.actors()) == ever + 20  # a driver and a client actor for each
+    assert ray.is_initialized()
+
+
+def test_actors_that_are_ended_as_they_start_leave_none_behind(shared_ray):
     before = living_actors()
     for _ in range(10):
         with ray_backend(Runtime(actors=1, gpus_per_actor=0), Needs(1, 1, 200e6)):
