@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test chaos lint format bench bench-peers
+.PHONY: install demo test test-all chaos lint format bench bench-peers
 
 install: $(INSTALLED)
 
@@ -15,7 +16,10 @@ demo: $(INSTALLED)
 	$(BIN)/rayfl run examples/quickstart.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow and not chaos"
+
+test-all: test
+	$(PYTEST) -m "slow and not chaos"
 
 chaos: $(INSTALLED)
 	$(BIN)/pytest -v -m "chaos or not chaos" tests/clusters/test_chaos.py

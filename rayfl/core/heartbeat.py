@@ -1,4 +1,4 @@
-"""Signs of life from a running task, by which a hung one is told from a long one."""
+"""A running task reports every batch, so that a hung task can be told from a long one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -41,8 +41,9 @@ def source_digest(reference: str) -> str:
         return hashlib.sha256(
             repr(_compiled(getattr(sys.modules.get(home), name, None), home)).encode()
         ).hexdigest()
-    files, result = [Path(file).resolve()], hashlib.sha256()
-    for path in files:  # which grows meanwhile
+    result = hashlib.sha256()
+    files = [Path(file).resolve()]
+    for path in files:  # the list grows as imports are found
         result.update(path.read_bytes())
         files += [other for other in _imported_by(path, files[0].parent) if other not in files]
     return result.hexdigest()
@@ -64,8 +65,10 @@ def _compiled(code: Any, home: str) -> Any:
 
 def _imported_by(path: Path, root: Path) -> list[Path]:
     """The files under `root` that the import statements of `path` name."""
+    if path.suffix != ".py":
+        return []
     found: list[Path] = []
-    for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
+    for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
             for alias in node.names:

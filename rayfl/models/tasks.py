@@ -90,6 +90,8 @@ class Task(Component):
 class Classification(Task):
     """Cross-entropy. Means over classes count those that the client has."""
 
+    # The metrics run for every pair of a model and a client, and scikit-learn's take over 20 times as long.
+
     metrics: Metrics = ("accuracy",)
 
     def losses(self, output: Tensor, y: Tensor) -> Tensor:

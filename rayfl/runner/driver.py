@@ -93,9 +93,10 @@ class Driver:
 
     def _train(self, board: TensorBoardLog) -> Iterator[Event]:
         job, state = self._job, self._state
-        is_unscored = self._log and not state.is_concluded and not any("/" in key for key in self._log[-1])
-        if is_unscored and self._is_evaluated(state.round):
-            self._log[-1] |= self._evaluate()  # it was stopped between the round and its evaluation
+        if self._log and self._is_evaluated(state.round) and not state.is_concluded:
+            has_scores = any("/" in column for column in self._log[-1])
+            if not has_scores:  # the run was stopped between the round and its evaluation
+                self._log[-1] |= self._evaluate()
         for row in self._log:
             board.add(row["round"], row)
         origin = time.perf_counter() - (self._log[-1]["elapsed"] if self._log else 0)

@@ -1,7 +1,11 @@
 """What would make a sweep's findings misleading."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
+from rayfl.config.defaults import changed_defaults, describe_kept, kept_defaults
+from rayfl.config.sweep_reading import trial_experiment
+from rayfl.config.sweep_schema import Sweep
 from rayfl.evaluation.metrics import OWN_METRICS
 from rayfl.tune.planning import Trial
 from rayfl.tune.trial_queue import TrialQueue
@@ -22,7 +26,19 @@ def cautions(queue: TrialQueue) -> list[str]:
     if sweep.scheduler and sweep.metric.removeprefix("val/") not in curves:
         found.append(f"ASHA stopped no trial, since {sweep.metric} is measured only at the end.")
     found += [text for one in (*queue.winners.values(), *runs) if one.summary for text in one.summary.notices]
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys([*found, *_of_defaults(sweep, [*trials, *runs])]))
+
+
+def _of_defaults(sweep: Sweep, trials: list[Trial]) -> Iterator[str]:
+    """Where the folder keeps a default that has changed since."""
+    if sweep.defaults is None or sweep.defaults == changed_defaults():
+        return
+    for trial in trials:
+        if trial.experiment:
+            today = trial_experiment(
+                sweep.experiment, sweep.methods[trial.label].set | trial.point, Path.cwd()
+            )
+            yield from describe_kept(kept_defaults(today, sweep.defaults))
 
 
 def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:

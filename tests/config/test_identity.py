@@ -177,10 +177,9 @@ def test_a_release_with_new_keys_and_defaults_retrains_nothing_that_release_1_st
     assert {
         path for pattern in ("study/*/*/scores/*", "study/stages/*") for path in tmp_path.glob(pattern)
     } == hashed
-    assert (
-        "train.weight_decay stays 0.0, which was its default when this folder was made."
-        in found["run"]["notices"]
-    )
+    notice = "train.weight_decay stays 0.0, which was its default when this folder was made."
+    assert notice in found["run"]["notices"]
+    assert notice in found["study"]["notices"]
     assert found["model"] == "Sequential"
     assert found["longer"]["rounds"] == [3]
     assert (found["new"]["rounds"], found["new again"]["tasks"]) == ([1, 2], 0)
