@@ -1,6 +1,7 @@
 """Image sets with many binary annotations: one is the label, and another the attribute that may mislead."""
 
 import csv
+import io
 import re
 from pathlib import Path
 from typing import Self
@@ -9,6 +10,7 @@ import numpy as np
 from pydantic import model_validator
 
 from rayfl.core.errors import InputError, reading, suggest
+from rayfl.core.text import decode_text
 from rayfl.data.dataset import SPLITS, Array, Dataset
 from rayfl.data.images import pictures
 from rayfl.data.parts import Part
@@ -103,8 +105,9 @@ class CheXpert(Annotated):
         places = [folder, folder / "CheXpert-v1.0-small", folder / "CheXpert-v1.0"]
         if (path := find(places, "train.csv")) is None:
             return None
-        with reading(path, "CheXpert's table"), path.open(newline="", encoding="utf-8-sig") as file:
-            cells = [[cell.strip() for cell in line] for line in csv.reader(file)]
+        with reading(path, "CheXpert's table"):
+            text, _ = decode_text(path.read_bytes(), path)
+            cells = [[cell.strip() for cell in line] for line in csv.reader(io.StringIO(text, newline=""))]
         header, *lines = list(filter(any, cells)) or [[]]
         if not {"Path", _VIEW} <= set(header):
             raise InputError(f"{path} must start with the comma-separated names Path, {_VIEW} and others")

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayfl.core.errors import InputError, reading
+from rayfl.core.text import decode_text
 from rayfl.data import limits
 from rayfl.data.parts import Part
 from rayfl.data.sources.frame import Frame
@@ -36,8 +37,7 @@ class _Header(NamedTuple):
 
 
 def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Part:
-    notes: list[str] = []
-    content = _in_utf8(path, notes)
+    content, notes = _read_as_utf8(path)
     if (place := content.find(b"\0")) >= 0:
         raise InputError(
             f"{path}: line {len(content[: place + 1].splitlines())} has a NUL byte, so this is not plain "
@@ -52,18 +52,11 @@ def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Pa
     return with_numbers(frame, header.separator, decimal).part()
 
 
-def _in_utf8(path: Path, notes: list[str]) -> bytes:
-    from bs4.dammit import UnicodeDammit  # a slow import, which actors never need
-
+def _read_as_utf8(path: Path) -> tuple[bytes, list[str]]:
+    """The file in UTF-8 with its accents composed, and the notices about its encoding."""
     with reading(path, "text"):
-        content = limits.read_text_file(path, "Save it as Parquet.")
-    text = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"])
-    if (
-        not (encoding := str(text.original_encoding)).startswith("utf")
-        or text.contains_replacement_characters
-    ):
-        notes.append(f"{path} is read as {encoding}. If its text looks wrong, save it as UTF-8.")
-    return unicodedata.normalize("NFC", text.unicode_markup or "").encode()
+        text, notes = decode_text(limits.read_text_file(path, "Save it as Parquet."), path)
+    return unicodedata.normalize("NFC", text).encode(), notes
 
 
 def _lines(content: bytes) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rayfl.core.errors import InputError, reading, suggest
+from rayfl.core.text import decode_text
 from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Dataset
 from rayfl.data.parts import distinct
@@ -38,8 +39,9 @@ def holds_instructions(path: Path) -> bool:
         return path.suffix.lower() == ".jsonl"
     with reading(path, "JSON"), path.open("rb") as file:
         start = file.read(4096)
-    text = start.decode(json.detect_encoding(start), errors="ignore").lstrip()
-    return text.startswith("[") or bool(re.search(r'"instruction"\s*:', text, re.IGNORECASE))
+    # `start` may end inside a character, so it is not decoded. Both signs are ASCII in any encoding.
+    ascii_bytes = re.sub(rb"[\0\x80-\xff]", b"", start).lstrip()
+    return ascii_bytes.startswith(b"[") or bool(re.search(rb'(?i)"instruction"\s*:', ascii_bytes))
 
 
 class InstructionFiles(Source):
@@ -65,7 +67,12 @@ class InstructionFiles(Source):
         if TRAIN not in files.values():
             raise InputError(f"data.source: {home} has no JSON file with `train` or `training` in its name")
         limits.require_room(sum(path.stat().st_size for path in files), home)
-        found = [(place, record, files[path]) for path in files for place, record in _records(path)]
+        found, notes = [], []
+        for path, split in files.items():
+            with reading(path, "text"):
+                text, encoding_notes = decode_text(path.read_bytes(), path)
+            notes += encoding_notes
+            found += [(place, record, split) for place, record in _records(text, path)]
         if not found:
             raise InputError(f"data.source: {home} holds no records")
 
@@ -82,7 +89,6 @@ class InstructionFiles(Source):
             if columns.split and (word := _field(record, columns.split, place).lower()) not in _SPLIT_WORDS:
                 raise InputError(f"{place} has the split {word!r}; use train, val or test")
             splits.append(_SPLIT_WORDS[word] if columns.split else split)
-        notes = []
         if client is None:
             notes.append(
                 f"{home} has no field client, category or task: without data.partition it is one client."
@@ -112,10 +118,8 @@ def _split_of(path: Path, home: Path) -> int:
     )
 
 
-def _records(path: Path) -> Iterator[tuple[str, Record]]:
+def _records(text: str, path: Path) -> Iterator[tuple[str, Record]]:
     """Each with its file and line, from an array or from values one after another."""
-    with reading(path, "text"):
-        text = (content := path.read_bytes()).decode(json.detect_encoding(content))
     text, decoder = re.sub("\r\n?", "\n", text).rstrip(), json.JSONDecoder()
     position = len(text) - len(text.lstrip())
     end, line, counted = len(text), 1, 0

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
+from rayfl.core.text import decode_text
 from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Array
 from rayfl.data.images import IMAGE_SUFFIXES, pictures
@@ -46,11 +47,12 @@ def read_leaf(path: Path, columns: Columns) -> Part:
         raise InputError(
             f"data.{key} names a column, but {path} is LEAF's JSON, which has only users, x and y"
         )
-    users = _users(path)
+    users, notes = _read_users(path)
     empty = [user for user, data in users.items() if not data["y"]]
     if len(empty) == len(users):
         raise InputError(f"{path} holds no samples")
-    notes = [f"{path}: these users have no samples: {listed(empty)}."] * bool(empty)
+    if empty:
+        notes.append(f"{path}: these users have no samples: {listed(empty)}.")
     sizes = [len(data["y"]) for data in users.values()]
     client, starts = (
         np.repeat(np.array(list(users), object), sizes),
@@ -74,7 +76,9 @@ def read_leaf(path: Path, columns: Columns) -> Part:
     return Part(str(path), x, labels, client, notes=tuple(notes), locate=locate)
 
 
-def _users(path: Path) -> dict[str, dict[str, Any]]:
+def _read_users(path: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Each user's `x` and `y`, in the order of the file's `users`, and the notices about its encoding."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
             twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -82,8 +86,8 @@ def _users(path: Path) -> dict[str, dict[str, Any]]:
         return mapping
 
     with reading(path, "JSON"):
-        content = limits.read_text_file(path, "Spread its users over several files.")
-        document = json.loads(content, object_pairs_hook=without_repeats)
+        text, notes = decode_text(limits.read_text_file(path, "Spread its users over several files."), path)
+        document = json.loads(text, object_pairs_hook=without_repeats)
     users = document.get("user_data") if isinstance(document, dict) else None
     if not isinstance(users, dict):
         raise InputError(f"{path} is not LEAF's JSON, whose `user_data` gives each user's `x` and `y`")
@@ -105,7 +109,7 @@ def _users(path: Path) -> dict[str, dict[str, Any]]:
     for name, count in zip(map(_id, names), counts or [], strict=False):
         if count not in (held := len(users[name]["y"]), str(held)):
             raise InputError(f"{path}: user {name!r} has {held} samples, but `num_samples` says {count!r}")
-    return {user: users[user] for user in map(_id, names)}
+    return {user: users[user] for user in map(_id, names)}, notes
 
 
 def _id(user: object) -> str:

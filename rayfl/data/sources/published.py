@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
+from rayfl.core.text import decode_text
 from rayfl.data.dataset import TRAIN, Array, Dataset
 from rayfl.data.parts import Part
 from rayfl.data.sources.files import read_files, split_files
@@ -34,7 +35,8 @@ def find(folders: Sequence[Path], *names: str) -> Path | None:
 def read_words(path: Path, width: int | None = None) -> list[list[str]]:
     """The words of each line that has any; `width` of them, if that is given."""
     with reading(path, "text"):
-        lines = [line.split() for line in path.read_text("utf-8-sig").splitlines()]
+        text, _ = decode_text(path.read_bytes(), path)
+    lines = [line.split() for line in text.splitlines()]
     for number, words in enumerate(lines, 1):
         if words and width and len(words) != width:
             raise InputError(f"{path}: line {number} has {len(words)} words, not {width}")
