@@ -10,12 +10,13 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 class TensorBoardLog:
-    """Starts afresh, so that a resumed run, which adds its saved rounds again, has each round once."""
+    """Replaces the folder's earlier log. A resumed run adds its saved rounds again, so each appears once."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         for old in folder.glob("events.out.tfevents.*.rayfl"):
             old.unlink()
+        # TensorBoard's EventFileWriter wraps this writer in a thread, which makes `add` slower.
         self._records = RecordWriter((folder / f"events.out.tfevents.{int(time.time())}.rayfl").open("wb"))
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 

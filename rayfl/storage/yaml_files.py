@@ -1,4 +1,7 @@
-"""Reads and writes YAML, without the surprises of YAML 1.1."""
+"""Reads and writes YAML: version 1.1, without its surprises in numbers, dates and repeated keys.
+
+A YAML 1.2 parser, such as ruamel.yaml, would read `pretrained: no` as text, which is true to a user's model.
+"""
 
 import re
 from pathlib import Path
@@ -17,15 +20,19 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
-        is_text = kind is yaml.ScalarNode and (":" in value or tag == _TAG + "timestamp")
-        return _TAG + "str" if is_text else tag
+        if kind is yaml.ScalarNode and (":" in value or tag == _TAG + "timestamp"):
+            return _TAG + "str"
+        return tag
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        return super().construct_object(node, deep=True)  # which refuses a value that contains itself
+        # Deep construction refuses a value that contains itself.
+        return super().construct_object(node, deep=True)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
             if key.value in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark
@@ -38,15 +45,15 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """Puts quotes around text such as `1e-3`, which `_Loader` would read as a number."""
 
 
 _Loader.add_constructor(_TAG + "int", _Loader.construct_decimal)
 _Loader.add_implicit_resolver(_TAG + "float", _EXPONENT, list("-+.0123456789"))
-_Dumper.add_implicit_resolver(_TAG + "float", _EXPONENT, list("-+.0123456789"))  # so such text gets quotes
+_Dumper.add_implicit_resolver(_TAG + "float", _EXPONENT, list("-+.0123456789"))
 
-# Plainer words for what the parser says about the commonest slips.
-_SLIPS = {
+# Plainer words for what the parser says about the commonest mistakes.
+_PLAIN_PROBLEMS = {
     "found character '\\t' that cannot start any token": "it has a tab. Use spaces",
     "mapping values are not allowed here": "a colon is out of place. Check the indentation, here and above",
     "but found another document": "a second document begins",
@@ -57,14 +64,7 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        problem = _SLIPS.get(str(error.problem), error.problem)
-        if mark and (position := (mark.buffer or "").find("\N{NO-BREAK SPACE}")) >= 0:
-            line = (mark.buffer or "").count("\n", 0, position) + 1
-            context += f". Line {line} has a no-break space, which YAML does not take for a space"
-        raise InputError(f"{origin}{place}: not valid YAML: {problem}{context}") from error
+        raise InputError(_syntax_message(error, origin)) from error
     except yaml.YAMLError as error:
         raise InputError(
             f"{origin} is not YAML text in UTF-8 or UTF-16: {str(error).splitlines()[0]}"
@@ -73,8 +73,21 @@ def parse_yaml(content: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin}: not valid YAML: a value does not fit its tag ({error})") from error
 
 
+def _syntax_message(error: yaml.MarkedYAMLError, origin: str) -> str:
+    mark = error.problem_mark
+    place = f"{origin}, line {mark.line + 1}, column {mark.column + 1}" if mark else origin
+    message = f"{place}: not valid YAML: {_PLAIN_PROBLEMS.get(str(error.problem), error.problem)}"
+    if error.context_mark:
+        message += f" ({error.context} from line {error.context_mark.line + 1})"
+    if mark and mark.buffer and "\N{NO-BREAK SPACE}" in mark.buffer:
+        line = mark.buffer.count("\n", 0, mark.buffer.index("\N{NO-BREAK SPACE}")) + 1
+        message += f". Line {line} has a no-break space, which YAML does not take for a space"
+    return message
+
+
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
+        # PyYAML decodes the bytes itself. `decode_text` would add a slow import to every command's start.
         content = parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
