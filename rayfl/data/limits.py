@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from rayfl.core.errors import InputError
 
 TEXT_BYTES = 2**30
@@ -19,8 +21,8 @@ MEMORY_BYTES = (
 def require_room(size: int, what: object, advice: str = "Use a part of the data.") -> None:
     if size > MEMORY_BYTES:
         raise InputError(
-            f"{what} would take {size / 2**30:,.1f} GiB, but the limit is half of this machine's memory, "
-            f"{MEMORY_BYTES / 2**30:,.1f} GiB. {advice}"
+            f"{what} would take {decimal(size)}, but the limit is half of this machine's memory, "
+            f"{decimal(MEMORY_BYTES)}. {advice}"
         )
 
 
