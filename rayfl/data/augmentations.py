@@ -51,7 +51,9 @@ class Rotate(Augmentation):
 
     def apply(self, x: Tensor, uniform: Tensor) -> Tensor:
         angle = (2 * uniform[:, 0] - 1) * math.radians(self.degrees)
-        cos, sin, zero, aspect = angle.cos(), angle.sin(), torch.zeros_like(angle), x.shape[2] / x.shape[3]
+        cos, sin = angle.cos(), angle.sin()
+        zero = torch.zeros_like(angle)
+        aspect = x.shape[2] / x.shape[3]
         theta = torch.stack([cos, -sin * aspect, zero, sin / aspect, cos, zero], dim=1).view(-1, 2, 3)
         grid = functional.affine_grid(theta, list(x.shape), align_corners=False)
         return functional.grid_sample(x, grid, align_corners=False)

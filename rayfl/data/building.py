@@ -27,31 +27,38 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
     dataset = settings.subsample.keep(whole, "data.subsample", settings.seed)
     if not (dataset.split == TRAIN).any():
         raise InputError(f"data.split: no row of {settings.source.name} is marked train")
-    # A group is dealt and held out as one sample, for which its first row stands.
-    units, firsts, unit_of = _units(dataset)
+    # The rows of a group stay together: the partition and the split see only each group's first row.
+    groups, first_rows, group_of_row = _one_row_per_group(dataset)
     if settings.partition is None:
         # A client that has none of the chosen classes is not part of this federation.
         owner, names = _natural_owners(dataset, settings.subsample.of_classes(whole, "data.subsample"))
     else:
-        owner, names = _dealt_owners(units, settings.partition, settings.seed)
-        owner = owner[unit_of]
-    split = _splits(units, owner[firsts], settings)[unit_of]
+        owner, names = _partitioned_owners(groups, settings.partition, settings.seed)
+        owner = owner[group_of_row]
+    split = _splits(groups, owner[first_rows], settings)[group_of_row]
 
-    # Only rows that a client holds are kept. Test rows come last, so that they move no other row.
+    # Only rows that a client holds are kept. Test rows come last, so that they do not renumber the others.
     held = np.flatnonzero(owner >= 0)
     held = held[np.argsort(dataset.split[held] == TEST, kind="stable")]
-    dataset, owner, split = dataset.take(held), owner[held], split[held]
-    x, encoding, fitted = (
-        encode(dataset.x, split == TRAIN) if dataset.x.dtype.names else (dataset.x, None, [])
-    )
-    x, matched = decode(x, settings.resize, split == TRAIN)
-    dataset = replace(dataset, x=x, notes=(*dataset.notes, *fitted, *matched))
+    dataset = dataset.take(held)
+    owner, split = owner[held], split[held]
+
+    x = dataset.x
+    encoding = None
+    table_notes: list[str] = []
+    if x.dtype.names:
+        x, encoding, table_notes = encode(x, split == TRAIN)
+    x, image_notes = decode(x, settings.resize, split == TRAIN)
+    dataset = replace(dataset, x=x, notes=(*dataset.notes, *table_notes, *image_notes))
     if settings.shift and settings.source.is_text:
         raise InputError("data.shift changes images and labels, and does not apply to text")
     if settings.augment and dataset.x.ndim != 4:
         raise InputError(f"data.augment needs images, but a sample has shape {dataset.x.shape[1:]}")
 
-    splits = {name: _rows(np.where(split == code, owner, -1), len(names)) for code, name in enumerate(SPLITS)}
+    splits = {
+        name: _rows_by_client(np.where(split == code, owner, -1), len(names))
+        for code, name in enumerate(SPLITS)
+    }
     for place, shift in enumerate(settings.shift):
         dataset = _shifted(dataset, splits, shift, (settings.seed, "shift", place))
     scale, offset = _scaling(dataset.x, settings.normalize)
@@ -69,16 +76,16 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
     )
 
 
-def _units(dataset: Dataset) -> tuple[Dataset, Array, Array]:
-    """The first row of each group, the numbers of those rows, and each row's place among them."""
+def _one_row_per_group(dataset: Dataset) -> tuple[Dataset, Array, Array]:
+    """The first row of each group, the numbers of those rows, and the index of each row's group."""
     if dataset.group is None:
         return dataset, np.arange(len(dataset.y)), np.arange(len(dataset.y))
-    _, firsts, unit_of = np.unique(dataset.group, return_index=True, return_inverse=True)
-    return dataset.take(firsts), firsts, unit_of
+    _, first_rows, group_of_row = np.unique(dataset.group, return_index=True, return_inverse=True)
+    return dataset.take(first_rows), first_rows, group_of_row
 
 
 def _natural_owners(dataset: Dataset, whole: Dataset) -> tuple[Array, Array]:
-    """Each row's client, and the clients' ids, which subsampling leaves as they were."""
+    """Each row's client, and the clients' ids. The ids come from `whole`, so subsampling drops none."""
     if dataset.member is not None:
         return dataset.member, np.array(dataset.members)
     assert dataset.client is not None
@@ -88,9 +95,11 @@ def _natural_owners(dataset: Dataset, whole: Dataset) -> tuple[Array, Array]:
     return order[np.searchsorted(ids[order], dataset.client)], ids.astype(str)
 
 
-def _dealt_owners(dataset: Dataset, partition: Partition, seed: int) -> tuple[Array, Array]:
+def _partitioned_owners(dataset: Dataset, partition: Partition, seed: int) -> tuple[Array, Array]:
     """Each row's client (-1 for none), and the clients' ids."""
-    clients, pool, groups = partition.clients, dataset.split == TRAIN, partition.groups(dataset)
+    clients = partition.clients
+    pool = dataset.split == TRAIN
+    groups = partition.groups(dataset)
     owner = np.full(len(groups), -1, np.int64)
     try:
         owner[pool] = partition.owners(groups[pool], dataset.classes, generator(seed, "partition"))
@@ -99,14 +108,15 @@ def _dealt_owners(dataset: Dataset, partition: Partition, seed: int) -> tuple[Ar
             raise
         raise InputError(f"{error} With data.group, each group counts as one sample.") from None
     for code in (VAL, TEST):
-        if (marked := dataset.split == code).any():
+        marked = dataset.split == code
+        if marked.any():
             random = generator(seed, "mirror", code)
             owner[marked] = mirror(groups[marked], owner[pool], groups[pool], clients, random)
     return owner, np.array([str(client) for client in range(clients)])
 
 
 def _splits(dataset: Dataset, owner: Array, settings: DataSettings) -> Array:
-    """Holds out whichever of val and test the source, or a member of a join, lacks."""
+    """Each row's split. Val and test rows are held out only where a source or a join's member has none."""
     split = dataset.split.copy()
     if not isinstance(settings.split, Fractions):
         return split
@@ -121,7 +131,7 @@ def _splits(dataset: Dataset, owner: Array, settings: DataSettings) -> Array:
     return split
 
 
-def _rows(owner: Array, clients: int) -> Rows:
+def _rows_by_client(owner: Array, clients: int) -> Rows:
     held = np.flatnonzero(owner >= 0)
     numbers = held[np.argsort(owner[held], kind="stable")]
     return Rows(numbers, np.searchsorted(owner[numbers], np.arange(clients + 1)))
@@ -132,11 +142,11 @@ def _shifted(dataset: Dataset, splits: dict[str, Rows], shift: Shift, key: tuple
     x, y = dataset.x.copy(), dataset.y.copy()
     for name, split in splits.items():
         for client in np.flatnonzero(split.sizes()).tolist():
-            holder = Holder(
+            shifted_client = Holder(
                 client, len(dataset.classes), generator(*key, client), generator(*key, client, name)
             )
             rows = split.of(client)
-            x[rows], y[rows] = shift.apply(x[rows], y[rows], holder)
+            x[rows], y[rows] = shift.apply(x[rows], y[rows], shifted_client)
     return replace(dataset, x=x, y=y)
 
 

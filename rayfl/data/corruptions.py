@@ -19,18 +19,19 @@ from rayfl.data.images import resize
 _CHUNK_VALUES = 1 << 22
 
 
-def _scaled(x: Array, length: float) -> float:
+def _in_pixels(x: Array, length: float) -> float:
     # Images under 16 pixels count as 16, or mild corruptions would leave them as they are.
     return length * max(min(x.shape[2:]), 16) / 32
 
 
-def _plane(x: Array) -> tuple[int, ...]:
+def _one_channel_shape(x: Array) -> tuple[int, ...]:
     return (len(x), 1, *x.shape[2:])
 
 
 def _filtered(x: Array, kernel: Array) -> Array:
-    """Convolved with a square kernel of odd side; edges are continued."""
-    reach, (height, width) = len(kernel) // 2, x.shape[2:]
+    """Convolved with a square kernel of odd side; the edge pixels are repeated as padding."""
+    reach = len(kernel) // 2
+    height, width = x.shape[2:]
     padded = np.pad(x, ((0, 0), (0, 0), (reach, reach), (reach, reach)), mode="edge")
     result = np.zeros_like(x)
     for top, left in np.argwhere(kernel > kernel.max() / 200):
@@ -54,8 +55,8 @@ def _moved(x: Array, down: Array, right: Array) -> Array:
     ).numpy()
 
 
-def _clouds(x: Array, cells: int, random: Generator) -> Array:
-    """Smooth noise in [0, 1], one plane for each image."""
+def _smooth_noise(x: Array, cells: int, random: Generator) -> Array:
+    """Smooth noise in [0, 1], one channel for each image."""
     return resize(random.random((len(x), 1, cells, cells), np.float32), x.shape[2:])
 
 
@@ -73,27 +74,27 @@ def _impulse_noise(x: Array, share: float, random: Generator) -> Array:
 
 
 def _speckle_noise(x: Array, sigma: float, random: Generator) -> Array:
-    return x * (1 + sigma * random.standard_normal(_plane(x), np.float32))
+    return x * (1 + sigma * random.standard_normal(_one_channel_shape(x), np.float32))
 
 
 def _gaussian_blur(x: Array, sigma: float, random: Generator) -> Array:
-    sigma = _scaled(x, sigma)
+    sigma = _in_pixels(x, sigma)
     return _filtered(x, np.exp(-0.5 * (_distances(3 * sigma) / sigma) ** 2))
 
 
 def _defocus_blur(x: Array, radius: float, random: Generator) -> Array:
-    radius = _scaled(x, radius)
+    radius = _in_pixels(x, radius)
     return _filtered(x, (radius + 0.5 - _distances(radius)).clip(0, 1))
 
 
 def _glass_blur(x: Array, reach: float, random: Generator) -> Array:
-    down, right = _scaled(x, reach) * random.uniform(-1, 1, (2, len(x), *x.shape[2:]))
+    down, right = _in_pixels(x, reach) * random.uniform(-1, 1, (2, len(x), *x.shape[2:]))
     return _moved(x, down, right)
 
 
 def _motion_blur(x: Array, length: float, random: Generator) -> Array:
     angle = random.uniform(0, np.pi, (len(x), 1, 1))
-    steps = np.linspace(-0.5, 0.5, 9) * _scaled(x, length)
+    steps = np.linspace(-0.5, 0.5, 9) * _in_pixels(x, length)
     return np.mean([_moved(x, step * np.sin(angle), step * np.cos(angle)) for step in steps], axis=0)
 
 
@@ -105,13 +106,13 @@ def _zoom_blur(x: Array, zoom: float, random: Generator) -> Array:
 
 
 def _snow(x: Array, share: float, random: Generator) -> Array:
-    flakes = (random.random(_plane(x), np.float32) < share).astype(np.float32)
+    flakes = (random.random(_one_channel_shape(x), np.float32) < share).astype(np.float32)
     streaks = (2.2 * _filtered(flakes, np.eye(3))).clip(0, 1)
     return 1 - (1 - x) * (1 - streaks) * (1 - 3 * share)
 
 
 def _fog(x: Array, density: float, random: Generator) -> Array:
-    fog = 0.25 + 0.45 * _clouds(x, 3, random) + 0.3 * _clouds(x, 7, random)
+    fog = 0.25 + 0.45 * _smooth_noise(x, 3, random) + 0.3 * _smooth_noise(x, 7, random)
     return x + density * (fog - x)
 
 
@@ -125,7 +126,7 @@ def _contrast(x: Array, factor: float, random: Generator) -> Array:
 
 
 def _elastic(x: Array, reach: float, random: Generator) -> Array:
-    down, right = (_scaled(x, reach) * (2 * _clouds(x, 6, random)[:, 0] - 1) for _ in range(2))
+    down, right = (_in_pixels(x, reach) * (2 * _smooth_noise(x, 6, random)[:, 0] - 1) for _ in range(2))
     return _moved(x, down, right)
 
 
@@ -142,7 +143,8 @@ def _jpeg(x: Array, quality: float, random: Generator) -> Array:
     pixels = (x * 255).round().astype(np.uint8)
     images = pixels.transpose(0, 2, 3, 1) if x.shape[1] == 3 else pixels.reshape(-1, *x.shape[2:])
     for image in images:
-        Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=int(quality))
+        file = io.BytesIO()
+        Image.fromarray(image).save(file, "JPEG", quality=int(quality))
         image[...] = np.asarray(Image.open(file))
     return pixels / 255
 
@@ -160,7 +162,8 @@ def _occlusion(x: Array, share: float, random: Generator) -> Array:
     return np.where(band(x.shape[2])[:, None, :, None] & band(x.shape[3])[:, None, None, :], 0.5, x)
 
 
-# Each with its amounts for severities 1 to 5. The families alternate, so that a few clients differ widely.
+# Each corruption's function, and its amounts for severities 1 to 5. Clients take them in this order, which
+# alternates noise, blur and the rest, so that even a few clients differ widely.
 CORRUPTIONS: dict[str, tuple[Callable[[Array, float, Generator], Array], tuple[float, ...]]] = {
     "gaussian_noise": (_gaussian_noise, (0.04, 0.07, 0.1, 0.14, 0.2)),
     "defocus_blur": (_defocus_blur, (1.2, 1.6, 2.0, 2.6, 3.2)),
@@ -186,7 +189,8 @@ CORRUPTIONS: dict[str, tuple[Callable[[Array, float, Generator], Array], tuple[f
 def corrupt(x: Array, kind: str, severity: int, random: Generator) -> Array:
     """Corrupts 8-bit images, a few at a time so that their float copies stay small."""
     change, amounts = CORRUPTIONS[kind]
-    result, step = np.empty_like(x), max(1, _CHUNK_VALUES // x[0].size)
+    result = np.empty_like(x)
+    step = max(1, _CHUNK_VALUES // x[0].size)
     for start in range(0, len(x), step):
         changed = change(x[start : start + step] / np.float32(255), amounts[severity - 1], random)
         result[start : start + step] = (changed.clip(0, 1) * 255).round()

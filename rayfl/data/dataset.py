@@ -1,4 +1,4 @@
-"""Samples as a source gives them, before they are dealt to clients."""
+"""Samples as a source gives them, before they are assigned to clients."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -33,12 +33,14 @@ class Dataset:
     attribute: Array | None = None  # a property besides the label, which the `spurious` partition reads
     member: Array | None = None  # in a join: indices into `members`
     members: tuple[str, ...] = ()
-    group: Array | None = None  # rows with one number stay together
+    group: Array | None = None  # rows with the same number go to the same client and split
     notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, train: Part, val: Part | None = None, test: Part | None = None) -> "Dataset":
-        return cls.of_parts([(code, part) for code, part in enumerate((train, val, test)) if part])
+        return cls.of_parts(
+            [(code, part) for code, part in ((TRAIN, train), (VAL, val), (TEST, test)) if part]
+        )
 
     @classmethod
     def of_parts(cls, coded: Sequence[tuple[int, Part]], targets: bool = False) -> "Dataset":
@@ -46,7 +48,11 @@ class Dataset:
         parts = [part for _, part in coded]
         x = concatenate([(part.origin, checked_inputs(part)) for part in parts])
         split = np.concatenate([_split(part, code) for code, part in coded])
-        y, classes = (np.concatenate([*map(numeric_labels, parts)]), ()) if targets else _encode(parts, split)
+        classes: tuple[str, ...] = ()
+        if targets:
+            y = np.concatenate([numeric_labels(part) for part in parts])
+        else:
+            y, classes = _class_indices(parts, split)
         client = None if parts[0].client is None else joined(parts, "client")
         return cls(
             x,
@@ -58,7 +64,7 @@ class Dataset:
             group=None if parts[0].group is None else _groups(parts, split),
             notes=(
                 *dict.fromkeys(note for part in parts for note in part.notes),
-                *_doubts(classes, client, len(y)),
+                *_label_and_client_notices(classes, client, len(y)),
             ),
         )
 
@@ -89,7 +95,7 @@ def find_classes(names: Sequence[ClassName], classes: Sequence[str], key: str) -
 
 
 def concatenate(inputs: Sequence[tuple[str, Array]]) -> Array:
-    """The inputs of several origins. Images of unlike shapes become `Picture`s, which decoding matches."""
+    """Joins several files' inputs. Images that differ in shape become `Picture`s, which `decode` resizes."""
     first_origin, first = inputs[0]
     if all(x.dtype.names for _, x in inputs):
         return join_records(inputs) if len(inputs) > 1 else first
@@ -108,22 +114,25 @@ def _describe(x: Array) -> str:
     return "image files" if are_pictures(x) else f"{x.dtype} samples of shape {x.shape[1:]}"
 
 
-def _encode(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
+def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
     first = parts[0]
-    y, names = joined(parts, "label"), list(first.label_names)
+    y = joined(parts, "label")
+    names = list(first.label_names)
     if names and y.dtype.kind in "iu":
         for part in parts:
             if part.label_names and list(part.label_names) != names:
                 raise InputError(
                     f"{part.origin} names other classes than {first.origin}, or in another order"
                 )
-            if (unnamed := (part.y < 0) | (part.y >= len(names))).any():
+            unnamed = (part.y < 0) | (part.y >= len(names))
+            if unnamed.any():
                 raise InputError(
                     f"{part.place(unnamed.argmax(), 'label')} has the label {part.y[unnamed][0]}, "
                     f"but {len(names)} classes are named"
                 )
         uses = Counter(names)
-        return y.astype(np.int64), tuple(n if uses[n] == 1 else f"{n} ({k})" for k, n in enumerate(names))
+        classes = tuple(name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names))
+        return y.astype(np.int64), classes
     values, codes = distinct(y)
     if len(values) < 2:
         raise InputError(f"{first.origin}: every sample has the label {values[0]}. Check data.label.")
@@ -132,12 +141,12 @@ def _encode(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
             f"{first.origin} has {len(values):,} different labels, but the limit is {limits.CLASSES:,}. "
             "Check data.label, or set task: regression"
         )
-    # Labels that only test rows have come last, so that they move no other class.
+    # Labels that only test rows have come last, so that they do not renumber the other classes.
     order = np.argsort(np.bincount(codes[split != TEST], minlength=len(values)) == 0, kind="stable")
     return np.argsort(order)[codes], tuple(map(str, values[order]))
 
 
-def _doubts(classes: tuple[str, ...], client: Array | None, rows: int) -> list[str]:
+def _label_and_client_notices(classes: tuple[str, ...], client: Array | None, rows: int) -> list[str]:
     notices = look_alikes(classes, "classes")
     if client is not None and client.dtype.kind == "U":
         notices += look_alikes(np.unique(client).tolist(), "clients")
@@ -164,17 +173,18 @@ def _split(part: Part, code: int) -> Array:
 
 def _groups(parts: list[Part], split: Array) -> Array:
     names, codes = distinct(joined(parts, "group"))
-    firsts = np.unique(codes, return_index=True)[1][codes]
-    if (strays := split != split[firsts]).any():
+    first_rows = np.unique(codes, return_index=True)[1][codes]
+    in_other_split = split != split[first_rows]
+    if in_other_split.any():
         starts = np.cumsum([0, *(len(part.x) for part in parts)])
 
-        def marked(row: Any) -> str:
+        def split_and_place(row: Any) -> str:
             part = np.searchsorted(starts, row, side="right") - 1
             return f"{SPLITS[split[row]]} ({parts[part].place(row - starts[part], 'group')})"
 
-        row = strays.argmax()
+        row = in_other_split.argmax()
         raise InputError(
-            f"data.group: the group {str(names[codes[row]])!r} is in {marked(firsts[row])} and in "
-            f"{marked(row)}. Move its rows to one split."
+            f"data.group: the group {str(names[codes[row]])!r} is in {split_and_place(first_rows[row])} "
+            f"and in {split_and_place(row)}. Move its rows to one split."
         )
     return codes

@@ -1,4 +1,4 @@
-"""Turns a table's records into a model's inputs, by what the training rows alone show.
+"""Turns a table's records into a model's inputs. The encoding is fitted on the training rows only.
 
 Records are a structured array. A field holds float64, with NaN for an empty cell, or `str` objects.
 """
@@ -26,32 +26,39 @@ def records(columns: dict[str, NDArray[Any]]) -> NDArray[Any]:
 
 
 def join_records(tables: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
-    """Columns are matched by name. One without any value takes the kind that it has in the others."""
-    first_origin, names = tables[0][0], tables[0][1].dtype.names or ()
+    """Columns are matched by name. A column that is empty in one table takes its type from the others."""
+    first_origin, first_table = tables[0]
+    names = first_table.dtype.names or ()
     pieces: dict[str, list[tuple[str, NDArray[Any]]]] = {name: [] for name in names}
     for origin, table in tables:
         own = table.dtype.names or ()
         unmatched = {folded(name): name for name in own if name not in pieces}
         for name in names:
-            if (found := name if name in own else unmatched.pop(folded(name), None)) is None:
+            found = name if name in own else unmatched.pop(folded(name), None)
+            if found is None:
                 raise InputError(f"{origin} has no input column {name!r}, but {first_origin} has")
             pieces[name].append((origin, table[found]))
         if unmatched:
             raise InputError(
                 f"{first_origin} has no input column {min(unmatched.values())!r}, but {origin} has"
             )
-    return records({name: _one_kind(name, parts) for name, parts in pieces.items()})
+    return records({name: _concatenate_column(name, parts) for name, parts in pieces.items()})
 
 
-def _one_kind(name: str, pieces: list[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
-    kinds = {values.dtype == object: origin for origin, values in pieces if _has_values(values)}
-    if len(kinds) > 1:
+def _concatenate_column(name: str, pieces: list[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
+    with_values = [(origin, values) for origin, values in pieces if _has_values(values)]
+    with_text = [origin for origin, values in with_values if values.dtype == object]
+    with_numbers = [origin for origin, values in with_values if values.dtype != object]
+    if with_text and with_numbers:
         raise InputError(
-            f"the column {name!r} holds text in {kinds[True]}, but numbers in {kinds[False]}. "
+            f"the column {name!r} holds text in {with_text[-1]}, but numbers in {with_numbers[-1]}. "
             "If they are categories, list it in data.categorical."
         )
-    empty, kind = (np.nan, np.dtype(np.float64)) if False in kinds else ("", np.dtype(object))
-    return np.concatenate([v if v.dtype == kind else np.full(len(v), empty, kind) for _, v in pieces])
+    dtype = np.dtype(np.float64 if with_numbers else object)
+    empty = np.nan if with_numbers else ""
+    return np.concatenate(
+        [values if values.dtype == dtype else np.full(len(values), empty, dtype) for _, values in pieces]
+    )
 
 
 def _has_values(values: NDArray[Any]) -> bool:
@@ -68,7 +75,8 @@ def encode(table: NDArray[Any], trained: NDArray[np.bool]) -> tuple[NDArray[Any]
     if not features:
         raise InputError(f"data.input: no training row has a value in {listed(map(repr, names))}")
     limits.require_room(4 * len(table) * len(features), f"{len(table):,} rows of {len(features):,} features")
-    x, start = np.zeros((len(table), len(features)), np.float32), 0
+    x = np.zeros((len(table), len(features)), np.float32)
+    start = 0
     for name, own in fitted.items():
         if own and table.dtype[name].hasobject:
             codes = _codes(table[name], own)
@@ -80,11 +88,13 @@ def encode(table: NDArray[Any], trained: NDArray[np.bool]) -> tuple[NDArray[Any]
 
 
 def _fit(name: str, values: NDArray[Any]) -> list[dict[str, Any]]:
+    """A column's features: one for numbers, one for each category of text, and none if it is empty."""
     plain = {"column": name, "category": None, "fill": None, "mean": 0.0, "std": 1.0}
     if not _has_values(values):
         return []
     if values.dtype == object:
-        if len(categories := sorted(set(values))) > limits.CATEGORIES:
+        categories = sorted(set(values))
+        if len(categories) > limits.CATEGORIES:
             raise InputError(
                 f"the column {name!r} has {len(categories):,} categories, but the limit is "
                 f"{limits.CATEGORIES:,}. If it holds ids, dates or free text, list it in data.ignore."
@@ -92,9 +102,10 @@ def _fit(name: str, values: NDArray[Any]) -> list[dict[str, Any]]:
         return [plain | {"category": category} for category in categories]
     fill = float(np.nanmedian(values))
     filled = np.where(np.isnan(values), fill, values)
-    # The mean of equal numbers may be off by a rounding, which dividing by their "deviation" would blow up.
-    mean, std = (fill, 1.0) if filled.min() == filled.max() else (float(filled.mean()), float(filled.std()))
-    return [plain | {"fill": fill, "mean": mean, "std": std or 1.0}]
+    if filled.min() == filled.max():
+        # The computed mean of a constant column can be off by a rounding error, which scaling would magnify.
+        return [plain | {"fill": fill, "mean": fill}]
+    return [plain | {"fill": fill, "mean": float(filled.mean()), "std": float(filled.std()) or 1.0}]
 
 
 def _codes(values: NDArray[Any], features: list[dict[str, Any]]) -> NDArray[Any]:
@@ -129,9 +140,9 @@ def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]]) -> li
             name: (_codes(table[name], own) < 0).sum() for name, own in text.items()
         },
     }
-    notices = [f"Numeric columns, standardized on the training rows: {listed(map(repr, numeric))}."] * bool(
-        numeric
-    )
+    notices = []
+    if numeric:
+        notices.append(f"Numeric columns, standardized on the training rows: {listed(map(repr, numeric))}.")
     for topic, by_column in counts.items():
         if shown := [f"{name!r} ({count:,})" for name, count in by_column.items() if count]:
             notices.append(f"{topic}: {listed(shown, 20)}.")

@@ -39,8 +39,8 @@ class Federation:
     offset: Array | None = None
     augmentations: tuple[Augmentation, ...] = ()
     encoding: dict[str, Any] | None = None  # how a table's columns became `x`, as plain data
-    notes: tuple[str, ...] = ()  # what was decided in reading the source
-    answers: Array | None = None  # as text, once a language model has made `x` into int32 tokens
+    notes: tuple[str, ...] = ()  # notices about how the source was read
+    answers: Array | None = None  # each sample's answer as text; set once `x` holds int32 tokens
     resident: Tensor | None = None  # a copy of `x`, on the device that trains
 
     @property
@@ -75,7 +75,7 @@ class Federation:
         """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row."""
         beat()
         x = torch.from_numpy(self.x[rows]) if self.resident is None else self.resident[torch.tensor(rows)]
-        # The copy is torch's own, so its alignment, and with it the rounding of kernels, never varies.
+        # Memory that torch allocates always has the same alignment, so kernels always round the same way.
         x = x.to(device, torch.float32 if self.answers is None else x.dtype, copy=True)
         if uniform is not None:
             x = augment(x, torch.from_numpy(uniform).to(device), self.augmentations)
@@ -84,10 +84,11 @@ class Federation:
         return x, torch.from_numpy(self.y[rows]).to(device)
 
     def class_counts(self) -> tuple[Array, Array, Array]:
-        """A client, a class that it trains on, and how many samples of it."""
+        """Three parallel arrays: a client, a class, and the client's number of training samples of it."""
         if not self.classes:
             return (np.zeros(0, np.int64),) * 3
-        owners, classes = np.repeat(np.arange(self.clients), self.train.sizes()), len(self.classes)
+        owners = np.repeat(np.arange(self.clients), self.train.sizes())
+        classes = len(self.classes)
         pairs, counts = np.unique(owners * classes + self.y[self.train.numbers], return_counts=True)
         return pairs // classes, pairs % classes, counts
 
@@ -95,7 +96,10 @@ class Federation:
         """A hash of the samples and of who holds them."""
         result = hashlib.sha256(str(self.x.shape).encode())
         x = np.frombuffer(json.dumps(self.x.tolist()).encode(), np.uint8) if self.is_text else self.x
-        for array in (x, self.y, *(a for rows in self.splits.values() for a in vars(rows).values())):
+        arrays = [x, self.y]
+        for rows in self.splits.values():
+            arrays += [rows.numbers, rows.offsets]
+        for array in arrays:
             result.update(np.ascontiguousarray(array).data)
         return result.hexdigest()
 
@@ -103,10 +107,11 @@ class Federation:
         """What the user should know about how the source was read, and about clients that lack a split."""
         notices = list(self.notes)
         for split in ("train", *self.held_out):
-            if len(empty := self.names[self.splits[split].sizes() == 0]):
+            empty = self.names[self.splits[split].sizes() == 0]
+            if len(empty):
                 effect = "they are never sampled" if split == "train" else f"{split} scores leave them out"
-                listed = ", ".join(empty[:5]) + (", ..." if len(empty) > 5 else "")
+                examples = ", ".join(empty[:5]) + (", ..." if len(empty) > 5 else "")
                 notices.append(
-                    f"{len(empty)} of {self.clients} clients ({listed}) have no {split} data: {effect}."
+                    f"{len(empty)} of {self.clients} clients ({examples}) have no {split} data: {effect}."
                 )
         return notices

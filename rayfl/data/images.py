@@ -1,4 +1,4 @@
-"""Images of any size and colour mode, which are decoded only once it is known that a client holds them."""
+"""Images of any size and colour mode. Only the images that some client holds are decoded."""
 
 import hashlib
 import io
@@ -18,11 +18,11 @@ from rayfl.core.errors import InputError
 from rayfl.data.limits import require_room
 
 Size = tuple[int, int]  # height, width
-Decoded = tuple[NDArray[Any], list[str]]  # with the notices
+Decoded = tuple[NDArray[Any], list[str]]  # the images and the notices
 IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split())  # noqa: SIM905
 _LUMA = np.array([0.299, 0.587, 0.114])
 # A sweep builds the same federation again and again, so the last decoding is kept.
-_last: dict[bytes, Decoded] = {}
+_last_decoded: dict[bytes, Decoded] = {}
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ def are_pictures(x: NDArray[Any]) -> bool:
 
 
 def resize(x: NDArray[Any], size: Size) -> NDArray[Any]:
-    """Stretches the last two axes, one at a time: the lines of all images are one tall image to Pillow."""
+    """Resizes the last two axes, one at a time. Pillow gets the rows of all images as one tall image."""
     for length in reversed(size):
         if x.shape[-1] != length:
             lines = Image.fromarray(x.reshape(-1, x.shape[-1]))
@@ -56,24 +56,27 @@ def resize(x: NDArray[Any], size: Size) -> NDArray[Any]:
 
 
 def decode(x: NDArray[Any], size: Size | None, trained: NDArray[np.bool]) -> Decoded:
-    """The inputs as one array of numbers. Where images differ, the `trained` ones decide what all become."""
+    """The inputs as one array of numbers. If images differ in shape, the `trained` ones set the shape."""
     if not are_pictures(x):
-        if size and x.ndim != 4:
+        if not size:
+            return x, []
+        if x.ndim != 4:
             raise InputError(f"data.resize needs images, but a sample has shape {x.shape[1:]}")
-        if size:
-            require_room(
-                len(x) * x.shape[1] * math.prod(size) * x.itemsize, f"data.resize: {len(x):,} images"
-            )
-        return resize(x, size) if size else x, []
-    alike = _digest(x, size)
-    unlike = alike + np.packbits(trained).tobytes()
-    if not _last.keys() & {alike, unlike}:
-        _last.clear()
+        require_room(len(x) * x.shape[1] * math.prod(size) * x.itemsize, f"data.resize: {len(x):,} images")
+        return resize(x, size), []
+    # Only if the images differ in shape does the result depend on which of them are trained on.
+    same_shape_key = _digest(x, size)
+    mixed_shape_key = same_shape_key + np.packbits(trained).tobytes()
+    if same_shape_key not in _last_decoded and mixed_shape_key not in _last_decoded:
+        _last_decoded.clear()
         stack = _stack(x, size)
-        _last.update({unlike: _matched(x, size, x[trained])} if stack is None else {alike: (stack, [])})
-    [decoded] = _last.values()
-    decoded[0].flags.writeable = False
-    return decoded
+        if stack is None:
+            _last_decoded[mixed_shape_key] = _to_common_shape(x, size, x[trained])
+        else:
+            _last_decoded[same_shape_key] = (stack, [])
+    [(images, notices)] = _last_decoded.values()
+    images.flags.writeable = False
+    return images, notices
 
 
 def _digest(x: NDArray[Any], size: Size | None) -> bytes:
@@ -93,17 +96,19 @@ def _digest(x: NDArray[Any], size: Size | None) -> bytes:
 
 
 def _stack(x: NDArray[Any], size: Size | None) -> NDArray[np.uint8] | None:
-    """None unless all have one shape."""
-    result = _room(len(x), _pixels(x[0], size).shape)
+    """The decoded images, or None if they differ in shape."""
+    result = _allocate(len(x), _pixels(x[0], size).shape)
     for row, picture in enumerate(x):
-        if (pixels := _pixels(picture, size)).shape != result.shape[1:]:
+        pixels = _pixels(picture, size)
+        if pixels.shape != result.shape[1:]:
             return None
         result[row] = pixels
     return result
 
 
-def _matched(x: NDArray[Any], size: Size | None, examples: NDArray[Any]) -> Decoded:
-    shapes, notices = [_shape(picture) for picture in examples], []
+def _to_common_shape(x: NDArray[Any], size: Size | None, training_images: NDArray[Any]) -> Decoded:
+    shapes = [_shape(picture) for picture in training_images]
+    notices = []
     if size is None:
         commonest = sorted(multimode((height, width) for _, height, width in shapes), key=math.prod)
         size = commonest[(len(commonest) - 1) // 2]
@@ -115,26 +120,27 @@ def _matched(x: NDArray[Any], size: Size | None, examples: NDArray[Any]) -> Deco
     depths = {shape[0] for shape in shapes}
     # Some programs save a grey image with three equal channels.
     is_grey = depths == {1, 3} and not any(
-        np.ptp(_pixels(picture, size), axis=0).any() for picture in examples
+        np.ptp(_pixels(picture, size), axis=0).any() for picture in training_images
     )
-    result, converted = _room(len(x), (1 if is_grey else max(depths), *size)), 0
+    channels = 1 if is_grey else max(depths)
+    result = _allocate(len(x), (channels, *size))
+    converted = 0
     for row, picture in enumerate(x):
         pixels = _pixels(picture, size)
-        converted += len(pixels) != result.shape[1]
-        if (len(pixels), result.shape[1]) == (3, 1):
+        if len(pixels) != channels:
+            converted += 1
+        if len(pixels) == 3 and channels == 1:
             pixels = np.tensordot(_LUMA, pixels, 1).round().astype(np.uint8)[None]
-        if len(pixels) not in (1, result.shape[1]):
-            raise InputError(f"{picture} has {len(pixels)} channels, but others have {result.shape[1]}")
+        if len(pixels) not in (1, channels):
+            raise InputError(f"{picture} has {len(pixels)} channels, but others have {channels}")
         result[row] = pixels
     if converted:
-        change = (
-            "turned grey" if result.shape[1] == 1 else f"grey, and repeated to {result.shape[1]} channels"
-        )
+        change = "turned grey" if channels == 1 else f"grey, and repeated to {channels} channels"
         notices.append(f"{converted:,} of {len(x):,} images are {change}.")
     return result, notices
 
 
-def _room(images: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+def _allocate(images: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     what = f"{images:,} images of shape {shape}"
     require_room(images * math.prod(shape), what, "Set data.resize or data.subsample.")
     return np.empty((images, *shape), np.uint8)
@@ -151,12 +157,14 @@ def _opened(content: Path | bytes, picture: Picture) -> Iterator[Image.Image]:
 
 
 def _shape(picture: Picture) -> tuple[int, ...]:
-    """From the file's header alone."""
+    """Channels, height and width, from the file's header alone."""
     if isinstance(picture.content, np.ndarray):
         return picture.content.shape
     with _opened(picture.content, picture) as image:
         is_turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (1 if _is_grey(image) else 3, *(image.size if is_turned else image.size[::-1]))
+        channels = 1 if _is_grey(image) else 3
+        width, height = image.size
+        return (channels, width, height) if is_turned else (channels, height, width)
 
 
 def _pixels(picture: Picture, size: Size | None) -> NDArray[np.uint8]:
@@ -177,7 +185,7 @@ def _is_grey(image: Image.Image) -> bool:
 
 
 def _grey_or_rgb(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips deep pixels, and shows whatever lies under transparent ones.
+    # Pillow's own conversion clips 16-bit pixels, and shows the colour under transparent pixels.
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers; save such images in an NPZ file")
     if image.mode.startswith("I"):

@@ -1,4 +1,4 @@
-"""The sizes that are refused, before the work or the memory is spent."""
+"""Limits on the size of a source. They are checked before any time or memory is spent on it."""
 
 import os
 from pathlib import Path
@@ -27,6 +27,7 @@ def require_room(size: int, what: object, advice: str = "Use a part of the data.
 
 
 def read_text_file(path: Path, advice: str) -> bytes:
-    if (size := path.stat().st_size) > TEXT_BYTES:
+    size = path.stat().st_size
+    if size > TEXT_BYTES:
         raise InputError(f"{path} has {size:,} bytes, but the limit for a text file is 1 GiB. {advice}")
     return path.read_bytes()

@@ -1,5 +1,6 @@
-"""Ways to deal rows to clients. None draws again until it is lucky, so each ends in bounded time."""
+"""Ways to assign rows to clients. No partition retries its random draws, so each ends in bounded time."""
 
+import math
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -18,7 +19,10 @@ class Partition(Component):
     clients: PositiveInt = 10
 
     def groups(self, dataset: Dataset) -> Array:
-        """What `owners` gets as labels, and what a source's own held-out rows mirror."""
+        """The label by which each row is assigned: its class, or for a regression its target's decile.
+
+        `owners` gets these labels. A source's own val and test rows are assigned by them too.
+        """
         if dataset.classes:
             return dataset.y
         deciles = np.quantile(dataset.y[dataset.split == TRAIN], np.arange(1, 10) / 10)
@@ -30,10 +34,10 @@ class Partition(Component):
 
     def require(self, rows: int, each: int, option: str | None = None) -> None:
         if self.clients * each > rows:
+            options = f"clients or {option}" if option else "clients"
             raise InputError(
                 f"data.partition: {self.clients:,} clients with at least {each} each need "
-                f"{self.clients * each:,} samples, but there are {rows:,}. "
-                f"Lower clients{f' or {option}' if option else ''}."
+                f"{self.clients * each:,} samples, but there are {rows:,}. Lower {options}."
             )
 
 
@@ -43,10 +47,12 @@ class EqualSizes(Partition):
     def sizes(self, rows: int) -> Array:
         self.require(rows, self.samples or 1, "samples" if self.samples else None)
         total = self.clients * self.samples if self.samples else rows
-        return total // self.clients + (np.arange(self.clients) < total % self.clients)
+        sizes = np.full(self.clients, total // self.clients)
+        sizes[: total % self.clients] += 1
+        return sizes
 
 
-def _shuffled(sizes: Array, rows: int, random: np.random.Generator) -> Array:
+def _random_owners(sizes: Array, rows: int, random: np.random.Generator) -> Array:
     return deal(np.zeros(rows, np.int64), sizes[:, None], random)
 
 
@@ -54,7 +60,7 @@ class Iid(EqualSizes):
     """Equal random shares."""
 
     def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
-        return _shuffled(self.sizes(len(labels)), len(labels), random)
+        return _random_owners(self.sizes(len(labels)), len(labels), random)
 
 
 class SizeSkew(Partition):
@@ -68,7 +74,7 @@ class SizeSkew(Partition):
         spare = len(labels) - self.clients * self.min_samples
         logs = random.normal(0, self.sigma, self.clients)
         sizes = self.min_samples + apportion(spare, np.exp(logs - logs.max()), random)
-        return _shuffled(sizes, len(labels), random)
+        return _random_owners(sizes, len(labels), random)
 
 
 class Dirichlet(Partition):
@@ -84,16 +90,16 @@ class Dirichlet(Partition):
         counts = np.column_stack([apportion(n, p, random) for n, p in zip(available, shares, strict=True)])
         return self._top_up(deal(labels, counts, random), labels, shares.argmax(axis=0), random)
 
-    def _top_up(self, owner: Array, labels: Array, favourite: Array, random: np.random.Generator) -> Array:
-        """Move rows from large clients to those below the minimum, as far as possible of their main class."""
+    def _top_up(self, owner: Array, labels: Array, main_class: Array, random: np.random.Generator) -> Array:
+        """Moves rows from large clients to clients below the minimum, preferring a receiver's main class."""
         sizes = label_counts(owner, labels, self.clients, labels.max() + 1).sum(axis=1)
         lacking = np.maximum(self.min_samples - sizes, 0)
         if not lacking.any():
             return owner
         given = apportion(lacking.sum(), np.maximum(sizes - self.min_samples, 0), random)
         moved = np.flatnonzero(ranks(owner, random) < given[owner])
-        takers = np.argsort(favourite, kind="stable")
-        owner[moved[np.argsort(labels[moved], kind="stable")]] = np.repeat(takers, lacking[takers])
+        receivers = np.argsort(main_class, kind="stable")
+        owner[moved[np.argsort(labels[moved], kind="stable")]] = np.repeat(receivers, lacking[receivers])
         return owner
 
 
@@ -129,9 +135,12 @@ class Classes(Partition):
     def _defaults_follow_assign(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if isinstance(stated := given.get("assign"), list | tuple) and stated:
-            return {"clients": len(stated), **given}
-        return {**given, "classes_per_client": 2} if given.get("classes_per_client") is None else given
+        assign = given.get("assign")
+        if isinstance(assign, list | tuple) and assign:
+            return {"clients": len(assign), **given}
+        if given.get("classes_per_client") is None:
+            return {**given, "classes_per_client": 2}
+        return given
 
     @model_validator(mode="after")
     def _no_setting_is_ignored(self) -> Self:
@@ -148,12 +157,13 @@ class Classes(Partition):
     def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         available = np.bincount(labels, minlength=len(classes))
         holds = self._stated(classes) if self.assign else self._drawn(available, random)
-        for label in np.flatnonzero(holders := holds.sum(axis=0)).tolist():
+        holders = holds.sum(axis=0)
+        for label in np.flatnonzero(holders).tolist():
             if available[label] < holders[label]:
+                advice = "Give it to fewer." if self.assign else "Lower clients or classes_per_client."
                 raise InputError(
                     f"data.partition: class {classes[label]!r} has {available[label]} samples for "
-                    f"{holders[label]} clients. "
-                    + ("Give it to fewer." if self.assign else "Lower clients or classes_per_client.")
+                    f"{holders[label]} clients. {advice}"
                 )
             holds[:, label] = apportion(available[label], holds[:, label], random)
         return deal(labels, holds, random)
@@ -165,12 +175,13 @@ class Classes(Partition):
         return holds
 
     def _drawn(self, available: Array, random: np.random.Generator) -> Array:
-        present, each = np.flatnonzero(available), self.classes_per_client
+        present = np.flatnonzero(available)
+        each = self.classes_per_client
         assert each is not None
         if not each <= len(present) <= each * self.clients:
             raise InputError(
                 f"data.partition: with {len(present)} classes and {self.clients} clients, classes_per_client "
-                f"must lie between {-(-len(present) // self.clients)} and {len(present)}, not {each}"
+                f"must lie between {math.ceil(len(present) / self.clients)} and {len(present)}, not {each}"
             )
         self.require(available.sum(), each, "classes_per_client")
         holds = np.zeros((self.clients, len(available)), np.int64)
@@ -211,19 +222,25 @@ class SpuriousGroups(Partition):
         def is_too_many(size: int) -> bool:
             return bool((self._counts(size).sum(axis=0) > available).any())
 
-        size = self.samples or 2 * max(1, bisect_left(range(2, len(labels) + 1, 2), True, key=is_too_many))
+        size = self.samples
+        if size is None:  # the largest even size that is not too many, but at least 2
+            even_sizes = range(2, len(labels) + 1, 2)
+            size = 2 * max(1, bisect_left(even_sizes, True, key=is_too_many))
         if is_too_many(size):
             needed = self._counts(size).sum(axis=0)
             group = (needed - available).argmax()
+            label, attribute = divmod(group, 2)
+            value = "second" if attribute else "first"
+            options = "clients or samples" if self.samples else "clients"
             raise InputError(
                 f"data.partition: {self.clients:,} clients of {size:,} samples need {needed[group]:,} of "
-                f"class {classes[group // 2]!r} with the attribute's {('first', 'second')[group % 2]} value, "
-                f"but there are {available[group]:,}. Lower clients{' or samples' if self.samples else ''}."
+                f"class {classes[label]!r} with the attribute's {value} value, "
+                f"but there are {available[group]:,}. Lower {options}."
             )
         return deal(labels, self._counts(size), random)
 
     def _counts(self, size: int) -> Array:
-        """Clients by groups. No count falls as `size` grows."""
+        """How many rows of each group each client needs. No count falls as `size` grows."""
         halves = np.array([size - size // 2, size // 2])
         agree = np.floor(np.resize(self.correlations, self.clients)[:, None] * halves + 0.5).astype(np.int64)
         return np.column_stack([agree[:, 0], halves - agree, agree[:, 1]])

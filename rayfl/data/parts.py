@@ -1,4 +1,4 @@
-"""One file's share of a source, and the checks on its columns."""
+"""The samples of one file of a source, and the checks on their columns."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -26,10 +26,11 @@ class Part:
     attribute: NDArray[Any] | None = None
     group: NDArray[Any] | None = None
     inputs: tuple[str, ...] = ()  # the columns that make up `x`, which a folder's other files must have too
-    notes: tuple[str, ...] = ()  # what the reader decided, for the user
-    locate: Callable[[int, str], str] | None = None  # a row's value for a role, in the file's own terms
+    notes: tuple[str, ...] = ()  # notices about how the file was read
+    locate: Callable[[int, str], str] | None = None  # (row, role) -> where that value is in the file
 
     def place(self, row: Any, role: str) -> str:
+        """Where a row's value is, for a message. `role` is `input`, `label`, `client` and so on."""
         return self.locate(int(row), role) if self.locate else f"{self.origin}: row {row}"
 
 
@@ -48,7 +49,8 @@ def checked_inputs(part: Part) -> NDArray[Any]:
         return np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if channels_last else x
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False).reshape(len(x), *(x.shape[1:] or (1,)))
-    if not (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all():
+    finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
+    if not finite.all():
         raise InputError(f"{part.place(finite.argmin(), 'input')} has a NaN or an infinity in its input")
     return x
 
@@ -64,13 +66,15 @@ def column(part: Part, role: str) -> NDArray[Any]:
     values = values.reshape(-1)
     if values.dtype.kind in "OS":
         words = [_text(value) for value in values.tolist()]
-        if len(longest := max(words, key=len)) > NAME_CHARACTERS:
+        longest = max(words, key=len)
+        if len(longest) > NAME_CHARACTERS:
             raise InputError(
                 f"{part.place(words.index(longest), role)} has a {role} of {len(longest):,} characters; "
                 f"the limit is {NAME_CHARACTERS}"
             )
         values = np.array(words)
-    missing = np.strings.strip(values) == "" if values.dtype.kind == "U" else values != values
+    is_text = values.dtype.kind == "U"
+    missing = np.strings.strip(values) == "" if is_text else values != values  # only NaN differs from itself
     if missing.any():
         raise InputError(
             f"{part.place(missing.argmax(), role)} has no {role}. Fill it in, or remove the row."
@@ -113,7 +117,8 @@ def numeric_labels(part: Part) -> NDArray[np.float32]:
         )
     with np.errstate(over="ignore"):
         numbers = values.astype(np.float32)
-    if not (finite := np.isfinite(numbers)).all():
+    finite = np.isfinite(numbers)
+    if not finite.all():
         row = finite.argmin()
         raise InputError(f"{part.place(row, 'label')} has the label {values[row]}, which is too large")
     return numbers

@@ -37,9 +37,10 @@ def _fractions_or_column(given: Any) -> Any:
 
 
 @BeforeValidator
-def _listed(given: Any) -> Any:
-    """One item needs no brackets, and `null` is no item: a sweep can switch one off."""
-    return [item for item in (given if isinstance(given, list | tuple) else [given]) if item is not None]
+def _as_list(given: Any) -> Any:
+    """A single item needs no brackets. `null` items are dropped, so that a sweep can switch an item off."""
+    items = given if isinstance(given, list | tuple) else [given]
+    return [item for item in items if item is not None]
 
 
 def _size(given: Any) -> Any:
@@ -61,9 +62,9 @@ class DataSettings(Options):
         None, validate_default=True
     )
     partition: Annotated[Partition | None, PARTITIONS.validator("iid")] = Field(None, validate_default=True)
-    shift: Annotated[tuple[Annotated[Shift, SHIFTS.validator()], ...], _listed] = ()
+    shift: Annotated[tuple[Annotated[Shift, SHIFTS.validator()], ...], _as_list] = ()
     split: Annotated[Fractions | str, BeforeValidator(_fractions_or_column)] = Fractions()
-    augment: Annotated[tuple[Annotated[Augmentation, AUGMENTATIONS.validator()], ...], _listed] = ()
+    augment: Annotated[tuple[Annotated[Augmentation, AUGMENTATIONS.validator()], ...], _as_list] = ()
     normalize: Normalization = Normalization()
 
     @model_validator(mode="before")
@@ -77,8 +78,10 @@ class DataSettings(Options):
 
     @field_validator("resize")
     @classmethod
-    def _large_images_shrink(cls, given: Size | None, info: ValidationInfo) -> Size | None:
-        return given or (info.data["source"].size if "source" in info.data else None)
+    def _default_to_the_sources_size(cls, given: Size | None, info: ValidationInfo) -> Size | None:
+        if given is None and "source" in info.data:
+            return info.data["source"].size
+        return given
 
     @field_validator("partition")
     @classmethod

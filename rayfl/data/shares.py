@@ -36,7 +36,7 @@ def label_counts(owner: Array, labels: Array, clients: int, classes: int) -> Arr
 
 
 def ranks(owner: Array, random: np.random.Generator) -> Array:
-    """For each row, its place in a random order of its owner's rows."""
+    """For each row, its position (0, 1, ...) in a random order of the rows that have the same owner."""
     order = np.lexsort((random.random(len(owner)), owner))
     places = np.empty(len(owner), np.int64)
     places[order] = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])

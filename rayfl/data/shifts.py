@@ -20,14 +20,14 @@ class Holder:
     """The client whose rows are being shifted."""
 
     client: int
-    classes: int
+    classes: int  # how many the dataset has
     traits: np.random.Generator  # gives the same draws for each of the client's splits
     noise: np.random.Generator  # gives other draws for each split
 
 
 class Shift(Component):
     def prepare(self, dataset: Dataset) -> Dataset:
-        """What is done to all clients alike. Raises `InputError` for data that the shift cannot work on."""
+        """Changes the whole dataset before `apply`. Raises `InputError` if the shift cannot work on it."""
         return dataset
 
     @abstractmethod
@@ -37,7 +37,8 @@ class Shift(Component):
 
 class ImageShift(Shift):
     def prepare(self, dataset: Dataset) -> Dataset:
-        if (x := dataset.x).dtype != np.uint8:
+        x = dataset.x
+        if x.dtype != np.uint8:
             raise InputError(
                 f"data.shift: {self.name} needs 8-bit images, not {x.dtype} samples of shape {x.shape[1:]}"
             )
@@ -75,7 +76,8 @@ class Domains(ImageShift):
     )
 
     def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
-        styled = _STYLES[self.styles[holder.client % len(self.styles)]](x.astype(np.float32), holder.noise)
+        style = self.styles[holder.client % len(self.styles)]
+        styled = _STYLES[style](x.astype(np.float32), holder.noise)
         return styled.clip(0, 255).round().astype(np.uint8), y
 
 
@@ -96,8 +98,9 @@ class Corruptions(ImageShift):
     severities: Annotated[tuple[Severity, ...], Field(min_length=1), one_or_many] = (1, 2, 3, 4, 5)
 
     def of(self, client: int) -> tuple[str, int]:
-        lap, place = divmod(client, len(self.types))
-        return self.types[place], self.severities[(lap + place) % len(self.severities)]
+        """A client's corruption and severity."""
+        repeat, index = divmod(client, len(self.types))
+        return self.types[index], self.severities[(repeat + index) % len(self.severities)]
 
     def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
         return corrupt(x, *self.of(holder.client), holder.noise), y
@@ -112,7 +115,8 @@ class Spurious(ImageShift):
 
     def prepare(self, dataset: Dataset) -> Dataset:
         dataset.require_classes("data.shift: spurious")
-        x, classes = super().prepare(dataset).x, np.array(dataset.classes)
+        x = super().prepare(dataset).x
+        classes = np.array(dataset.classes)
         if x.shape[1] not in (1, 3):
             raise InputError(f"data.shift: spurious needs grey or RGB images, not {x.shape[1]} channels")
         named = find_classes(self.positive, dataset.classes, "data.shift.positive")

@@ -38,8 +38,8 @@ def mirror(
 ) -> Array:
     """Owners for a source's own held-out rows, so that each client's label mix repeats its training mix.
 
-    A class goes to clients in proportion to the training rows of it that they hold. The share that
-    matches unused training rows stays unused.
+    Each class is divided among the clients in proportion to their training rows of that class. If a share
+    of those training rows has no owner, the same share of the held-out rows gets none.
     """
     classes = max(labels.max(), owned_labels.max()) + 1
     # The last "client" stands for the rows that no one holds.

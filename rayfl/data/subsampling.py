@@ -36,7 +36,9 @@ class Subsample(Options):
     @model_validator(mode="before")
     @classmethod
     def _a_number_is_for_training(cls, given: Any) -> Any:
-        return {"train": given} if isinstance(given, int | float) else {} if given is None else given
+        if given is None:
+            return {}
+        return {"train": given} if isinstance(given, int | float) else given
 
     @model_validator(mode="after")
     def _no_setting_is_ignored(self) -> Self:
@@ -45,15 +47,19 @@ class Subsample(Options):
         return self
 
     def keep(self, dataset: Dataset, key: str, *stream: int | str) -> Dataset:
-        """`key` is where these settings stand, for messages; `stream` seeds the choice."""
-        if self.classes or self.per_class:
-            dataset.require_classes(f"{key}.{'classes' if self.classes else 'per_class'}")
+        """The kept rows. `key` names these settings in messages, and `stream` seeds the choice."""
+        if self.classes:
+            dataset.require_classes(f"{key}.classes")
+        if self.per_class:
+            dataset.require_classes(f"{key}.per_class")
         dataset = self.of_classes(dataset, key)
         kept = np.ones(len(dataset.y), bool)
         for code, split in enumerate(SPLITS):
-            if (amount := getattr(self, split)) is None:
+            amount = getattr(self, split)
+            if amount is None:
                 continue
-            if not (rows := dataset.split == code).any():
+            rows = dataset.split == code
+            if not rows.any():
                 raise InputError(
                     f"{key}.{split}: the source has no {split} rows of its own. Remove it: data.split "
                     "holds out a share of each client's rows."
@@ -77,7 +83,8 @@ class Subsample(Options):
     def _quotas(self, amount: float, available: Array, classes: tuple[str, ...], key: str) -> Array:
         if isinstance(amount, float):
             return np.maximum(np.floor(available * amount + 0.5), 1)
-        if len(short := np.flatnonzero((available > 0) & (available < amount))):
-            holder = f"class {classes[short[0]]!r}" if self.per_class else "the source"
-            raise InputError(f"{key} is {amount:,}, but {holder} has only {available[short[0]]:,} such rows")
+        short = np.flatnonzero((available > 0) & (available < amount))
+        if len(short):
+            subject = f"class {classes[short[0]]!r}" if self.per_class else "the source"
+            raise InputError(f"{key} is {amount:,}, but {subject} has only {available[short[0]]:,} such rows")
         return np.full(len(available), amount)

@@ -1,4 +1,4 @@
-"""Help with the notices about a source, and with matching the names that people type."""
+"""Helpers that word the notices about a source, and that match the names that people type."""
 
 import re
 import unicodedata
@@ -6,28 +6,36 @@ from collections.abc import Collection, Iterable
 
 
 def listed(items: Iterable[str], most: int = 5) -> str:
+    """The first `most` items with commas between them, and a count of the rest."""
     words = list(items)
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+    if len(words) <= most:
+        return ", ".join(words)
+    return f"{', '.join(words[:most])} and {len(words) - most:,} more"
 
 
 def shortened(text: str) -> str:
+    """The text in quotes, cut to 60 characters."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def folded(name: str) -> str:
+    """The name in a form that ignores case, spacing, underscores and how accents are composed."""
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
 def matches(name: str, present: Collection[str]) -> list[str]:
-    """The names that are `name`, or else those that differ from it only in case and spaces."""
-    key = folded(name)
-    return [other for other in present if other == name] or [o for o in present if folded(o) == key]
+    """The names that equal `name`, or else those that differ from it only in case and spaces."""
+    if exact := [other for other in present if other == name]:
+        return exact
+    wanted = folded(name)
+    return [other for other in present if folded(other) == wanted]
 
 
 def look_alikes(words: Iterable[str], what: str) -> list[str]:
-    """A notice, if two of the words may be one that was typed in two ways."""
+    """A notice, if two of the words look like two spellings of the same word."""
     seen: dict[str, str] = {}
     for word in words:
-        if (other := seen.setdefault(folded(word).rstrip("."), word)) != word:
+        other = seen.setdefault(folded(word).rstrip("."), word)
+        if other != word:
             return [f"{other!r} and {word!r} are kept apart as {what}."]
     return []

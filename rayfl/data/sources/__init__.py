@@ -18,7 +18,8 @@ from rayfl.data.sources.toys import Digits, FedPewsClusters, Synthetic
 from rayfl.data.sources.word_games import WordGames
 
 
-def _own(name: str) -> type[Source] | None:
+def _source_class(name: str) -> type[Source] | None:
+    """The class for a name that is not built in: a Hugging Face dataset, Python code, or a path."""
     if name.startswith(PREFIX):  # before references, since `hf:mnist` looks like one
         return HuggingFace
     if OBJECT_NAME.fullmatch(name):
@@ -51,7 +52,7 @@ SOURCES = Registry(
         "chexpert": CheXpert,
         "join": Join,
     },
-    other=_own,
+    other=_source_class,
 )
 
 

@@ -1,4 +1,4 @@
-"""Image sets with many binary annotations: one is the label, and another the attribute that may mislead."""
+"""Image sets with many binary annotations. One is the label, and another is a spurious attribute."""
 
 import csv
 import io
@@ -55,9 +55,11 @@ class CelebA(Annotated):
     attribute: str = "Male"
 
     def read(self, folder: Path) -> Dataset | None:
-        if (path := find([folder, folder / "celeba"], "list_attr_celeba.txt")) is None:
+        path = find([folder, folder / "celeba"], "list_attr_celeba.txt")
+        if path is None:
             return None
-        split_file, images = path.with_name("list_eval_partition.txt"), path.with_name("img_align_celeba")
+        split_file = path.with_name("list_eval_partition.txt")
+        images = path.with_name("img_align_celeba")
         if not (split_file.is_file() and images.is_dir()):
             return None
         with reading(path, "a count, a line of names and a line for each image"):
@@ -72,9 +74,10 @@ class CelebA(Annotated):
         if unsplit := [line[0] for line in lines if line[0] not in splits]:
             raise InputError(f"{split_file} has no line for {unsplit[0]}")
         split = _coded([splits[line[0]] for line in lines], {"0": 0, "1": 1, "2": 2}, str(split_file))
-        x, classes = pictures(images / line[0] for line in lines), (f"not {self.label}", self.label)
-        marks = np.array(SPLITS)[split]
-        return Dataset.of(Part(str(path), x, y, split=marks, label_names=classes, attribute=attribute))
+        x = pictures(images / line[0] for line in lines)
+        classes = (f"not {self.label}", self.label)
+        split_names = np.array(SPLITS)[split]
+        return Dataset.of(Part(str(path), x, y, split=split_names, label_names=classes, attribute=attribute))
 
 
 # The words of a column as 0 or 1, or as -1 for a row to leave out.
@@ -103,19 +106,22 @@ class CheXpert(Annotated):
 
     def read(self, folder: Path) -> Dataset | None:
         places = [folder, folder / "CheXpert-v1.0-small", folder / "CheXpert-v1.0"]
-        if (path := find(places, "train.csv")) is None:
+        path = find(places, "train.csv")
+        if path is None:
             return None
         with reading(path, "CheXpert's table"):
             text, _ = decode_text(path.read_bytes(), path)
             cells = [[cell.strip() for cell in line] for line in csv.reader(io.StringIO(text, newline=""))]
-        header, *lines = list(filter(any, cells)) or [[]]
+        lines = [line for line in cells if any(line)]
+        header = lines.pop(0) if lines else []
         if not {"Path", _VIEW} <= set(header):
             raise InputError(f"{path} must start with the comma-separated names Path, {_VIEW} and others")
         images = []
         for row, line in enumerate(lines):
             if len(line) != len(header):
                 raise InputError(f"{path}: row {row} has {len(line)} cells, not {len(header)}")
-            if (image := _IMAGE.search(line[header.index("Path")])) is None:
+            image = _IMAGE.search(line[header.index("Path")])
+            if image is None:
                 raise InputError(f"{path}: the Path of row {row} is not in train/patientN/studyN/")
             images.append(image)
 

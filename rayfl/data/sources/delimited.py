@@ -23,7 +23,7 @@ from rayfl.data.sources.numerals import Decimal, with_numbers
 from rayfl.data.sources.source import Columns
 from rayfl.data.wording import folded, listed, shortened
 
-_HEADER_ROWS = 100  # the header is among these
+_HEADER_ROWS = 100  # the header is looked for in this many rows
 _CHUNK_CELLS = 2**18  # Python's strings are large, so only this many are held at a time
 _TOTAL = re.compile(r"(?i)((grand )?totals?|summe|sum|gesamt):?")
 
@@ -31,22 +31,23 @@ _TOTAL = re.compile(r"(?i)((grand )?totals?|summe|sum|gesamt):?")
 class _Header(NamedTuple):
     separator: str
     row: int
-    line: int  # how many lines of text it and the rows above it take
+    line: int  # the line of text on which the header ends
     names: list[str]
-    above: list[str]
+    above: list[str]  # the rows above the header, shortened for a notice
 
 
 def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Part:
     content, notes = _read_as_utf8(path)
-    if (place := content.find(b"\0")) >= 0:
+    place = content.find(b"\0")
+    if place >= 0:
         raise InputError(
             f"{path}: line {len(content[: place + 1].splitlines())} has a NUL byte, so this is not plain "
             "text. Save it as CSV in UTF-8."
         )
-    header = _header(content, columns.label or "label", path)
+    header = _find_header(content, columns.label or "label", path)
     if header.above:
         notes.append(f"{path}: the header is row {header.row}. Skipped above it: {listed(header.above, 3)}.")
-    table, rows = _body(content, header, path, notes)
+    table, rows = _read_table(content, header, path, notes)
     frame = Frame(table, str(path), columns, path.parent, np.array(rows), tuple(notes)).resolved()
     _refuse_totals(frame)
     return with_numbers(frame, header.separator, decimal).part()
@@ -63,22 +64,28 @@ def _lines(content: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
 
 
-def _header(content: bytes, label: str, path: Path) -> _Header:
-    """Of the rows that name the label, under any separator, the first of the fullest."""
-    best, best_rank, wanted = None, None, folded(label)
+def _find_header(content: bytes, label: str, path: Path) -> _Header:
+    """Tries each separator. The best row names the label, has the most filled cells, and comes first."""
+    best = None
+    best_rank = None
+    wanted = folded(label)
     for separator in ",;\t|":
-        reader, above = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True), list[str]()
+        reader = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True)
+        above: list[str] = []
         with suppress(csv.Error):  # under the wrong separator, a long row is one cell that is too long
             for row, cells in enumerate(islice(reader, _HEADER_ROWS), 1):
                 names = [cell.strip() for cell in cells]
-                if not (filled := list(filter(None, names))):
+                filled = [name for name in names if name]
+                if not filled:
                     continue
+                names_label = any(folded(name) == wanted for name in filled)
                 # A sample may have the label's name as a value, but then it usually has numbers too.
-                is_named = any(folded(name) == wanted for name in filled)
-                is_wordy = is_named and not any(name[0].isdigit() and name[-1].isdigit() for name in filled)
-                rank = (is_named, is_wordy and len(filled) > 1, len(filled), -row)
+                has_numbers = any(name[0].isdigit() and name[-1].isdigit() for name in filled)
+                looks_like_header = names_label and not has_numbers and len(filled) > 1
+                rank = (names_label, looks_like_header, len(filled), -row)
                 if best_rank is None or rank > best_rank:
-                    best, best_rank = _Header(separator, row, reader.line_num, names, above.copy()), rank
+                    best = _Header(separator, row, reader.line_num, names, above.copy())
+                    best_rank = rank
                 above.append(shortened(separator.join(filled)))
     if best is None:
         raise InputError(f"{path} holds no table: it is empty, or its first cell never ends")
@@ -89,13 +96,15 @@ def _header(content: bytes, label: str, path: Path) -> _Header:
     return best
 
 
-def _records(
+def _data_rows(
     content: bytes, header: _Header, path: Path, notes: list[str]
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with its number."""
     lines = islice(_lines(content), header.line, None)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
-    row, line, spanning = header.row, 0, []
+    row = header.row
+    line = 0
+    spanning = []
     try:
         for cells in reader:
             row += 1
@@ -113,17 +122,22 @@ def _records(
         notes.append(f"{path}: a quoted cell spans several lines in these rows: {listed(spanning)}.")
 
 
-def _body(content: bytes, header: _Header, path: Path, notes: list[str]) -> tuple[pa.Table, list[int]]:
-    width, rows, chunks, pending = len(header.names), [], [], list[str]()
-    for row, cells in _records(content, header, path, notes):
+def _read_table(content: bytes, header: _Header, path: Path, notes: list[str]) -> tuple[pa.Table, list[int]]:
+    """The cells as a table of text, and the number of each of its rows in the file."""
+    width = len(header.names)
+    rows = []
+    chunks = []
+    pending: list[str] = []
+    for row, cells in _data_rows(content, header, path, notes):
         if len(cells) != width:
             if len(cells) < width or "".join(cells[width:]).strip():
-                problem = (
-                    f"ends before the column {header.names[len(cells)]!r}"
-                    if len(cells) < width
-                    else f"goes on after the column {header.names[-1]!r}. Put quotes around a cell that "
-                    f"holds {header.separator!r}"
-                )
+                if len(cells) < width:
+                    problem = f"ends before the column {header.names[len(cells)]!r}"
+                else:
+                    problem = (
+                        f"goes on after the column {header.names[-1]!r}. Put quotes around a cell that "
+                        f"holds {header.separator!r}"
+                    )
                 raise InputError(
                     f"{path}: row {row} ({shortened(header.separator.join(cells))}) has {len(cells)} cells, "
                     f"but the header in row {header.row} has {width}: it {problem}."
@@ -142,11 +156,14 @@ def _body(content: bytes, header: _Header, path: Path, notes: list[str]) -> tupl
 
 
 def _refuse_totals(frame: Frame) -> None:
-    for name, column in zip(frame.content.column_names, frame.content.columns, strict=True):
-        if cell := column[-1].as_py():
-            if _TOTAL.fullmatch(cell) and column.index(cell).as_py() == len(column) - 1:
-                raise InputError(
-                    f"{frame.place(len(column) - 1, name)} has {cell!r}, so this last row looks like a sum. "
-                    "Remove it or, if it is a sample, move it up."
-                )
-            return
+    """Refuses a last row whose first filled cell is a word such as `Total` that no other row has there."""
+    table = frame.content
+    last_row = len(table) - 1
+    cells = [column[last_row].as_py() for column in table.columns]
+    first_filled = next((index for index, cell in enumerate(cells) if cell), 0)
+    cell = cells[first_filled]
+    if _TOTAL.fullmatch(cell) and table.column(first_filled).index(cell).as_py() == last_row:
+        raise InputError(
+            f"{frame.place(last_row, table.column_names[first_filled])} has {cell!r}, so this last row looks "
+            "like a sum. Remove it or, if it is a sample, move it up."
+        )

@@ -35,7 +35,7 @@ def read_parquet(path: Path, columns: Columns) -> Part:
     with reading(path, "Parquet"), pq.ParquetFile(path) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         chunks = [group.column(k) for group in groups for k in range(group.num_columns)]
-        # Repeated values take next to no room in the file.
+        # Repeated values take almost no space in the file, so each value counts as at least 4 bytes.
         limits.require_room(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks), path)
         table = file.read()
     return Frame(table, str(path), columns, path.parent).resolved().part()
@@ -58,7 +58,8 @@ def split_files(folder: Path) -> Files:
     found: dict[int, list[Path]] = {}
     expected = {}
     for path in entries(folder):
-        if path.suffix.lower() in _READERS and (match := _SPLIT_FILE.fullmatch(path.stem.lower())):
+        match = _SPLIT_FILE.fullmatch(path.stem.lower())
+        if match and path.suffix.lower() in _READERS:
             split = SPLIT_WORDS[match["split"]]
             found.setdefault(split, []).append(path)
             expected[split] = int(match["shards"] or 1)
@@ -71,15 +72,25 @@ def split_files(folder: Path) -> Files:
 
 
 def read_files(home: Path, files: Files, columns: Columns, decimal: Decimal | None = None) -> Dataset:
-    """`home` is the one file, or the folder of all."""
-    paths = [path for own in files.values() for path in own]
-    readers = {path: _READERS[path.suffix.lower()] for path in paths}
-    readers |= {path: partial(read_csv, decimal=decimal) for path in paths if readers[path] is read_csv}
-    others = [path for path in (entries(home) if home.is_dir() else ()) if path not in readers]
-    unread = [path.name for path in others if path.suffix.lower() in _READERS]
-    notes = [f"{home}: these files are not read: {listed(unread)}."] * bool(unread)
-    coded = [(split, partial(readers[path], path)) for split, own in files.items() for path in own]
-    return gather(coded, columns, str(home), notes)
+    """`home` is the single file, or the folder that holds `files`."""
+    readers = []
+    for split, paths in files.items():
+        for path in paths:
+            read = _READERS[path.suffix.lower()]
+            if read is read_csv:
+                read = partial(read_csv, decimal=decimal)
+            readers.append((split, partial(read, path)))
+    notes = []
+    if home.is_dir():
+        used = set(_all_paths(files))
+        unread = [path.name for path in entries(home) if path not in used and path.suffix.lower() in _READERS]
+        if unread:
+            notes.append(f"{home}: these files are not read: {listed(unread)}.")
+    return gather(readers, columns, str(home), notes)
+
+
+def _all_paths(files: Files) -> list[Path]:
+    return [path for paths in files.values() for path in paths]
 
 
 class FileSource(Source):
@@ -95,7 +106,8 @@ class FileSource(Source):
             return {TRAIN: [path]}
         if is_saved_dataset(path):
             return {}
-        return files if TRAIN in (files := split_files(path)) else leaf_files(path)
+        files = split_files(path)
+        return files if TRAIN in files else leaf_files(path)
 
     @property
     def has_clients(self) -> bool:
@@ -104,16 +116,16 @@ class FileSource(Source):
         return not is_saved_dataset(Path(self.name)) and has_client_folders(Path(self.name))
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        path, files = Path(self.name), self._files()
+        path = Path(self.name)
+        files = self._files()
         if not path.exists():
             beside = [other.name for other in path.parent.glob("*") if other.suffix.lower() in _READERS]
             hint = suggest(path.name, beside) if beside else "Paths in an experiment file are relative to it."
             raise InputError(f"data.source: there is no file or folder {path}. {hint}")
         if not path.is_dir() and path.suffix.lower() not in _READERS:
             raise InputError(f"data.source: {path} is of an unknown type; rayfl reads {', '.join(_READERS)}")
-        if self.decimal and not any(
-            _READERS[p.suffix.lower()] is read_csv for own in files.values() for p in own
-        ):
+        has_csv = any(_READERS[file.suffix.lower()] is read_csv for file in _all_paths(files))
+        if self.decimal and not has_csv:
             raise InputError(f"data.source.decimal applies to CSV and TSV files, and {path} has none")
         if files:
             return read_files(path, files, columns, self.decimal)

@@ -1,4 +1,4 @@
-"""A folder of images, whose subfolders give the class, and above it perhaps the split and the client."""
+"""A folder of images. The innermost subfolder gives the class; outer ones may give the split and client."""
 
 import os
 import re
@@ -14,34 +14,37 @@ from rayfl.data.parts import Part
 from rayfl.data.wording import listed
 
 _LAYOUTS = "CLASS/, SPLIT/CLASS/, CLIENT/CLASS/, CLIENT/SPLIT/CLASS/ or SPLIT/CLIENT/CLASS/"
-_DEEPEST = 4  # one more than any layout, to report it; links that loop end here too
+_DEEPEST = 4  # one level more than any layout, so that too deep a layout is reported and looping links end
 _HIDDEN = re.compile(r"(?i)\.|(__MACOSX|@eaDir|Thumbs\.db|desktop\.ini)$")
 
-Levels = tuple[str, ...]
+Levels = tuple[str, ...]  # the names of the subfolders that lead to an image
 
 
 def entries(folder: Path) -> dict[Path, bool]:
-    """What a folder holds, in order, and whether each is a folder. What systems hide there is passed over."""
+    """A folder's entries in order, without hidden and system files, and whether each is a folder."""
     with reading(folder, "a folder"):
         found = sorted((entry.name, entry.is_dir()) for entry in os.scandir(folder))
     return {folder / name: is_folder for name, is_folder in found if not _HIDDEN.match(name)}
 
 
-def _leaves(folder: Path, levels: Levels = ()) -> Iterator[tuple[Levels, Path]]:
-    """Every image in a subfolder, with the names of those; and with no names, whatever else there is."""
+def _walk(folder: Path, levels: Levels = ()) -> Iterator[tuple[Levels, Path]]:
+    """Each file with its levels. Empty folders, and files that are not images in a subfolder, have none."""
     held = entries(folder)
     if levels and not held:
         yield (), folder
     for path, is_folder in held.items():
         if is_folder and len(levels) < _DEEPEST:
-            # A name that is not UTF-8 could be written to no table.
-            yield from _leaves(path, (*levels, os.fsencode(path.name).decode(errors="backslashreplace")))
+            # Bytes that are not UTF-8 are escaped, since the name must be written to the result tables.
+            name = os.fsencode(path.name).decode(errors="backslashreplace")
+            yield from _walk(path, (*levels, name))
+        elif not is_folder and path.name.lower().endswith(IMAGE_SUFFIXES):
+            yield levels, path
         else:
-            yield levels if not is_folder and path.name.lower().endswith(IMAGE_SUFFIXES) else (), path
+            yield (), path
 
 
 def image_files(folder: Path) -> Iterator[tuple[Levels, Path]]:
-    return ((levels, path) for levels, path in _leaves(folder) if levels)
+    return ((levels, path) for levels, path in _walk(folder) if levels)
 
 
 def _roles(levels: Levels) -> Levels:
@@ -50,28 +53,36 @@ def _roles(levels: Levels) -> Levels:
 
 
 def has_client_folders(folder: Path) -> bool:
-    return "client" in _roles(next(image_files(folder), ((), folder))[0])
+    first = next(image_files(folder), None)
+    if first is None:
+        return False
+    levels, _ = first
+    return "client" in _roles(levels)
 
 
 def read_images(folder: Path) -> Dataset:
-    leaves = list(_leaves(folder))
-    files = [(levels, path) for levels, path in leaves if levels]
+    found = list(_walk(folder))
+    files = [(levels, path) for levels, path in found if levels]
     if not files:
         raise InputError(
             f"{folder} has no train.csv, train.parquet or train.npz, and no images in {_LAYOUTS}"
         )
-    examples = dict(reversed(files))
-    roles, first = _roles(files[0][0]), files[0][1]
+    examples = dict(reversed(files))  # the first image of each subfolder
+    first_levels, first = files[0]
+    roles = _roles(first_levels)
     if len(set(roles)) < len(roles) or all(levels[-1].lower() in SPLIT_WORDS for levels in examples):
         raise InputError(f"{first} is not in a known layout. Under {folder}, images go in {_LAYOUTS}")
     for levels, path in examples.items():
         if _roles(levels) != roles:
-            own, usual = ("/".join(names).upper() for names in (_roles(levels), roles))
+            own = "/".join(_roles(levels)).upper()
+            usual = "/".join(roles).upper()
             raise InputError(f"{path} lies in {own}/, but {first} lies in {usual}/. Move one of them.")
     columns = dict(zip(roles, np.array([levels for levels, _ in files]).T, strict=True))
     x = pictures(path for _, path in files)
-    strays = [repr(str(path.relative_to(folder))) for levels, path in leaves if not levels]
-    notes = (f"{folder}: passed over, as no images of a class: {listed(strays)}.",) * bool(strays)
+    skipped = [repr(str(path.relative_to(folder))) for levels, path in found if not levels]
+    notes: tuple[str, ...] = ()
+    if skipped:
+        notes = (f"{folder}: passed over, as no images of a class: {listed(skipped)}.",)
     return Dataset.of(
         Part(str(folder), x, columns["class"], columns.get("client"), columns.get("split"), notes=notes)
     )

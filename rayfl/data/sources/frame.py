@@ -1,4 +1,4 @@
-"""The one way from a table's columns to samples, for CSV, Parquet, Hugging Face and data frames."""
+"""Turns a table's columns into samples. CSV, Parquet, Hugging Face and data frames all use it."""
 
 import json
 import os
@@ -30,15 +30,15 @@ class Frame:
     origin: str
     columns: Columns
     folder: Path = Path()  # what the paths of images are relative to
-    rows: Array | None = None  # the number that a spreadsheet shows for each; otherwise they count from 0
+    rows: Array | None = None  # each row's number in a spreadsheet; without them, rows count from 0
     notes: tuple[str, ...] = ()
 
     def place(self, row: Any, name: str) -> str:
         return f"{self.origin}: row {row if self.rows is None else self.rows[row]}, column {name!r}"
 
     def resolved(self) -> "Frame":
-        """With `columns` spelt as the table spells them, and every input listed."""
-        present, given = self.content.column_names, self.columns
+        """The frame with `columns` spelt as the table spells them, and with every input listed."""
+        present = self.content.column_names
         if not len(self.content):
             raise InputError(f"{self.origin} holds no samples")
         uses = Counter(present)
@@ -52,8 +52,8 @@ class Frame:
                 raise InputError(f"{self.origin} has the columns {found[0]!r} and {found[1]!r}. Rename one.")
             return found[0]
 
-        given = replace(given, label=given.label or "label")
-        names: dict[str, Any] = {key: find(key, name) for key in _ROLES if (name := getattr(given, key))}
+        given = replace(self.columns, label=self.columns.label or "label")
+        names: dict[str, Any] = {key: find(key, name) for key, name in _role_columns(given).items()}
         taken = set(names.values())
         for key in ("input", "categorical", "ignore"):
             names[key] = tuple(dict.fromkeys(find(key, name) for name in getattr(given, key)))
@@ -62,23 +62,30 @@ class Frame:
             others = [name for name in present if name not in taken and name not in names["ignore"]]
             index = (self.content.schema.pandas_metadata or {}).get("index_columns", [])
             names["input"] = tuple(find("input", name) for name in others if name and name not in index)
-            if left := [repr(name) for name in others if not name or name in index]:
+            if left_out := [repr(name) for name in others if not name or name in index]:
                 notes += (
-                    f"{self.origin}: columns left out as an index, or for lack of a name: {listed(left)}.",
+                    f"{self.origin}: columns left out as an index, or for lack of a name: "
+                    f"{listed(left_out)}.",
                 )
         columns = replace(given, **names)
         if not columns.input:
             raise InputError(f"{self.origin} has no column left for the inputs")
         columns.require(uses, self.origin)
-        if idle := set(columns.categorical) - {*columns.input, columns.label}:
-            raise InputError(f"data.categorical lists {min(idle)!r}, which is neither an input nor the label")
+        if unused := set(columns.categorical) - {*columns.input, columns.label}:
+            raise InputError(
+                f"data.categorical lists {min(unused)!r}, which is neither an input nor the label"
+            )
         return replace(self, columns=columns, notes=notes)
 
     def part(self) -> Part:
         """The samples of a resolved frame."""
         columns = self.columns
         limits.require_room(self.content.nbytes, self.origin)
-        roles: dict[str, Any] = {key: self._values(n, key) for key in _ROLES if (n := getattr(columns, key))}
+        roles: dict[str, Any] = {key: self._values(name, key) for key, name in _role_columns(columns).items()}
+
+        def locate(row: int, role: str) -> str:
+            return self.place(row, columns.input[0] if role == "input" else getattr(columns, role))
+
         return Part(
             origin=self.origin,
             x=self._inputs(),
@@ -86,9 +93,7 @@ class Frame:
             label_names=self._class_names.get(columns.label, ()),
             inputs=columns.input,
             notes=self.notes,
-            locate=lambda row, role: self.place(
-                row, columns.input[0] if role == "input" else getattr(columns, role)
-            ),
+            locate=locate,
             **roles,
         )
 
@@ -96,7 +101,8 @@ class Frame:
         column = self.content[name]
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
-        if name != self.columns.label and (names := self._class_names.get(name)):
+        names = self._class_names.get(name)
+        if names and name != self.columns.label:
             words = dict(enumerate(names))
             return pa.chunked_array([[words.get(code) for code in column.to_pylist()]], pa.string())
         if name in self.columns.categorical and name not in self._class_names:
@@ -109,7 +115,7 @@ class Frame:
 
     @cached_property
     def _class_names(self) -> dict[str | None, list[str]]:
-        """Of each column of Hugging Face's type ClassLabel."""
+        """The class names of each column that has Hugging Face's type ClassLabel."""
         try:
             features = json.loads(self.content.schema.metadata[b"huggingface"])["info"]["features"]
             return {name: kind["names"] for name, kind in features.items() if "names" in kind}
@@ -126,14 +132,15 @@ class Frame:
 
     def _inputs(self) -> Array:
         columns = {name: self._column(name) for name in self.columns.input}
-        for name, column in columns.items():
-            if _holds_images(column.type) or (name not in self.columns.categorical and _names_images(column)):
-                if len(columns) > 1:
-                    raise InputError(
-                        f"{self.origin} has the image column {name!r} among {listed(map(repr, columns))}. "
-                        f"Set data.input: {name}"
-                    )
-                return self._pictures(name, column)
+        image_columns = [name for name, column in columns.items() if self._is_image_column(name, column)]
+        if image_columns:
+            name = image_columns[0]
+            if len(columns) > 1:
+                raise InputError(
+                    f"{self.origin} has the image column {name!r} among {listed(map(repr, columns))}. "
+                    f"Set data.input: {name}"
+                )
+            return self._pictures(name, columns[name])
         fields: dict[str, Array] = {}
         for name, column in columns.items():
             if _is_text(column.type) or pa.types.is_null(column.type):
@@ -143,27 +150,36 @@ class Frame:
             if numbers.ndim > 1 and len(columns) == 1:
                 return numbers
             flat = numbers.reshape(len(numbers), -1).astype(np.float64, copy=False)
-            if (huge := (abs(flat) > np.finfo(np.float32).max).any(axis=1)).any():
+            huge = (abs(flat) > np.finfo(np.float32).max).any(axis=1)
+            if huge.any():
                 raise InputError(f"{self.place(huge.argmax(), name)} has a number too large for float32")
             titles = [name] if numbers.ndim == 1 else [f"{name}[{k}]" for k in range(flat.shape[1])]
-            fields |= zip(titles, flat.T, strict=True)
+            fields.update(zip(titles, flat.T, strict=True))
         if not 0 < len(fields) <= limits.COLUMNS:
             raise InputError(f"{self.origin} has {len(fields):,} input columns; give 1 to {limits.COLUMNS:,}")
         return records(fields)
 
+    def _is_image_column(self, name: str, column: pa.ChunkedArray) -> bool:
+        return _holds_images(column.type) or (name not in self.columns.categorical and _names_images(column))
+
     def _numbers(self, name: str, column: pa.ChunkedArray) -> Array:
-        values, shape = column.combine_chunks(), [len(column)]
+        values = column.combine_chunks()
         if isinstance(values, pa.FixedShapeTensorArray) and not values.null_count:
             return values.to_numpy_ndarray()
-        values = values.storage if isinstance(values, pa.ExtensionArray) else values
-        while hasattr(values, "value_lengths"):
+        if isinstance(values, pa.ExtensionArray):
+            values = values.storage
+        shape = [len(column)]
+        while hasattr(values, "value_lengths"):  # each level of nested lists is one more axis
             lengths = values.value_lengths().fill_null(0).to_numpy()
-            if (odd := lengths != lengths[0]).any():
+            differs = lengths != lengths[0]
+            if differs.any():
+                row = differs.argmax() * shape[0] // len(differs)
                 raise InputError(
-                    f"{self.place(odd.argmax() * shape[0] // len(odd), name)} has a list of "
-                    f"{lengths[odd][0]} values, but the first has {lengths[0]}; they must all have one length"
+                    f"{self.place(row, name)} has a list of {lengths[differs][0]} values, "
+                    f"but the first has {lengths[0]}; they must all have one length"
                 )
-            values, shape = values.flatten(), [*shape, lengths[0]]
+            values = values.flatten()
+            shape.append(lengths[0])
         if pa.types.is_decimal(values.type) or pa.types.is_boolean(values.type):
             values = values.cast(pa.float64())
         numbers = values.to_numpy(zero_copy_only=False)
@@ -190,6 +206,11 @@ class Frame:
         return pictures(contents, f"{self.origin}, column {name!r}")
 
 
+def _role_columns(columns: Columns) -> dict[str, str]:
+    """The name of the column for each role that has one."""
+    return {role: getattr(columns, role) for role in _ROLES if getattr(columns, role)}
+
+
 def _is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
@@ -201,5 +222,8 @@ def _holds_images(kind: pa.DataType) -> bool:
 
 
 def _names_images(column: pa.ChunkedArray) -> bool:
-    cells = column[:100].to_pylist() if _is_text(column.type) else []
-    return next(filter(None, cells), "").lower().endswith(IMAGE_SUFFIXES)
+    """Whether the column's first filled cell is the name of an image file."""
+    if not _is_text(column.type):
+        return False
+    first_filled = next((cell for cell in column[:100].to_pylist() if cell), "")
+    return first_filled.lower().endswith(IMAGE_SUFFIXES)

@@ -26,7 +26,7 @@ def read_hugging_face(name: str, columns: Columns, subset: str | None = None) ->
     is_saved = is_saved_dataset(Path(home))
     if is_saved and subset:
         raise InputError(f"data.source.subset: {home} is a saved dataset, which has no subsets")
-    # No version that the extra allows can run a dataset's script, and nothing here asks it to.
+    # This runs no code from the dataset: the versions of `datasets` that rayfl[hf] allows run no scripts.
     with reading(name, "a Hugging Face dataset"):
         content = datasets.load_from_disk(home) if is_saved else datasets.load_dataset(home, subset)
     if isinstance(content, dict) and len(content) == 1:

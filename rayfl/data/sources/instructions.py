@@ -18,7 +18,8 @@ from rayfl.data.sources.source import Columns, Source
 
 _SUFFIXES = (".json", ".jsonl")
 _SPLIT_WORDS = SPLIT_WORDS | {"training": TRAIN, "dev": SPLIT_WORDS["val"]}
-_BLANK, _GAP = re.compile(r"\s*"), re.compile(r"\s*,?\s*")
+_SPACE = re.compile(r"\s*")
+_BETWEEN_RECORDS = re.compile(r"\s*,?\s*")
 Record = dict[str, Any]
 
 
@@ -32,9 +33,10 @@ def text_dataset(
 
 
 def holds_instructions(path: Path) -> bool:
-    """LEAF's files are JSON too, but each is one object, and none is an array or has an `instruction`."""
+    """Tells instructions from LEAF's JSON, which is never an array and has no key `instruction`."""
     if path.is_dir():
-        return any(map(holds_instructions, _files(path)[:1]))
+        files = _files(path)
+        return bool(files) and holds_instructions(files[0])
     if path.suffix.lower() != ".json" or not path.is_file():
         return path.suffix.lower() == ".jsonl"
     with reading(path, "JSON"), path.open("rb") as file:
@@ -47,7 +49,8 @@ def holds_instructions(path: Path) -> bool:
 class InstructionFiles(Source):
     """A file, or a folder in which, or one level below which, each file's name says its split."""
 
-    has_columns = is_text = True
+    has_columns = True
+    is_text = True
 
     @property
     def has_clients(self) -> bool:
@@ -67,7 +70,8 @@ class InstructionFiles(Source):
         if TRAIN not in files.values():
             raise InputError(f"data.source: {home} has no JSON file with `train` or `training` in its name")
         limits.require_room(sum(path.stat().st_size for path in files), home)
-        found, notes = [], []
+        found = []
+        notes = []
         for path, split in files.items():
             with reading(path, "text"):
                 text, encoding_notes = decode_text(path.read_bytes(), path)
@@ -77,6 +81,7 @@ class InstructionFiles(Source):
             raise InputError(f"data.source: {home} holds no records")
 
         def first_of(*fields: str | None) -> str | None:
+            """The first of these fields that any record has."""
             return next((name for name in fields if any(name in record for _, record, _ in found)), None)
 
         task = columns.label or first_of("category", "task")
@@ -86,9 +91,7 @@ class InstructionFiles(Source):
             texts.append([_field(record, name, place) for name in ("instruction", "input", "output")])
             tasks.append(_field(record, task, place) if task else "all")
             clients.append(_field(record, client, place) if client else "all")
-            if columns.split and (word := _field(record, columns.split, place).lower()) not in _SPLIT_WORDS:
-                raise InputError(f"{place} has the split {word!r}; use train, val or test")
-            splits.append(_SPLIT_WORDS[word] if columns.split else split)
+            splits.append(_split_field(record, columns.split, place) if columns.split else split)
         if client is None:
             notes.append(
                 f"{home} has no field client, category or task: without data.partition it is one client."
@@ -107,11 +110,11 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _split_of(path: Path, home: Path) -> int:
+    """The split that the file's name says, or else the name of its subfolder."""
     for name in (path.stem, path.relative_to(home).parent.name):
-        if (
-            len(splits := {_SPLIT_WORDS[w] for w in re.findall("[a-z]+", name.lower()) if w in _SPLIT_WORDS})
-            == 1
-        ):
+        words = re.findall("[a-z]+", name.lower())
+        splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+        if len(splits) == 1:
             return splits.pop()
     raise InputError(
         f"{path}: its name must have just one of the words train, val and test. Or move it away."
@@ -119,18 +122,23 @@ def _split_of(path: Path, home: Path) -> int:
 
 
 def _records(text: str, path: Path) -> Iterator[tuple[str, Record]]:
-    """Each with its file and line, from an array or from values one after another."""
-    text, decoder = re.sub("\r\n?", "\n", text).rstrip(), json.JSONDecoder()
-    position = len(text) - len(text.lstrip())
-    end, line, counted = len(text), 1, 0
+    """Each record with its file and line. `text` is a JSON array, or objects one after another."""
+    # A JSON Lines library would refuse arrays, and records that span several lines.
+    decoder = json.JSONDecoder()
+    text = re.sub("\r\n?", "\n", text).rstrip()
+    position = _skip(_SPACE, text, 0)
+    end = len(text)
     if text.startswith("[", position):
         if not text.endswith("]"):
-            raise InputError(
-                f"{path}, line {text.count(chr(10)) + 1}: the array never ends. Is it cut short?"
-            )
-        position, end = _BLANK.match(text, position + 1).end(), end - 1  # type: ignore[union-attr]
+            last_line = text.count("\n") + 1
+            raise InputError(f"{path}, line {last_line}: the array never ends. Is it cut short?")
+        position = _skip(_SPACE, text, position + 1)
+        end -= 1
+    line = 1
+    counted_until = 0
     while position < end:
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", counted_until, position)
+        counted_until = position
         try:
             record, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
@@ -139,15 +147,31 @@ def _records(text: str, path: Path) -> Iterator[tuple[str, Record]]:
             ) from error
         if not isinstance(record, dict):
             raise InputError(f"{path}, line {line}: a record must be an object, not {type(record).__name__}")
-        yield f"{path}, line {line}", {key.strip().lower(): value for key, value in record.items()} | record
-        position = _GAP.match(text, position).end()  # type: ignore[union-attr]
+        # A field is found under its exact name, or else whatever its case and surrounding spaces.
+        normalized = {key.strip().lower(): value for key, value in record.items()}
+        yield f"{path}, line {line}", normalized | record
+        position = _skip(_BETWEEN_RECORDS, text, position)
+
+
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    return match.end() if match else position
+
+
+def _split_field(record: Record, name: str, place: str) -> int:
+    word = _field(record, name, place).lower()
+    if word not in _SPLIT_WORDS:
+        raise InputError(f"{place} has the split {word!r}; use train, val or test")
+    return _SPLIT_WORDS[word]
 
 
 def _field(record: Record, name: str, place: str) -> str:
     value = record.get(name)
     if isinstance(value, dict | list):
         raise InputError(f"{place}: {name} must be text, not a {type(value).__name__}")
-    text = "" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        value = ""
+    text = value if isinstance(value, str) else json.dumps(value)
     if name != "input" and not text.strip():
         hint = "" if name in record else f" {suggest(name, record)}"
         raise InputError(f"{place}: the record has no {name}.{hint}")

@@ -17,7 +17,7 @@ from rayfl.data.subsampling import Subsample
 
 
 def _source(given: Any) -> Source:
-    from rayfl.data.sources import parse_source  # the table holds `Join` itself
+    from rayfl.data.sources import parse_source  # a circular import: SOURCES lists `Join`
 
     return parse_source(given)
 
@@ -37,9 +37,12 @@ class Member(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_source_alone_will_do(cls, given: Any) -> Any:
-        bare = "name" in given and "source" not in given if isinstance(given, Mapping) else True
-        return {"source": given} if bare and not isinstance(given, Member) else given
+    def _accept_a_bare_source(cls, given: Any) -> Any:
+        if isinstance(given, Member):
+            return given
+        if isinstance(given, Mapping) and ("source" in given or "name" not in given):
+            return given
+        return {"source": given}
 
     @model_validator(mode="after")
     def _no_setting_is_ignored(self) -> Self:
@@ -63,7 +66,7 @@ class Member(Options):
 
 
 def _groups(members: list[Dataset]) -> Array | None:
-    """No group spans two members. In a member without groups, each row is one."""
+    """Group numbers that no two members share. In a member without groups, each row is its own group."""
     if all(member.group is None for member in members):
         return None
     own = [np.arange(len(member.y)) if member.group is None else member.group for member in members]
@@ -106,7 +109,11 @@ class Join(Source):
                 whole, f"data.source.members.{place}.subsample", own_seed
             )
         members = list(parts.values())
-        labels, classes = ([part.y for part in members], ()) if columns.targets else self._labels(parts)
+        classes: tuple[str, ...] = ()
+        if columns.targets:
+            labels = [part.y for part in members]
+        else:
+            labels, classes = self._labels(parts)
         return Dataset(
             x=concatenate([(title, part.x) for title, part in parts.items()]),
             y=np.concatenate(labels),
@@ -120,15 +127,16 @@ class Join(Source):
 
     def _labels(self, parts: dict[str, Dataset]) -> tuple[list[Array], tuple[str, ...]]:
         names = self._class_names(parts)
-        codes = {name: code for code, name in enumerate(dict.fromkeys(n for own in names for n in own))}
+        classes = tuple(dict.fromkeys(name for own in names for name in own))
+        codes = {name: code for code, name in enumerate(classes)}
         labels = [
             np.array([codes[name] for name in own])[part.y]
             for own, part in zip(names, parts.values(), strict=True)
         ]
-        return labels, tuple(codes)
+        return labels, classes
 
     def _class_names(self, parts: dict[str, Dataset]) -> list[tuple[str, ...]]:
-        """What each member's classes are called in the whole. Equal names are one class."""
+        """What each member's classes are called in the joined dataset. Equal names are one class."""
         if self.labels == "stacked":
             return [tuple(f"{title}/{name}" for name in part.classes) for title, part in parts.items()]
         for title, part in parts.items():

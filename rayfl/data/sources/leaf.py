@@ -26,9 +26,12 @@ def leaf_files(folder: Path) -> dict[int, list[Path]]:
     """By split, the JSON files in `train/`, `test/` and so on, or else in `all_data/` or in the folder."""
 
     def files(home: Path) -> list[Path]:
-        paths = entries(home) if home.is_dir() else {}
-        is_flat = not any(paths.values())  # among folders of images, a JSON file is a stray
-        return [path for path in paths if is_flat and path.suffix.lower() == ".json"]
+        if not home.is_dir():
+            return []
+        is_folder = entries(home)
+        if any(is_folder.values()):  # a JSON file beside folders of images is not LEAF's
+            return []
+        return [path for path in is_folder if path.suffix.lower() == ".json"]
 
     for home in filter(Path.is_dir, (folder, folder / "data")):
         found: dict[int, list[Path]] = {}
@@ -54,10 +57,8 @@ def read_leaf(path: Path, columns: Columns) -> Part:
     if empty:
         notes.append(f"{path}: these users have no samples: {listed(empty)}.")
     sizes = [len(data["y"]) for data in users.values()]
-    client, starts = (
-        np.repeat(np.array(list(users), object), sizes),
-        np.repeat(np.cumsum(sizes) - sizes, sizes),
-    )
+    client = np.repeat(np.array(list(users), object), sizes)
+    starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
 
     def locate(row: int, role: str = "") -> str:
         return f"{path}: user {client[row]!r}, sample {row - starts[row]}"
@@ -80,7 +81,8 @@ def _read_users(path: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
     """Each user's `x` and `y`, in the order of the file's `users`, and the notices about its encoding."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(mapping := dict(pairs)) < len(pairs):
+        mapping = dict(pairs)
+        if len(mapping) < len(pairs):
             twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise InputError(f"{path} has the key {twice!r} twice in one object, so one would be lost")
         return mapping
@@ -93,21 +95,23 @@ def _read_users(path: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
         raise InputError(f"{path} is not LEAF's JSON, whose `user_data` gives each user's `x` and `y`")
     users = without_repeats([(_id(user), data) for user, data in users.items()])
     for user, data in users.items():
-        if not (isinstance(data, dict) and all(isinstance(data.get(key), list) for key in "xy")):
+        if not (isinstance(data, dict) and all(isinstance(data.get(key), list) for key in ("x", "y"))):
             raise InputError(f"{path}: user {user!r} must have a list `x` and a list `y`")
         if len(data["x"]) != len(data["y"]):
             raise InputError(
                 f"{path}: user {user!r} has {len(data['x'])} of `x`, but {len(data['y'])} of `y`"
             )
-    names, counts = document.get("users", list(users)), document.get("num_samples")
-    if not isinstance(names, list) or not (
-        counts is None or (isinstance(counts, list) and len(counts) == len(names))
+    names = document.get("users", list(users))
+    counts = document.get("num_samples")
+    if not isinstance(names, list) or (
+        counts is not None and not (isinstance(counts, list) and len(counts) == len(names))
     ):
         raise InputError(f"{path}: `users` and `num_samples` must be lists of one length")
-    if odd := set(map(_id, names)) ^ users.keys():
-        raise InputError(f"{path}: user {min(odd)!r} is in only one of `users` and `user_data`")
+    if unmatched := set(map(_id, names)) ^ users.keys():
+        raise InputError(f"{path}: user {min(unmatched)!r} is in only one of `users` and `user_data`")
     for name, count in zip(map(_id, names), counts or [], strict=False):
-        if count not in (held := len(users[name]["y"]), str(held)):
+        held = len(users[name]["y"])
+        if count not in (held, str(held)):
             raise InputError(f"{path}: user {name!r} has {held} samples, but `num_samples` says {count!r}")
     return {user: users[user] for user in map(_id, names)}, notes
 

@@ -1,6 +1,6 @@
 """Decides which of a CSV file's columns hold numbers, and how the file writes them.
 
-A column is never typed by a majority: one that mixes numbers and text is refused.
+A column that mixes numbers and text is refused, however few of its cells differ.
 """
 
 from dataclasses import replace
@@ -24,7 +24,7 @@ _NUMBER = {
     mark: rf"^[-+−]?((\d+|[1-9]\d?\d?({grouping}\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
     for mark, grouping in _GROUPING.items()
 }
-# As categories, these would lose their order and their size.
+# These are refused: read as categories, they would lose their order and their size.
 _ALMOST_NUMBERS = {
     "a number with a unit": r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]*\pZ?[%$€£¥]$",
     "a date": r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|\pL{3,9})[-/. ]\d{4}|\d\d?/\d\d?/\d\d)($|[ T])",
@@ -32,116 +32,135 @@ _ALMOST_NUMBERS = {
 
 
 class _Column:
-    """Each distinct cell is looked at once."""
+    """A column's distinct cells. Each boolean array here has one value for each distinct cell."""
 
     def __init__(self, frame: Frame, name: str) -> None:
-        self.frame, self.name = frame, name
+        self.frame = frame
+        self.name = name
         encoded = frame.content[name].combine_chunks().dictionary_encode()
-        self.cells, self.codes = encoded.dictionary, encoded.indices.to_numpy()
+        self.cells = encoded.dictionary
+        self.codes = encoded.indices.to_numpy()  # each row's index into `cells`
         self.fits = {mark: self.has(pattern) for mark, pattern in _NUMBER.items()}
-        self.numeric = self.fits["."] | self.fits[","]
+        self.is_number = self.fits["."] | self.fits[","]
 
     def has(self, pattern: str) -> Array:
         return pc.match_substring_regex(self.cells, pattern).to_numpy(zero_copy_only=False)
 
     @cached_property
-    def other(self) -> Array:
+    def is_text(self) -> Array:
         """The cells that are neither a number nor empty."""
         missing = pc.is_in(pc.utf8_lower(self.cells), pa.array(MISSING, self.cells.type))
-        return ~self.numeric & ~missing.to_numpy(zero_copy_only=False)
+        return ~self.is_number & ~missing.to_numpy(zero_copy_only=False)
 
-    def first(self, chosen: Array) -> str:
+    def describe_first(self, chosen: Array) -> str:
+        """The place and the content of the first row that has a chosen cell, for a message."""
         row = chosen[self.codes].argmax()
         return f"{self.frame.place(row, self.name)} has {shortened(self.cells[self.codes[row]].as_py())}"
 
     def numbers(self, mark: Decimal) -> Array:
-        if (wrong := self.numeric & ~self.fits[mark]).any():
-            raise InputError(f"{self.first(wrong)}, but the file's decimal mark is {mark!r}")
-        cells = pc.replace_substring_regex(pc.if_else(self.numeric, self.cells, None), _GROUPING[mark], "")
+        wrong = self.is_number & ~self.fits[mark]
+        if wrong.any():
+            raise InputError(f"{self.describe_first(wrong)}, but the file's decimal mark is {mark!r}")
+        cells = pc.replace_substring_regex(pc.if_else(self.is_number, self.cells, None), _GROUPING[mark], "")
         cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
         return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)[self.codes]
 
 
 def with_numbers(frame: Frame, separator: str, decimal: Decimal | None) -> Frame:
     """The frame with its numeric inputs as float64. Ids stay text, as do labels unless they are numbers."""
-    named, notes = frame.columns, list(frame.notes)
+    named = frame.columns
     roles = (named.client, named.group, named.attribute)
-    inputs = [name for name in named.input if name not in named.categorical and name not in roles]
-    columns = [column for name in inputs if _is_numeric(column := _Column(frame, name))]
-    notes += _example(columns, r"^0\d+$", "read as a number. List codes in data.categorical.")
-    cells = dict(enumerate(frame.content.columns))
-    places = {name: place for place, name in enumerate(frame.content.column_names)}
-    if (
-        named.label
-        and named.label not in named.categorical
-        and _label_is_numeric(label := _Column(frame, named.label))
-    ):
-        columns.append(label)
+    columns = []
+    for name in named.input:
+        if name not in named.categorical and name not in roles:
+            column = _Column(frame, name)
+            if _is_numeric(column):
+                columns.append(column)
+    notes = list(frame.notes)
+    notes += _notice_on_first_match(columns, r"^0\d+$", "read as a number. List codes in data.categorical.")
+    if named.label and named.label not in named.categorical:
+        label = _Column(frame, named.label)
+        if _label_is_numeric(label):
+            columns.append(label)
+
     mark = decimal or _decimal_mark(columns, separator)
+    arrays = frame.content.columns
+    places = {name: place for place, name in enumerate(frame.content.column_names)}
     for column in columns:
-        numbers = column.numbers(mark)
+        values = column.numbers(mark)
         is_class = column.name == named.label and not named.targets
-        # Classes are text in every file, however this one writes them.
-        is_whole = is_class and bool(((numbers == numbers.round()) & (abs(numbers) < 2**53)).all())
-        cells[places[column.name]] = pa.array(numbers.astype(np.int64).astype(str) if is_whole else numbers)
+        if is_class and ((values == values.round()) & (abs(values) < 2**53)).all():
+            # `1.0` becomes the class "1", so that it matches `1` in the source's other files.
+            values = values.astype(np.int64).astype(str)
+        arrays[places[column.name]] = pa.array(values)
     if not decimal:
-        notes += [f"{frame.origin} is read with decimal commas."] * (mark == ",")
-        notes += _example(
+        if mark == ",":
+            notes.append(f"{frame.origin} is read with decimal commas.")
+        notes += _notice_on_first_match(
             columns, rf"^[^.,]*{_GROUPING[mark]}\d+$", "whose mark is taken to set off thousands."
         )
-    content = pa.Table.from_arrays(list(cells.values()), frame.content.column_names)
+    content = pa.Table.from_arrays(arrays, frame.content.column_names)
     return replace(frame, content=content, notes=tuple(notes))
 
 
-def _example(columns: list[_Column], pattern: str, decision: str) -> list[str]:
+def _notice_on_first_match(columns: list[_Column], pattern: str, decision: str) -> list[str]:
     """A notice on the first cell that has the pattern, if any has."""
     for column in columns:
-        if (found := column.has(pattern)).any():
-            return [f"{column.first(found)}, {decision}"]
+        found = column.has(pattern)
+        if found.any():
+            return [f"{column.describe_first(found)}, {decision}"]
     return []
 
 
 def _is_numeric(column: _Column) -> bool:
     advice = "or list the column in data.categorical or data.ignore."
-    if not column.numeric.any():
+    if not column.is_number.any():
         for kind, pattern in _ALMOST_NUMBERS.items():
-            if (found := column.has(pattern)).any():
-                raise InputError(f"{column.first(found)}, {kind}. Write plain numbers, {advice}")
+            found = column.has(pattern)
+            if found.any():
+                raise InputError(f"{column.describe_first(found)}, {kind}. Write plain numbers, {advice}")
         return False
-    if column.other.any():
-        if column.other[column.codes].sum() > column.numeric[column.codes].sum():
-            raise InputError(f"{column.first(column.numeric)}, a number among text. Correct it, {advice}")
-        raise InputError(f"{column.first(column.other)}, which is text among numbers. Correct it, {advice}")
+    if column.is_text.any():
+        if column.is_text[column.codes].sum() > column.is_number[column.codes].sum():
+            raise InputError(
+                f"{column.describe_first(column.is_number)}, a number among text. Correct it, {advice}"
+            )
+        raise InputError(
+            f"{column.describe_first(column.is_text)}, which is text among numbers. Correct it, {advice}"
+        )
     return True
 
 
 def _label_is_numeric(label: _Column) -> bool:
-    if label.frame.columns.targets and label.other.any():
-        raise InputError(f"{label.first(label.other)}, but regression needs numbers as labels")
-    if label.other.any() or not label.numeric.any():
+    if label.frame.columns.targets and label.is_text.any():
+        raise InputError(f"{label.describe_first(label.is_text)}, but regression needs numbers as labels")
+    if label.is_text.any() or not label.is_number.any():
         return False
-    if not label.numeric.all():
-        raise InputError(f"{label.first(~label.numeric)}, and so no label. Fill it in, or remove the row.")
+    if not label.is_number.all():
+        raise InputError(
+            f"{label.describe_first(~label.is_number)}, and so no label. Fill it in, or remove the row."
+        )
     return label.frame.columns.targets or bool(label.has("[.,]").any())
 
 
 def _decimal_mark(columns: list[_Column], separator: str) -> Decimal:
-    """The one that some cell needs. `1.234` and `1,234` fit both, with a mark between the thousands."""
-    needs: dict[Decimal, str] = {}
-    doubt = None
+    """The decimal mark that the cells show. `1.234` and `1,234` fit both marks, so they may not decide."""
+    needs: dict[Decimal, str] = {}  # for each mark, the first cell that fits only that mark
+    ambiguous = None
     for column in columns:
         point, comma = column.fits["."], column.fits[","]
         only: dict[Decimal, Array] = {".": point & ~comma, ",": comma & ~point}
         either = point & comma & column.has("[.,]")
-        if separator != ";":  # only where semicolons separate is a lone point likely to mark thousands
+        if separator != ";":  # `1.234` is likely to mean 1234 only in a file with semicolons
             only["."] |= either & column.has("[.]")
         for mark, chosen in only.items():
             if mark not in needs and chosen.any():
-                needs[mark] = column.first(chosen)
-        doubt = doubt or (column.first(either) if either.any() else None)
+                needs[mark] = column.describe_first(chosen)
+        if ambiguous is None and either.any():
+            ambiguous = column.describe_first(either)
     advice = "Say which is the decimal mark, as in source: {name: FILE, decimal: ','}"
     if len(needs) > 1:
         raise InputError(f"{needs[',']}, but {needs['.']}. Write the numbers in one way.")
-    if doubt and not needs:
-        raise InputError(f"{doubt}, whose mark may set off decimals or thousands. {advice}")
+    if ambiguous and not needs:
+        raise InputError(f"{ambiguous}, whose mark may set off decimals or thousands. {advice}")
     return next(iter(needs), ".")

@@ -22,7 +22,7 @@ from rayfl.data.wording import listed
 
 
 def is_data(given: Any) -> bool:
-    """Whether it is samples, and not the settings of a source."""
+    """Whether `given` holds samples, as opposed to the settings of a source."""
     if isinstance(given, Mapping):
         has_arrays = "x" in given or any(hasattr(value, "__array__") for value in given.values())
         return not isinstance(given.get("name"), str) and (has_arrays or _has_splits(given))
@@ -52,7 +52,9 @@ def read_object(content: Any, columns: Columns, origin: str) -> Dataset:
         for key in sorted(codes, key=codes.__getitem__)
     ]
     others = [repr(key) for key in content if key not in codes]
-    notes = [f"{origin}: left out, as neither train, val nor test: {listed(others)}."] * bool(others)
+    notes = []
+    if others:
+        notes.append(f"{origin}: left out, as neither train, val nor test: {listed(others)}.")
     return gather(readers, columns, origin, notes)
 
 
@@ -69,9 +71,9 @@ def _part(content: Any, columns: Columns, origin: str) -> Part:
             raise InputError(f"{origin} is no table with one type in each column: {error}") from error
         return Frame(table, origin, columns).resolved().part()
     if isinstance(content, torch_data.Dataset):
-        content = _collected(content, columns, origin)
+        content = _read_samples(content, columns, origin)
     elif isinstance(content, list | tuple) and len(content) == 2:
-        content = dict(zip("xy", content, strict=True))
+        content = {"x": content[0], "y": content[1]}
     if not isinstance(content, Mapping):
         raise InputError(
             f"{origin} must give (x, y), a dict of arrays, a Dataset or a data frame, "
@@ -80,7 +82,7 @@ def _part(content: Any, columns: Columns, origin: str) -> Part:
     return named_arrays(content, columns, origin)
 
 
-def _collected(dataset: Any, columns: Columns, origin: str) -> dict[str, list[Any]]:
+def _read_samples(dataset: Any, columns: Columns, origin: str) -> dict[str, list[Any]]:
     """Every sample is read once, so a random transform is applied once."""
     is_iterable = isinstance(dataset, torch_data.IterableDataset)
     if not is_iterable and not isinstance(dataset, Sized):
@@ -88,19 +90,21 @@ def _collected(dataset: Any, columns: Columns, origin: str) -> dict[str, list[An
     length = len(dataset) if isinstance(dataset, Sized) else 0
     columns = _with_defaults(columns)
     lists: dict[str, list[Any]] = {name: [] for _, name in columns.named()}
-    size = 0
-    for row, item in enumerate(dataset if is_iterable else map(dataset.__getitem__, range(length))):
+    sample_bytes = 0
+    items = dataset if is_iterable else map(dataset.__getitem__, range(length))
+    for row, item in enumerate(items):
         if isinstance(item, list | tuple) and len(item) == 2:
-            item = dict(zip("xy", item, strict=True))
+            item = {"x": item[0], "y": item[1]}
         if not isinstance(item, Mapping):
             raise InputError(f"{origin}: row {row} must be (x, y), or a dict if it has further parts")
         if lists.keys() - item.keys():
             columns.require(list(map(str, item)), f"{origin}: row {row}")
         for name, values in lists.items():
-            value = _plain(item[name])
+            value = _from_tensor(item[name])
             values.append(value.copy() if hasattr(value, "copy") else value)  # a dataset may reuse its buffer
-        size = size or sum(np.asarray(values[0]).nbytes for values in lists.values())
-        limits.require_room(size * max(length, row + 1), origin)
+        if row == 0:
+            sample_bytes = sum(np.asarray(values[0]).nbytes for values in lists.values())
+        limits.require_room(sample_bytes * max(length, row + 1), origin)
     return lists
 
 
@@ -111,7 +115,7 @@ def _with_defaults(columns: Columns) -> Columns:
     return replace(columns, input=columns.input or ("x",), label=columns.label or "y")
 
 
-def _plain(value: Any) -> Any:
+def _from_tensor(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return value
@@ -123,11 +127,13 @@ def _array(values: Any, origin: str) -> Array:
             return pictures(map(pixels_of, values), origin)
         if any(isinstance(value, str) for value in values):
             return np.fromiter(values, object)
-        values = [_plain(value) for value in values]
-        for row, value in enumerate(values if hasattr(values[0], "shape") else ()):
-            if np.shape(value) != values[0].shape:
-                raise ValueError(f"row {row} has shape {np.shape(value)}, but row 0 has {values[0].shape}")
-    return np.asarray(_plain(values))
+        values = [_from_tensor(value) for value in values]
+        if hasattr(values[0], "shape"):
+            shape = values[0].shape
+            for row, value in enumerate(values):
+                if np.shape(value) != shape:
+                    raise ValueError(f"row {row} has shape {np.shape(value)}, but row 0 has {shape}")
+    return np.asarray(_from_tensor(values))
 
 
 def named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Part:

@@ -29,11 +29,13 @@ def cache_folder() -> Path:
 
 
 def find(folders: Sequence[Path], *names: str) -> Path | None:
-    return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
+    """The first file that has one of these names in one of these folders."""
+    paths = (folder / name for folder in folders for name in names)
+    return next((path for path in paths if path.is_file()), None)
 
 
 def read_words(path: Path, width: int | None = None) -> list[list[str]]:
-    """The words of each line that has any; `width` of them, if that is given."""
+    """The words of each line that is not blank. With `width`, each line must have that many words."""
     with reading(path, "text"):
         text, _ = decode_text(path.read_bytes(), path)
     lines = [line.split() for line in text.splitlines()]
@@ -66,11 +68,14 @@ class Published(Source):
         """The dataset, or None if its files are not in `folder`."""
 
     def wanted(self) -> str:
+        """The files that the user must supply, for a message."""
         return self.files
 
     def absent(self, problem: str = "") -> InputError:
+        """The error for files that are missing. `problem` says why they were not downloaded."""
+        reason = f", and {problem}" if problem else ""
         return InputError(
-            f"data.source: {self.name} is not in {self.home}{problem and f', and {problem}'}. "
+            f"data.source: {self.name} is not in {self.home}{reason}. "
             f"Put {self.wanted()} there, or name the folder: {{name: {self.name}, root: FOLDER}}."
         )
 
@@ -85,15 +90,22 @@ class Downloadable(Published):
     download: bool = True
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        for folder in [self.home] if self.root else [self.home, *map(Path, self.system_folders)]:
-            if folder.is_dir() and TRAIN in (files := split_files(folder)):
+        folders = [self.home]
+        if not self.root:
+            folders += map(Path, self.system_folders)
+        for folder in folders:
+            files = split_files(folder) if folder.is_dir() else {}
+            if TRAIN in files:
                 return read_files(folder, files, self.parquet_columns)
             if dataset := self.read(folder):
                 return dataset
-        problem = self._download() if self.download else "download is off"
-        if problem is None and (dataset := self.read(self.home)):
+        if not self.download:
+            raise self.absent("download is off")
+        if problem := self._download():
+            raise self.absent(problem)
+        if dataset := self.read(self.home):
             return dataset
-        raise self.absent(problem or "its download left no such files")
+        raise self.absent("its download left no such files")
 
     def open(self, folder: Path, train: bool, download: bool) -> Any:
         import torchvision  # a slow import, which most runs never need
@@ -101,6 +113,7 @@ class Downloadable(Published):
         return getattr(torchvision.datasets, self.torchvision_name)(folder, train=train, download=download)
 
     def _download(self) -> str | None:
+        """Downloads the files. Returns what went wrong, or None."""
         timeout = socket.getdefaulttimeout()
         socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
         try:
@@ -135,7 +148,8 @@ class Mnist(Downloadable):
         for split, prefix in (("train", "train"), ("test", "t10k")):
             paths = []
             for stem in (f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"):
-                if (path := find(places, stem, f"{stem}.gz")) is None:
+                path = find(places, stem, f"{stem}.gz")
+                if path is None:
                     return None
                 paths.append(path)
             images, labels = map(_read_idx, paths)

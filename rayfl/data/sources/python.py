@@ -27,13 +27,16 @@ class FunctionSource(Source):
 
 
 @dataclass(eq=False)
-class _Holder:
-    """Settings are copied and sent to actors, but the samples go there only inside the federation."""
+class _SampleReference:
+    """Keeps the user's samples out of copies of the settings.
+
+    A deep copy shares the samples, and a pickle drops them. Actors get them inside the federation.
+    """
 
     content: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Holder, ()
+        return _SampleReference, ()
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -44,27 +47,27 @@ class ObjectSource(Source):
 
     has_columns = True
 
-    _holder: _Holder | None = None
+    _samples: _SampleReference | None = None
 
     def as_written(self) -> Any:
         return self
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        if self._holder is None or self._holder.content is None:
+        if self._samples is None or self._samples.content is None:
             raise InputError(
                 f"data.source is {self.name}: an object that no file or other process holds. Pass it "
                 'again, as in rayfl.run(FILE, overrides={"data.source": dataset}), or name a function '
                 "that returns it: data.source=./file.py:function"
             )
         with failures_as_run_errors(), seeded_torch(seed, "source"):
-            return read_object(self._holder.content, columns, self.name)
+            return read_object(self._samples.content, columns, self.name)
 
 
 def as_source(given: Any) -> Any:
-    """A source in place of samples. Anything else is left as it is."""
+    """Wraps samples in an `ObjectSource`. Returns anything else unchanged."""
     if not (is_data(given) or hasattr(given, "__array__")):
         return given
     kind = "data" if type(given) in (dict, list, tuple) else type(given).__name__
     source = ObjectSource(name=f"<{kind} from Python>")
-    source._holder = _Holder(given)
+    source._samples = _SampleReference(given)
     return source

@@ -31,7 +31,8 @@ class Svhn(Downloadable):
         for split, path in paths.items():
             with reading(path, "SVHN's MATLAB file"):
                 arrays = loadmat(path, variable_names=("X", "y"))
-                x, y = arrays["X"].transpose(3, 2, 0, 1), np.where(arrays["y"] == 10, 0, arrays["y"])
+                x = arrays["X"].transpose(3, 2, 0, 1)
+                y = np.where(arrays["y"] == 10, 0, arrays["y"])  # SVHN labels the digit 0 as 10
             parts[split] = Part(str(path), np.ascontiguousarray(x), y.astype(np.int64), label_names=DIGITS)
         return Dataset.of(**parts)
 
@@ -52,7 +53,8 @@ class Usps(Downloadable):
 
         parts = {}
         for split, name in (("train", "usps"), ("test", "usps.t")):
-            if (path := find([folder], f"{name}.bz2", name)) is None:
+            path = find([folder], f"{name}.bz2", name)
+            if path is None:
                 return None
             with reading(path, "USPS in LIBSVM's format"):
                 x, y = load_svmlight_file(str(path), n_features=256, zero_based=False)
@@ -70,10 +72,12 @@ class TinyImageNet(Published):
 
     def read(self, folder: Path) -> Dataset | None:
         places = [folder, folder / "tiny-imagenet-200"]
-        if (annotations := find(places, "val/val_annotations.txt")) is None:
+        annotations = find(places, "val/val_annotations.txt")
+        if annotations is None:
             return None
         home = annotations.parents[1]
-        files, lines = list(image_files(home / "train")), read_words(annotations, width=6)
+        files = list(image_files(home / "train"))
+        lines = read_words(annotations, width=6)
         classes = np.array([levels[0] for levels, _ in files])
         if unknown := sorted({line[1] for line in lines} - set(classes)):
             raise InputError(f"{annotations} has the class {unknown[0]!r}, but {home / 'train'} has no such")
@@ -109,6 +113,8 @@ class MedMnist(Published):
         return f"{self.set}.npz"
 
     def read(self, folder: Path) -> Dataset | None:
-        if (path := find([folder], self.wanted())) is None:
+        path = find([folder], self.wanted())
+        if path is None:
             return None
-        return Dataset.of(*(read_npz(path, Columns((f"{s}_images",), f"{s}_labels")) for s in SPLITS))
+        parts = [read_npz(path, Columns((f"{split}_images",), f"{split}_labels")) for split in SPLITS]
+        return Dataset.of(*parts)

@@ -1,4 +1,4 @@
-"""The contract of a source."""
+"""The base class of sources, and the names of a source's columns."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -28,10 +28,12 @@ class Columns:
     targets: bool = False  # whether the label is a number to predict, and not a class
 
     def named(self) -> list[tuple[str, str]]:
-        """Each key with each name that it gives."""
-        roles = [(key, name) for key, name in vars(self).items() if isinstance(name, str)]
-        lists = [(key, names) for key, names in vars(self).items() if isinstance(names, tuple)]
-        return [*((key, name) for key, names in lists for name in names), *roles]
+        """Pairs of a setting and a column that it names, such as `("label", "outcome")`."""
+        pairs = []
+        for key, names in vars(self).items():
+            if isinstance(names, tuple):
+                pairs += [(key, name) for name in names]
+        return pairs + [(key, name) for key, name in vars(self).items() if isinstance(name, str)]
 
     def first_named(self) -> str | None:
         return next((key for key, _ in self.named()), None)
@@ -50,12 +52,13 @@ def gather(
     origin: str,
     notes: Sequence[str] = (),
 ) -> Dataset:
-    """Joins the parts of one source, each with its split. The first says which columns are the inputs."""
+    """Reads and joins a source's parts, each with its split. The first part decides the input columns."""
     if columns.split and len({split for split, _ in readers}) > 1:
         raise InputError(f"data.split names a column, but {origin} is already split")
     parts = []
     for split, read in readers:
-        parts.append((split, part := read(columns)))
+        part = read(columns)
+        parts.append((split, part))
         columns = replace(columns, input=columns.input or part.inputs, ignore=())
         require_room(sum(part.x.nbytes for _, part in parts), origin)
     dataset = Dataset.of_parts(parts, columns.targets)
@@ -69,7 +72,7 @@ class Source(Component):
 
     @property
     def has_clients(self) -> bool:
-        """Whether it says who holds each row, so that no partition is needed."""
+        """Whether the source says which client holds each row, so that no partition is needed."""
         return False
 
     def as_written(self) -> Any:
@@ -77,10 +80,11 @@ class Source(Component):
         return self.to_dict()
 
     def accept(self, columns: Columns) -> None:
-        """Refuse names of columns that would be ignored."""
+        """Refuses column settings that this source would ignore."""
         if columns.input and columns.ignore:
             raise InputError("input and ignore both say which columns are the inputs; keep one")
-        if (key := columns.first_named()) and not self.has_columns:
+        key = columns.first_named()
+        if key and not self.has_columns:
             hint = f". Write {{name: {self.name}, {key}: ...}}" if key in type(self).model_fields else ""
             raise InputError(f"{key} names a column of a file, but the source {self.name} has none{hint}")
 

@@ -60,7 +60,8 @@ class FedPewsClusters(Source):
     standardize: bool = False
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        train, test = self._draw(self.samples, seed, "train"), self._draw(self.samples // 4, seed, "test")
+        train = self._draw(self.samples, seed, "train")
+        test = self._draw(self.samples // 4, seed, "test")
         if self.standardize:
             mean, std = train.x.mean(axis=0), train.x.std(axis=0)
             train, test = (replace(part, x=(part.x - mean) / std) for part in (train, test))
@@ -70,5 +71,6 @@ class FedPewsClusters(Source):
         covariances, classes, centres = (np.array(column) for column in zip(*_QUADRANTS, strict=True))
         quadrant, place = np.divmod(np.arange(samples) % 16, 4)
         noise = generator(seed, "fedpews_clusters", split).standard_normal((samples, 2, 1))
-        x, y = (centres[quadrant, place] + (np.linalg.cholesky(covariances)[quadrant] @ noise)[..., 0]).T
+        offsets = (np.linalg.cholesky(covariances)[quadrant] @ noise)[..., 0]
+        x, y = (centres[quadrant, place] + offsets).T
         return Part(self.name, np.column_stack([x, y, x * x, y * y, x * y]), classes[quadrant, place % 2])

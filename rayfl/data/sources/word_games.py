@@ -36,7 +36,8 @@ class WordGames(Source):
     def load(self, columns: Columns, seed: int) -> Dataset:
         texts, tasks = [], []
         for task, (instruction, solve) in _GAMES.items():
-            random, lists = generator(seed, "word_games", task), dict[str, list[str]]()
+            random = generator(seed, "word_games", task)
+            lists: dict[str, list[str]] = {}
             while len(lists) < self.samples:
                 words = random.choice(list(_KIND_OF), random.integers(2, 5), replace=False).tolist()
                 lists[" ".join(words)] = words
