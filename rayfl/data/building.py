@@ -15,10 +15,10 @@ from rayfl.data.features import encode
 from rayfl.data.federation import Federation, Rows
 from rayfl.data.images import decode
 from rayfl.data.partitions import Partition
-from rayfl.data.parts import distinct
+from rayfl.data.parts import unique_values
 from rayfl.data.settings import DataSettings, Normalization
-from rayfl.data.shifts import Holder, Shift
-from rayfl.data.splits import Fractions, hold_out, mirror
+from rayfl.data.shifts import Shift, ShiftedClient
+from rayfl.data.splits import Fractions, assign_held_out_rows, hold_out
 
 
 def build_federation(settings: DataSettings, targets: bool = False) -> Federation:
@@ -90,7 +90,7 @@ def _natural_owners(dataset: Dataset, whole: Dataset) -> tuple[Array, Array]:
         return dataset.member, np.array(dataset.members)
     assert dataset.client is not None
     assert whole.client is not None
-    ids, _ = distinct(whole.client)
+    ids, _ = unique_values(whole.client)
     order = np.argsort(ids)
     return order[np.searchsorted(ids[order], dataset.client)], ids.astype(str)
 
@@ -111,7 +111,7 @@ def _partitioned_owners(dataset: Dataset, partition: Partition, seed: int) -> tu
         marked = dataset.split == code
         if marked.any():
             random = generator(seed, "mirror", code)
-            owner[marked] = mirror(groups[marked], owner[pool], groups[pool], clients, random)
+            owner[marked] = assign_held_out_rows(groups[marked], owner[pool], groups[pool], clients, random)
     return owner, np.array([str(client) for client in range(clients)])
 
 
@@ -142,7 +142,7 @@ def _shifted(dataset: Dataset, splits: dict[str, Rows], shift: Shift, key: tuple
     x, y = dataset.x.copy(), dataset.y.copy()
     for name, split in splits.items():
         for client in np.flatnonzero(split.sizes()).tolist():
-            shifted_client = Holder(
+            shifted_client = ShiftedClient(
                 client, len(dataset.classes), generator(*key, client), generator(*key, client, name)
             )
             rows = split.of(client)

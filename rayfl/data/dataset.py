@@ -13,8 +13,15 @@ from rayfl.core.errors import InputError, suggest
 from rayfl.data import limits
 from rayfl.data.features import join_records
 from rayfl.data.images import are_pictures, pictures
-from rayfl.data.parts import Part, checked_inputs, column, distinct, joined, numeric_labels
-from rayfl.data.wording import look_alikes
+from rayfl.data.parts import (
+    Part,
+    checked_column,
+    checked_inputs,
+    concatenate_column,
+    numeric_labels,
+    unique_values,
+)
+from rayfl.data.wording import similar_name_notices
 
 Array = NDArray[Any]
 ClassName = StrictInt | StrictStr
@@ -53,14 +60,14 @@ class Dataset:
             y = np.concatenate([numeric_labels(part) for part in parts])
         else:
             y, classes = _class_indices(parts, split)
-        client = None if parts[0].client is None else joined(parts, "client")
+        client = None if parts[0].client is None else concatenate_column(parts, "client")
         return cls(
             x,
             y,
             classes,
             split,
             client,
-            attribute=None if parts[0].attribute is None else joined(parts, "attribute"),
+            attribute=None if parts[0].attribute is None else concatenate_column(parts, "attribute"),
             group=None if parts[0].group is None else _groups(parts, split),
             notes=(
                 *dict.fromkeys(note for part in parts for note in part.notes),
@@ -116,7 +123,7 @@ def _describe(x: Array) -> str:
 
 def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
     first = parts[0]
-    y = joined(parts, "label")
+    y = concatenate_column(parts, "label")
     names = list(first.label_names)
     if names and y.dtype.kind in "iu":
         for part in parts:
@@ -133,7 +140,7 @@ def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, .
         uses = Counter(names)
         classes = tuple(name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names))
         return y.astype(np.int64), classes
-    values, codes = distinct(y)
+    values, codes = unique_values(y)
     if len(values) < 2:
         raise InputError(f"{first.origin}: every sample has the label {values[0]}. Check data.label.")
     if len(values) > limits.CLASSES:
@@ -147,9 +154,9 @@ def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, .
 
 
 def _label_and_client_notices(classes: tuple[str, ...], client: Array | None, rows: int) -> list[str]:
-    notices = look_alikes(classes, "classes")
+    notices = similar_name_notices(classes, "classes")
     if client is not None and client.dtype.kind == "U":
-        notices += look_alikes(np.unique(client).tolist(), "clients")
+        notices += similar_name_notices(np.unique(client).tolist(), "clients")
     if len(classes) > max(20, rows / 5) and all(name.lstrip("-").isdigit() for name in classes):
         notices.append(
             f"{rows:,} rows have {len(classes):,} classes. To predict a number, set task: regression."
@@ -161,7 +168,7 @@ def _split(part: Part, code: int) -> Array:
     if part.split is None:
         return np.full(len(part.x), code, np.int8)
     words, rows, inverse = np.unique(
-        column(part, "split").astype(str), return_index=True, return_inverse=True
+        checked_column(part, "split").astype(str), return_index=True, return_inverse=True
     )
     for word, row in zip(words, rows, strict=True):
         if word.strip().lower() not in SPLIT_WORDS:
@@ -172,7 +179,7 @@ def _split(part: Part, code: int) -> Array:
 
 
 def _groups(parts: list[Part], split: Array) -> Array:
-    names, codes = distinct(joined(parts, "group"))
+    names, codes = unique_values(concatenate_column(parts, "group"))
     first_rows = np.unique(codes, return_index=True)[1][codes]
     in_other_split = split != split[first_rows]
     if in_other_split.any():

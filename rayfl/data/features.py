@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rayfl.core.errors import InputError
 from rayfl.data import limits
-from rayfl.data.wording import folded, listed, look_alikes
+from rayfl.data.wording import normalize_name, short_list, similar_name_notices
 
 # In a column of numbers, these stand for an empty cell.
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
@@ -32,9 +32,9 @@ def join_records(tables: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
     pieces: dict[str, list[tuple[str, NDArray[Any]]]] = {name: [] for name in names}
     for origin, table in tables:
         own = table.dtype.names or ()
-        unmatched = {folded(name): name for name in own if name not in pieces}
+        unmatched = {normalize_name(name): name for name in own if name not in pieces}
         for name in names:
-            found = name if name in own else unmatched.pop(folded(name), None)
+            found = name if name in own else unmatched.pop(normalize_name(name), None)
             if found is None:
                 raise InputError(f"{origin} has no input column {name!r}, but {first_origin} has")
             pieces[name].append((origin, table[found]))
@@ -42,10 +42,10 @@ def join_records(tables: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
             raise InputError(
                 f"{first_origin} has no input column {min(unmatched.values())!r}, but {origin} has"
             )
-    return records({name: _concatenate_column(name, parts) for name, parts in pieces.items()})
+    return records({name: _join_column(name, parts) for name, parts in pieces.items()})
 
 
-def _concatenate_column(name: str, pieces: list[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
+def _join_column(name: str, pieces: list[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
     with_values = [(origin, values) for origin, values in pieces if _has_values(values)]
     with_text = [origin for origin, values in with_values if values.dtype == object]
     with_numbers = [origin for origin, values in with_values if values.dtype != object]
@@ -73,8 +73,10 @@ def encode(table: NDArray[Any], trained: NDArray[np.bool]) -> tuple[NDArray[Any]
     fitted = {name: _fit(name, table[name][trained]) for name in names}
     features = [feature for own in fitted.values() for feature in own]
     if not features:
-        raise InputError(f"data.input: no training row has a value in {listed(map(repr, names))}")
-    limits.require_room(4 * len(table) * len(features), f"{len(table):,} rows of {len(features):,} features")
+        raise InputError(f"data.input: no training row has a value in {short_list(map(repr, names))}")
+    limits.require_memory(
+        4 * len(table) * len(features), f"{len(table):,} rows of {len(features):,} features"
+    )
     x = np.zeros((len(table), len(features)), np.float32)
     start = 0
     for name, own in fitted.items():
@@ -142,12 +144,14 @@ def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]]) -> li
     }
     notices = []
     if numeric:
-        notices.append(f"Numeric columns, standardized on the training rows: {listed(map(repr, numeric))}.")
+        notices.append(
+            f"Numeric columns, standardized on the training rows: {short_list(map(repr, numeric))}."
+        )
     for topic, by_column in counts.items():
         if shown := [f"{name!r} ({count:,})" for name, count in by_column.items() if count]:
-            notices.append(f"{topic}: {listed(shown, 20)}.")
+            notices.append(f"{topic}: {short_list(shown, 20)}.")
     if unused := [repr(name) for name, own in fitted.items() if not own]:
-        notices.append(f"Columns left out, since no training row has a value: {listed(unused)}.")
+        notices.append(f"Columns left out, since no training row has a value: {short_list(unused)}.")
     for name, own in text.items():
-        notices += look_alikes((feature["category"] for feature in own), f"categories of {name!r}")
+        notices += similar_name_notices((feature["category"] for feature in own), f"categories of {name!r}")
     return notices

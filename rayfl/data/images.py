@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from rayfl.core.errors import InputError
-from rayfl.data.limits import require_room
+from rayfl.data.limits import require_memory
 
 Size = tuple[int, int]  # height, width
 Decoded = tuple[NDArray[Any], list[str]]  # the images and the notices
@@ -62,7 +62,7 @@ def decode(x: NDArray[Any], size: Size | None, trained: NDArray[np.bool]) -> Dec
             return x, []
         if x.ndim != 4:
             raise InputError(f"data.resize needs images, but a sample has shape {x.shape[1:]}")
-        require_room(len(x) * x.shape[1] * math.prod(size) * x.itemsize, f"data.resize: {len(x):,} images")
+        require_memory(len(x) * x.shape[1] * math.prod(size) * x.itemsize, f"data.resize: {len(x):,} images")
         return resize(x, size), []
     # Only if the images differ in shape does the result depend on which of them are trained on.
     same_shape_key = _digest(x, size)
@@ -142,7 +142,7 @@ def _to_common_shape(x: NDArray[Any], size: Size | None, training_images: NDArra
 
 def _allocate(images: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     what = f"{images:,} images of shape {shape}"
-    require_room(images * math.prod(shape), what, "Set data.resize or data.subsample.")
+    require_memory(images * math.prod(shape), what, "Set data.resize or data.subsample.")
     return np.empty((images, *shape), np.uint8)
 
 

@@ -18,7 +18,7 @@ MEMORY_BYTES = (
 )
 
 
-def require_room(size: int, what: object, advice: str = "Use a part of the data.") -> None:
+def require_memory(size: int, what: object, advice: str = "Use a part of the data.") -> None:
     if size > MEMORY_BYTES:
         raise InputError(
             f"{what} would take {decimal(size)}, but the limit is half of this machine's memory, "
@@ -31,3 +31,6 @@ def read_text_file(path: Path, advice: str) -> bytes:
     if size > TEXT_BYTES:
         raise InputError(f"{path} has {size:,} bytes, but the limit for a text file is 1 GiB. {advice}")
     return path.read_bytes()
+
+
+require_room = require_memory  # its name in release 1

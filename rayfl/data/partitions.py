@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from rayfl.core.errors import InputError
 from rayfl.core.options import Component, Registry, one_or_many
 from rayfl.data.dataset import TRAIN, Array, ClassName, Dataset, find_classes
-from rayfl.data.shares import Correlations, apportion, deal, label_counts, ranks
+from rayfl.data.shares import Correlations, apportion, assign_rows, label_counts, random_ranks
 
 
 class Partition(Component):
@@ -53,7 +53,7 @@ class EqualSizes(Partition):
 
 
 def _random_owners(sizes: Array, rows: int, random: np.random.Generator) -> Array:
-    return deal(np.zeros(rows, np.int64), sizes[:, None], random)
+    return assign_rows(np.zeros(rows, np.int64), sizes[:, None], random)
 
 
 class Iid(EqualSizes):
@@ -88,7 +88,7 @@ class Dirichlet(Partition):
         available = np.bincount(labels)
         shares = random.dirichlet(np.full(self.clients, self.alpha), len(available))
         counts = np.column_stack([apportion(n, p, random) for n, p in zip(available, shares, strict=True)])
-        return self._top_up(deal(labels, counts, random), labels, shares.argmax(axis=0), random)
+        return self._top_up(assign_rows(labels, counts, random), labels, shares.argmax(axis=0), random)
 
     def _top_up(self, owner: Array, labels: Array, main_class: Array, random: np.random.Generator) -> Array:
         """Moves rows from large clients to clients below the minimum, preferring a receiver's main class."""
@@ -97,7 +97,7 @@ class Dirichlet(Partition):
         if not lacking.any():
             return owner
         given = apportion(lacking.sum(), np.maximum(sizes - self.min_samples, 0), random)
-        moved = np.flatnonzero(ranks(owner, random) < given[owner])
+        moved = np.flatnonzero(random_ranks(owner, random) < given[owner])
         receivers = np.argsort(main_class, kind="stable")
         owner[moved[np.argsort(labels[moved], kind="stable")]] = np.repeat(receivers, lacking[receivers])
         return owner
@@ -121,7 +121,7 @@ class DirichletMix(EqualSizes):
                 taken = np.minimum(apportion(lacking, mix if mix.any() else left, random), left)
                 counts[client] += taken
                 left -= taken
-        return deal(labels, counts[random.permutation(self.clients)], random)
+        return assign_rows(labels, counts[random.permutation(self.clients)], random)
 
 
 class Classes(Partition):
@@ -166,7 +166,7 @@ class Classes(Partition):
                     f"{holders[label]} clients. {advice}"
                 )
             holds[:, label] = apportion(available[label], holds[:, label], random)
-        return deal(labels, holds, random)
+        return assign_rows(labels, holds, random)
 
     def _stated(self, classes: Sequence[str]) -> Array:
         holds = np.zeros((self.clients, len(classes)), np.int64)
@@ -237,7 +237,7 @@ class SpuriousGroups(Partition):
                 f"class {classes[label]!r} with the attribute's {value} value, "
                 f"but there are {available[group]:,}. Lower {options}."
             )
-        return deal(labels, self._counts(size), random)
+        return assign_rows(labels, self._counts(size), random)
 
     def _counts(self, size: int) -> Array:
         """How many rows of each group each client needs. No count falls as `size` grows."""

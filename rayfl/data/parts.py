@@ -55,7 +55,7 @@ def checked_inputs(part: Part) -> NDArray[Any]:
     return x
 
 
-def column(part: Part, role: str) -> NDArray[Any]:
+def checked_column(part: Part, role: str) -> NDArray[Any]:
     """The number or word that each sample has as its label, client and so on."""
     values = part.y if role == "label" else getattr(part, role)
     if values.shape not in ((len(part.x),), (len(part.x), 1)):
@@ -92,8 +92,8 @@ def _text(value: Any) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def joined(parts: Sequence[Part], role: str) -> NDArray[Any]:
-    columns = [column(part, role) for part in parts]
+def concatenate_column(parts: Sequence[Part], role: str) -> NDArray[Any]:
+    columns = [checked_column(part, role) for part in parts]
     kinds = ["text" if values.dtype.kind == "U" else "numbers" for values in columns]
     for part, values, kind in zip(parts, columns, kinds, strict=True):
         if role == "label" and values.dtype.kind == "f":
@@ -108,7 +108,7 @@ def joined(parts: Sequence[Part], role: str) -> NDArray[Any]:
 
 
 def numeric_labels(part: Part) -> NDArray[np.float32]:
-    values = column(part, "label")
+    values = checked_column(part, "label")
     if part.label_names or values.dtype.kind not in "biuf":
         found = str(part.label_names[0] if part.label_names else values[0])
         raise InputError(
@@ -124,7 +124,7 @@ def numeric_labels(part: Part) -> NDArray[np.float32]:
     return numbers
 
 
-def distinct(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def unique_values(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """As `np.unique` with the inverse, but integers written as text are in numeric order, and come first."""
     found, codes = np.unique(values, return_inverse=True)
     if found.dtype.kind != "U":
@@ -132,3 +132,8 @@ def distinct(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     keys = [(0, int(word)) if re.fullmatch("-?[0-9]+", word) else (1, 0) for word in found.tolist()]
     order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
     return found[order], np.argsort(order)[codes]
+
+
+column = checked_column  # its name in release 1
+joined = concatenate_column  # its name in release 1
+distinct = unique_values  # its name in release 1

@@ -20,7 +20,7 @@ def apportion(total: int, weights: Array, random: np.random.Generator) -> Array:
     return counts
 
 
-def deal(labels: Array, counts: Array, random: np.random.Generator) -> Array:
+def assign_rows(labels: Array, counts: Array, random: np.random.Generator) -> Array:
     """Each row's owner, giving client i `counts[i, k]` random rows of class k. Spare rows get -1."""
     owner = np.full(len(labels), -1, np.int64)
     for label, column in enumerate(counts.T):
@@ -30,14 +30,18 @@ def deal(labels: Array, counts: Array, random: np.random.Generator) -> Array:
 
 
 def label_counts(owner: Array, labels: Array, clients: int, classes: int) -> Array:
-    """The inverse of `deal`: a table of clients by classes."""
+    """The inverse of `assign_rows`: a table of clients by classes."""
     held = owner >= 0
     return np.bincount(owner[held] * classes + labels[held], minlength=clients * classes).reshape(-1, classes)
 
 
-def ranks(owner: Array, random: np.random.Generator) -> Array:
+def random_ranks(owner: Array, random: np.random.Generator) -> Array:
     """For each row, its position (0, 1, ...) in a random order of the rows that have the same owner."""
     order = np.lexsort((random.random(len(owner)), owner))
     places = np.empty(len(owner), np.int64)
     places[order] = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])
     return places
+
+
+deal = assign_rows  # its name in release 1
+ranks = random_ranks  # its name in release 1

@@ -12,11 +12,11 @@ from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component, Registry, one_or_many
 from rayfl.data.corruptions import CORRUPTIONS, corrupt
 from rayfl.data.dataset import Array, ClassName, Dataset, find_classes
-from rayfl.data.shares import Correlations, ranks
+from rayfl.data.shares import Correlations, random_ranks
 
 
 @dataclass(frozen=True)
-class Holder:
+class ShiftedClient:
     """The client whose rows are being shifted."""
 
     client: int
@@ -31,7 +31,7 @@ class Shift(Component):
         return dataset
 
     @abstractmethod
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         """The shifted form of one split of one client."""
 
 
@@ -75,7 +75,7 @@ class Domains(ImageShift):
         "mirrored",
     )
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         style = self.styles[holder.client % len(self.styles)]
         styled = _STYLES[style](x.astype(np.float32), holder.noise)
         return styled.clip(0, 255).round().astype(np.uint8), y
@@ -102,7 +102,7 @@ class Corruptions(ImageShift):
         repeat, index = divmod(client, len(self.types))
         return self.types[index], self.severities[(repeat + index) % len(self.severities)]
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         return corrupt(x, *self.of(holder.client), holder.noise), y
 
 
@@ -130,11 +130,11 @@ class Spurious(ImageShift):
             classes=("+".join(classes[~positive]), "+".join(classes[positive])),
         )
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         share = self.correlations[holder.client % len(self.correlations)]
         # Counts are exact for each label. They are rounded at random, or small splits would always agree.
         agreeing = np.floor(share * np.bincount(y, minlength=2) + holder.noise.random(2))
-        red = np.where(ranks(y, holder.noise) < agreeing[y], y, 1 - y)
+        red = np.where(random_ranks(y, holder.noise) < agreeing[y], y, 1 - y)
         tints = np.array([[0, 0, 255], [255, 0, 0]], np.float32)[red, :, None, None]
         return (x + self.strength * (tints - x)).round().astype(np.uint8), y
 
@@ -150,7 +150,7 @@ class LabelFlip(Shift):
             raise InputError("data.shift: label_flip needs 3 classes; with 2, all clients would flip alike")
         return dataset
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         flipped = max(2, int(self.ratio * holder.classes + 0.5)) if self.ratio else 0
         cycle = holder.traits.permutation(holder.classes)[:flipped]
         labels = np.arange(holder.classes)
@@ -163,3 +163,6 @@ SHIFTS = Registry(
     Shift,
     {"domains": Domains, "corruptions": Corruptions, "spurious": Spurious, "label_flip": LabelFlip},
 )
+
+
+Holder = ShiftedClient  # its name in release 1

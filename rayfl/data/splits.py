@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from rayfl.core.errors import InputError
 from rayfl.core.options import Options
 from rayfl.data.dataset import TEST, TRAIN, VAL, Array
-from rayfl.data.shares import apportion, deal, label_counts, ranks
+from rayfl.data.shares import apportion, assign_rows, label_counts, random_ranks
 
 
 class Fractions(Options):
@@ -29,11 +29,11 @@ def hold_out(owner: Array, val: float, test: float, random: np.random.Generator)
     sizes = np.bincount(owner)[owner]
     tested = np.minimum(np.floor(sizes * test + 0.5), sizes - 1)
     held = np.minimum(tested + np.floor(sizes * val + 0.5), sizes - 1)
-    place = ranks(owner, random)
+    place = random_ranks(owner, random)
     return np.select([place < tested, place < held], [TEST, VAL], TRAIN)
 
 
-def mirror(
+def assign_held_out_rows(
     labels: Array, owner: Array, owned_labels: Array, clients: int, random: np.random.Generator
 ) -> Array:
     """Owners for a source's own held-out rows, so that each client's label mix repeats its training mix.
@@ -48,4 +48,7 @@ def mirror(
         apportion(total, column if column.any() else held.sum(axis=1), random)
         for total, column in zip(np.bincount(labels, minlength=classes), held.T, strict=True)
     ]
-    return deal(labels, np.column_stack(counts)[:clients], random)
+    return assign_rows(labels, np.column_stack(counts)[:clients], random)
+
+
+mirror = assign_held_out_rows  # its name in release 1

@@ -10,7 +10,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import SPLITS, Array, ClassName, Dataset, find_classes
-from rayfl.data.shares import ranks
+from rayfl.data.shares import random_ranks
 
 
 def _count_or_share(given: Any) -> Any:
@@ -66,7 +66,7 @@ class Subsample(Options):
                 )
             groups = dataset.y[rows] if self.per_class else np.zeros(rows.sum(), np.int64)
             quotas = self._quotas(amount, np.bincount(groups), dataset.classes, f"{key}.{split}")
-            kept[rows] = ranks(groups, generator(*stream, "subsample", split)) < quotas[groups]
+            kept[rows] = random_ranks(groups, generator(*stream, "subsample", split)) < quotas[groups]
         return dataset if kept.all() else dataset.take(kept)
 
     def of_classes(self, dataset: Dataset, key: str) -> Dataset:

@@ -14,7 +14,7 @@ from rayfl.core.text import decode_text
 from rayfl.data.dataset import SPLITS, Array, Dataset
 from rayfl.data.images import pictures
 from rayfl.data.parts import Part
-from rayfl.data.sources.published import Published, find, read_words
+from rayfl.data.sources.published import Published, find_file, read_words
 
 
 class Annotated(Published):
@@ -55,7 +55,7 @@ class CelebA(Annotated):
     attribute: str = "Male"
 
     def read(self, folder: Path) -> Dataset | None:
-        path = find([folder, folder / "celeba"], "list_attr_celeba.txt")
+        path = find_file([folder, folder / "celeba"], "list_attr_celeba.txt")
         if path is None:
             return None
         split_file = path.with_name("list_eval_partition.txt")
@@ -106,7 +106,7 @@ class CheXpert(Annotated):
 
     def read(self, folder: Path) -> Dataset | None:
         places = [folder, folder / "CheXpert-v1.0-small", folder / "CheXpert-v1.0"]
-        path = find(places, "train.csv")
+        path = find_file(places, "train.csv")
         if path is None:
             return None
         with reading(path, "CheXpert's table"):

@@ -21,7 +21,7 @@ from rayfl.data.parts import Part
 from rayfl.data.sources.frame import Frame
 from rayfl.data.sources.numerals import Decimal, with_numbers
 from rayfl.data.sources.source import Columns
-from rayfl.data.wording import folded, listed, shortened
+from rayfl.data.wording import normalize_name, short_list, short_repr
 
 _HEADER_ROWS = 100  # the header is looked for in this many rows
 _CHUNK_CELLS = 2**18  # Python's strings are large, so only this many are held at a time
@@ -46,7 +46,9 @@ def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Pa
         )
     header = _find_header(content, columns.label or "label", path)
     if header.above:
-        notes.append(f"{path}: the header is row {header.row}. Skipped above it: {listed(header.above, 3)}.")
+        notes.append(
+            f"{path}: the header is row {header.row}. Skipped above it: {short_list(header.above, 3)}."
+        )
     table, rows = _read_table(content, header, path, notes)
     frame = Frame(table, str(path), columns, path.parent, np.array(rows), tuple(notes)).resolved()
     _refuse_totals(frame)
@@ -68,7 +70,7 @@ def _find_header(content: bytes, label: str, path: Path) -> _Header:
     """Tries each separator. The best row names the label, has the most filled cells, and comes first."""
     best = None
     best_rank = None
-    wanted = folded(label)
+    wanted = normalize_name(label)
     for separator in ",;\t|":
         reader = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True)
         above: list[str] = []
@@ -78,7 +80,7 @@ def _find_header(content: bytes, label: str, path: Path) -> _Header:
                 filled = [name for name in names if name]
                 if not filled:
                     continue
-                names_label = any(folded(name) == wanted for name in filled)
+                names_label = any(normalize_name(name) == wanted for name in filled)
                 # A sample may have the label's name as a value, but then it usually has numbers too.
                 has_numbers = any(name[0].isdigit() and name[-1].isdigit() for name in filled)
                 looks_like_header = names_label and not has_numbers and len(filled) > 1
@@ -86,7 +88,7 @@ def _find_header(content: bytes, label: str, path: Path) -> _Header:
                 if best_rank is None or rank > best_rank:
                     best = _Header(separator, row, reader.line_num, names, above.copy())
                     best_rank = rank
-                above.append(shortened(separator.join(filled)))
+                above.append(short_repr(separator.join(filled)))
     if best is None:
         raise InputError(f"{path} holds no table: it is empty, or its first cell never ends")
     while not best.names[-1]:
@@ -119,7 +121,7 @@ def _data_rows(
             f"too long ({error})"
         ) from None
     if spanning:  # two stray quotes would otherwise swallow the rows between them unnoticed
-        notes.append(f"{path}: a quoted cell spans several lines in these rows: {listed(spanning)}.")
+        notes.append(f"{path}: a quoted cell spans several lines in these rows: {short_list(spanning)}.")
 
 
 def _read_table(content: bytes, header: _Header, path: Path, notes: list[str]) -> tuple[pa.Table, list[int]]:
@@ -139,7 +141,7 @@ def _read_table(content: bytes, header: _Header, path: Path, notes: list[str]) -
                         f"holds {header.separator!r}"
                     )
                 raise InputError(
-                    f"{path}: row {row} ({shortened(header.separator.join(cells))}) has {len(cells)} cells, "
+                    f"{path}: row {row} ({short_repr(header.separator.join(cells))}) has {len(cells)} cells, "
                     f"but the header in row {header.row} has {width}: it {problem}."
                 )
             del cells[width:]

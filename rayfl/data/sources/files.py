@@ -13,21 +13,21 @@ from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Dataset
 from rayfl.data.parts import Part
 from rayfl.data.sources.delimited import read_csv
-from rayfl.data.sources.folders import entries, has_client_folders, read_images
+from rayfl.data.sources.folders import has_client_folders, read_images, visible_entries
 from rayfl.data.sources.frame import Frame
 from rayfl.data.sources.hugging_face import is_saved_dataset, read_hugging_face
 from rayfl.data.sources.leaf import leaf_files, read_leaf
 from rayfl.data.sources.numerals import Decimal
 from rayfl.data.sources.objects import named_arrays
-from rayfl.data.sources.source import Columns, Source, gather
-from rayfl.data.wording import listed
+from rayfl.data.sources.source import Columns, Source, read_parts
+from rayfl.data.wording import short_list
 
 
 def read_npz(path: Path, columns: Columns) -> Part:
     # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
     with reading(path, "NPZ"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
         assert arrays.zip
-        limits.require_room(sum(member.file_size for member in arrays.zip.infolist()), path)
+        limits.require_memory(sum(member.file_size for member in arrays.zip.infolist()), path)
         return named_arrays(arrays, columns, str(path))
 
 
@@ -36,7 +36,7 @@ def read_parquet(path: Path, columns: Columns) -> Part:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         chunks = [group.column(k) for group in groups for k in range(group.num_columns)]
         # Repeated values take almost no space in the file, so each value counts as at least 4 bytes.
-        limits.require_room(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks), path)
+        limits.require_memory(sum(max(c.total_uncompressed_size, 4 * c.num_values) for c in chunks), path)
         table = file.read()
     return Frame(table, str(path), columns, path.parent).resolved().part()
 
@@ -57,7 +57,7 @@ def split_files(folder: Path) -> Files:
     """A folder's `train.*`, `val.*` and `test.*` files."""
     found: dict[int, list[Path]] = {}
     expected = {}
-    for path in entries(folder):
+    for path in visible_entries(folder):
         match = _SPLIT_FILE.fullmatch(path.stem.lower())
         if match and path.suffix.lower() in _READERS:
             split = SPLIT_WORDS[match["split"]]
@@ -83,10 +83,14 @@ def read_files(home: Path, files: Files, columns: Columns, decimal: Decimal | No
     notes = []
     if home.is_dir():
         used = set(_all_paths(files))
-        unread = [path.name for path in entries(home) if path not in used and path.suffix.lower() in _READERS]
+        unread = [
+            path.name
+            for path in visible_entries(home)
+            if path not in used and path.suffix.lower() in _READERS
+        ]
         if unread:
-            notes.append(f"{home}: these files are not read: {listed(unread)}.")
-    return gather(readers, columns, str(home), notes)
+            notes.append(f"{home}: these files are not read: {short_list(unread)}.")
+    return read_parts(readers, columns, str(home), notes)
 
 
 def _all_paths(files: Files) -> list[Path]:

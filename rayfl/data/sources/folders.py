@@ -11,7 +11,7 @@ from rayfl.core.errors import InputError, reading
 from rayfl.data.dataset import SPLIT_WORDS, Dataset
 from rayfl.data.images import IMAGE_SUFFIXES, pictures
 from rayfl.data.parts import Part
-from rayfl.data.wording import listed
+from rayfl.data.wording import short_list
 
 _LAYOUTS = "CLASS/, SPLIT/CLASS/, CLIENT/CLASS/, CLIENT/SPLIT/CLASS/ or SPLIT/CLIENT/CLASS/"
 _DEEPEST = 4  # one level more than any layout, so that too deep a layout is reported and looping links end
@@ -20,7 +20,7 @@ _HIDDEN = re.compile(r"(?i)\.|(__MACOSX|@eaDir|Thumbs\.db|desktop\.ini)$")
 Levels = tuple[str, ...]  # the names of the subfolders that lead to an image
 
 
-def entries(folder: Path) -> dict[Path, bool]:
+def visible_entries(folder: Path) -> dict[Path, bool]:
     """A folder's entries in order, without hidden and system files, and whether each is a folder."""
     with reading(folder, "a folder"):
         found = sorted((entry.name, entry.is_dir()) for entry in os.scandir(folder))
@@ -29,7 +29,7 @@ def entries(folder: Path) -> dict[Path, bool]:
 
 def _walk(folder: Path, levels: Levels = ()) -> Iterator[tuple[Levels, Path]]:
     """Each file with its levels. Empty folders, and files that are not images in a subfolder, have none."""
-    held = entries(folder)
+    held = visible_entries(folder)
     if levels and not held:
         yield (), folder
     for path, is_folder in held.items():
@@ -82,7 +82,10 @@ def read_images(folder: Path) -> Dataset:
     skipped = [repr(str(path.relative_to(folder))) for levels, path in found if not levels]
     notes: tuple[str, ...] = ()
     if skipped:
-        notes = (f"{folder}: passed over, as no images of a class: {listed(skipped)}.",)
+        notes = (f"{folder}: passed over, as no images of a class: {short_list(skipped)}.",)
     return Dataset.of(
         Part(str(folder), x, columns["class"], columns.get("client"), columns.get("split"), notes=notes)
     )
+
+
+entries = visible_entries  # its name in release 1

@@ -19,7 +19,7 @@ from rayfl.data.features import records
 from rayfl.data.images import IMAGE_SUFFIXES, pictures
 from rayfl.data.parts import Part
 from rayfl.data.sources.source import Columns
-from rayfl.data.wording import listed, matches
+from rayfl.data.wording import matching_names, short_list
 
 _ROLES = ("label", "client", "split", "attribute", "group")
 
@@ -44,7 +44,7 @@ class Frame:
         uses = Counter(present)
 
         def find(key: str, name: str) -> str:
-            found = [name] if uses[name] == 1 else matches(name, present)
+            found = [name] if uses[name] == 1 else matching_names(name, present)
             if not found:
                 hint = suggest(name, filter(None, present))
                 raise InputError(f"{self.origin} has no {name!r} for data.{key}. {hint}")
@@ -65,7 +65,7 @@ class Frame:
             if left_out := [repr(name) for name in others if not name or name in index]:
                 notes += (
                     f"{self.origin}: columns left out as an index, or for lack of a name: "
-                    f"{listed(left_out)}.",
+                    f"{short_list(left_out)}.",
                 )
         columns = replace(given, **names)
         if not columns.input:
@@ -80,7 +80,7 @@ class Frame:
     def part(self) -> Part:
         """The samples of a resolved frame."""
         columns = self.columns
-        limits.require_room(self.content.nbytes, self.origin)
+        limits.require_memory(self.content.nbytes, self.origin)
         roles: dict[str, Any] = {key: self._values(name, key) for key, name in _role_columns(columns).items()}
 
         def locate(row: int, role: str) -> str:
@@ -137,7 +137,7 @@ class Frame:
             name = image_columns[0]
             if len(columns) > 1:
                 raise InputError(
-                    f"{self.origin} has the image column {name!r} among {listed(map(repr, columns))}. "
+                    f"{self.origin} has the image column {name!r} among {short_list(map(repr, columns))}. "
                     f"Set data.input: {name}"
                 )
             return self._pictures(name, columns[name])

@@ -13,7 +13,7 @@ from rayfl.core.errors import InputError, reading, suggest
 from rayfl.core.text import decode_text
 from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Dataset
-from rayfl.data.parts import distinct
+from rayfl.data.parts import unique_values
 from rayfl.data.sources.source import Columns, Source
 
 _SUFFIXES = (".json", ".jsonl")
@@ -27,7 +27,7 @@ def text_dataset(
     texts: Sequence[Sequence[str]], tasks: Sequence[str], split: Sequence[int], clients: Sequence[str]
 ) -> Dataset:
     """`texts` has an instruction, an input and an answer for each sample."""
-    names, y = distinct(np.array(tasks))
+    names, y = unique_values(np.array(tasks))
     x = np.array(texts, np.dtypes.StringDType())
     return Dataset(x, y.astype(np.int64), tuple(map(str, names)), np.array(split, np.int8), np.array(clients))
 
@@ -69,7 +69,7 @@ class InstructionFiles(Source):
         files = {path: _split_of(path, home) for path in _files(home)} if home.is_dir() else {home: TRAIN}
         if TRAIN not in files.values():
             raise InputError(f"data.source: {home} has no JSON file with `train` or `training` in its name")
-        limits.require_room(sum(path.stat().st_size for path in files), home)
+        limits.require_memory(sum(path.stat().st_size for path in files), home)
         found = []
         notes = []
         for path, split in files.items():

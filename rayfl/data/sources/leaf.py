@@ -15,9 +15,9 @@ from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Array
 from rayfl.data.images import IMAGE_SUFFIXES, pictures
 from rayfl.data.parts import Part
-from rayfl.data.sources.folders import entries
+from rayfl.data.sources.folders import visible_entries
 from rayfl.data.sources.source import Columns
-from rayfl.data.wording import listed, shortened
+from rayfl.data.wording import short_list, short_repr
 
 _FEMNIST = (1, 28, 28)
 
@@ -28,14 +28,14 @@ def leaf_files(folder: Path) -> dict[int, list[Path]]:
     def files(home: Path) -> list[Path]:
         if not home.is_dir():
             return []
-        is_folder = entries(home)
+        is_folder = visible_entries(home)
         if any(is_folder.values()):  # a JSON file beside folders of images is not LEAF's
             return []
         return [path for path in is_folder if path.suffix.lower() == ".json"]
 
     for home in filter(Path.is_dir, (folder, folder / "data")):
         found: dict[int, list[Path]] = {}
-        for path in entries(home):
+        for path in visible_entries(home):
             if path.name.lower() in SPLIT_WORDS and (own := files(path)):
                 found.setdefault(SPLIT_WORDS[path.name.lower()], []).extend(own)
         if TRAIN in found:
@@ -55,7 +55,7 @@ def read_leaf(path: Path, columns: Columns) -> Part:
     if len(empty) == len(users):
         raise InputError(f"{path} holds no samples")
     if empty:
-        notes.append(f"{path}: these users have no samples: {listed(empty)}.")
+        notes.append(f"{path}: these users have no samples: {short_list(empty)}.")
     sizes = [len(data["y"]) for data in users.values()]
     client = np.repeat(np.array(list(users), object), sizes)
     starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
@@ -71,7 +71,7 @@ def read_leaf(path: Path, columns: Columns) -> Part:
     for row, label in enumerate(y):
         if label is None or isinstance(label, list | dict):
             raise InputError(
-                f"{locate(row)} has {shortened(json.dumps(label))} as its y, not a number or a word"
+                f"{locate(row)} has {short_repr(json.dumps(label))} as its y, not a number or a word"
             )
     labels = np.array(y, object if any(isinstance(label, str) for label in y) else None)
     return Part(str(path), x, labels, client, notes=tuple(notes), locate=locate)

@@ -15,7 +15,7 @@ from rayfl.core.errors import InputError
 from rayfl.data.dataset import Array
 from rayfl.data.features import MISSING
 from rayfl.data.sources.frame import Frame
-from rayfl.data.wording import shortened
+from rayfl.data.wording import short_repr
 
 Decimal = Literal[".", ","]
 _SPACES = " \u00a0\u202f'’"
@@ -55,7 +55,7 @@ class _Column:
     def describe_first(self, chosen: Array) -> str:
         """The place and the content of the first row that has a chosen cell, for a message."""
         row = chosen[self.codes].argmax()
-        return f"{self.frame.place(row, self.name)} has {shortened(self.cells[self.codes[row]].as_py())}"
+        return f"{self.frame.place(row, self.name)} has {short_repr(self.cells[self.codes[row]].as_py())}"
 
     def numbers(self, mark: Decimal) -> Array:
         wrong = self.is_number & ~self.fits[mark]

@@ -17,8 +17,8 @@ from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Array, Dataset
 from rayfl.data.images import pictures, pixels_of
 from rayfl.data.parts import Part
 from rayfl.data.sources.frame import Frame
-from rayfl.data.sources.source import Columns, gather
-from rayfl.data.wording import listed
+from rayfl.data.sources.source import Columns, read_parts
+from rayfl.data.wording import short_list
 
 
 def is_data(given: Any) -> bool:
@@ -45,7 +45,7 @@ def _is_hugging_face(given: Any) -> bool:
 
 def read_object(content: Any, columns: Columns, origin: str) -> Dataset:
     if not (isinstance(content, Mapping) and _has_splits(content)):
-        return gather([(TRAIN, partial(_part, content, origin=origin))], columns, origin)
+        return read_parts([(TRAIN, partial(_part, content, origin=origin))], columns, origin)
     codes = {key: SPLIT_WORDS[str(key).lower()] for key in content if str(key).lower() in SPLIT_WORDS}
     readers = [
         (codes[key], partial(_part, content[key], origin=f"{origin}[{key!r}]"))
@@ -54,8 +54,8 @@ def read_object(content: Any, columns: Columns, origin: str) -> Dataset:
     others = [repr(key) for key in content if key not in codes]
     notes = []
     if others:
-        notes.append(f"{origin}: left out, as neither train, val nor test: {listed(others)}.")
-    return gather(readers, columns, origin, notes)
+        notes.append(f"{origin}: left out, as neither train, val nor test: {short_list(others)}.")
+    return read_parts(readers, columns, origin, notes)
 
 
 def _part(content: Any, columns: Columns, origin: str) -> Part:
@@ -104,7 +104,7 @@ def _read_samples(dataset: Any, columns: Columns, origin: str) -> dict[str, list
             values.append(value.copy() if hasattr(value, "copy") else value)  # a dataset may reuse its buffer
         if row == 0:
             sample_bytes = sum(np.asarray(values[0]).nbytes for values in lists.values())
-        limits.require_room(sample_bytes * max(length, row + 1), origin)
+        limits.require_memory(sample_bytes * max(length, row + 1), origin)
     return lists
 
 

@@ -28,7 +28,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayfl"
 
 
-def find(folders: Sequence[Path], *names: str) -> Path | None:
+def find_file(folders: Sequence[Path], *names: str) -> Path | None:
     """The first file that has one of these names in one of these folders."""
     paths = (folder / name for folder in folders for name in names)
     return next((path for path in paths if path.is_file()), None)
@@ -148,7 +148,7 @@ class Mnist(Downloadable):
         for split, prefix in (("train", "train"), ("test", "t10k")):
             paths = []
             for stem in (f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"):
-                path = find(places, stem, f"{stem}.gz")
+                path = find_file(places, stem, f"{stem}.gz")
                 if path is None:
                     return None
                 paths.append(path)
@@ -202,3 +202,6 @@ class Cifar100(Cifar10):
     unpacked = "cifar-100-python"
     archive = "cifar-100-python.tar.gz"
     parquet_columns = Columns(input=("img",), label="fine_label")
+
+
+find = find_file  # its name in release 1

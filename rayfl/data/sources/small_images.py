@@ -11,7 +11,7 @@ from rayfl.data.images import pictures
 from rayfl.data.parts import Part
 from rayfl.data.sources.files import read_npz
 from rayfl.data.sources.folders import image_files
-from rayfl.data.sources.published import DIGITS, Downloadable, Published, find, read_words
+from rayfl.data.sources.published import DIGITS, Downloadable, Published, find_file, read_words
 from rayfl.data.sources.source import Columns
 
 
@@ -53,7 +53,7 @@ class Usps(Downloadable):
 
         parts = {}
         for split, name in (("train", "usps"), ("test", "usps.t")):
-            path = find([folder], f"{name}.bz2", name)
+            path = find_file([folder], f"{name}.bz2", name)
             if path is None:
                 return None
             with reading(path, "USPS in LIBSVM's format"):
@@ -72,7 +72,7 @@ class TinyImageNet(Published):
 
     def read(self, folder: Path) -> Dataset | None:
         places = [folder, folder / "tiny-imagenet-200"]
-        annotations = find(places, "val/val_annotations.txt")
+        annotations = find_file(places, "val/val_annotations.txt")
         if annotations is None:
             return None
         home = annotations.parents[1]
@@ -113,7 +113,7 @@ class MedMnist(Published):
         return f"{self.set}.npz"
 
     def read(self, folder: Path) -> Dataset | None:
-        path = find([folder], self.wanted())
+        path = find_file([folder], self.wanted())
         if path is None:
             return None
         parts = [read_npz(path, Columns((f"{split}_images",), f"{split}_labels")) for split in SPLITS]

@@ -9,7 +9,7 @@ from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component
 from rayfl.data.dataset import Dataset
 from rayfl.data.images import Size
-from rayfl.data.limits import require_room
+from rayfl.data.limits import require_memory
 from rayfl.data.parts import Part
 
 
@@ -46,7 +46,7 @@ class Columns:
                 raise InputError(f"{origin} has no {name!r} for data.{key}. {suggest(name, present)}")
 
 
-def gather(
+def read_parts(
     readers: Sequence[tuple[int, Callable[[Columns], Part]]],
     columns: Columns,
     origin: str,
@@ -60,7 +60,7 @@ def gather(
         part = read(columns)
         parts.append((split, part))
         columns = replace(columns, input=columns.input or part.inputs, ignore=())
-        require_room(sum(part.x.nbytes for _, part in parts), origin)
+        require_memory(sum(part.x.nbytes for _, part in parts), origin)
     dataset = Dataset.of_parts(parts, columns.targets)
     return replace(dataset, notes=(*notes, *dataset.notes))
 
@@ -99,3 +99,6 @@ class Source(Component):
 
     @abstractmethod
     def load(self, columns: Columns, seed: int) -> Dataset: ...
+
+
+gather = read_parts  # its name in release 1
