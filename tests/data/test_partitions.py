@@ -1,4 +1,4 @@
-from contextlib import suppress
+import math
 
 import numpy as np
 import pytest
@@ -32,6 +32,34 @@ def table(y=BALANCED, **options):
     return label_counts(owners(y, **options), y, options["clients"], y.max() + 1)
 
 
+def may_refuse(name, options, clients, least, available):
+    """Whether the rows can be too few for this partition, worked out without it."""
+    if clients * least > sum(available):
+        return True
+    if name == "classes":
+        present = [count for count in available if count]
+        most_holders = math.ceil(clients * least / len(present))
+        return not least <= len(present) <= clients * least or min(present) < most_holders
+    if name == "spurious":
+        size, correlations = options["samples"] or 2, options["correlations"]
+        needed = np.zeros((2, 2), int)  # by label and attribute
+        for client in range(clients):
+            for label, rows in enumerate([size - size // 2, size // 2]):
+                agreeing = math.floor(correlations[client % len(correlations)] * rows + 0.5)
+                needed[label, label] += agreeing
+                needed[label, 1 - label] += rows - agreeing
+        return (needed.ravel() > available).any()
+    return False
+
+
+@pytest.mark.parametrize("name", PARTITIONS.entries)
+def test_each_partition_accepts_plenty_of_rows_and_refuses_too_few(name):
+    y = np.arange(4000) % 4
+    assert set(owners(y, name=name, clients=10)) - {-1} == set(range(10))
+    with pytest.raises(InputError, match="but there are 8"):
+        owners(y[:8], name=name, clients=10)
+
+
 @pytest.mark.parametrize("name", PARTITIONS.entries)
 @settings(max_examples=120)
 @given(data=st.data(), clients=st.integers(1, 12), seed=st.integers(0, 99))
@@ -42,11 +70,10 @@ def test_each_row_has_at_most_one_owner_and_each_client_enough(name, data, clien
     options = data.draw(st.fixed_dictionaries(OPTIONS[name]))
     least = options.get("samples") or options.get("min_samples") or options.get("classes_per_client") or 1
     partition, classes = PARTITIONS.parse({"name": name, "clients": clients, **options}), list("abcdefg")
-    owner = None
-    with suppress(InputError):
+    try:
         owner = partition.owners(y, classes, generator(seed))
-    if owner is None:
-        assert name in ("classes", "spurious") or clients * least > len(y)
+    except InputError:
+        assert may_refuse(name, options, clients, least, available)
         return
     held = np.bincount(owner[owner >= 0], minlength=clients)
     assert (owner.shape, len(held)) == (y.shape, clients)

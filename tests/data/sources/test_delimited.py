@@ -1,10 +1,10 @@
 import csv
 import io
-from contextlib import suppress
+import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rayfl.core.errors import InputError
@@ -182,11 +182,15 @@ def test_every_cell_comes_back_as_it_was_written(
 @given(
     st.lists(st.lists(st.text('12ae.,;"- \r', max_size=3), min_size=1, max_size=3), min_size=1, max_size=3)
 )
+@example([["12", "a"], ["2", "e"]])
 def test_any_rows_are_all_read_or_refused(tmp_path_factory, table):
     body = "1,a\n2,b\n" + "".join(",".join(row) + "\n" for row in table)
     file = write(tmp_path_factory.getbasetemp() / "any.csv", "x,label\n" + body)
-    with suppress(InputError):
+    try:
         federation = build_federation(DataSettings(source=str(file), **WHOLE))
-        rows = csv.reader(io.StringIO(body, newline=""), skipinitialspace=True)
-        assert len(federation.y) == sum(bool("".join(row).strip()) for row in rows)
-        assert np.isfinite(federation.x).all()
+    except InputError:
+        assert not re.fullmatch(r"([12]+,[abe]+\n)+", body), "plain rows were refused"
+        return
+    rows = csv.reader(io.StringIO(body, newline=""), skipinitialspace=True)
+    assert len(federation.y) == sum(bool("".join(row).strip()) for row in rows)
+    assert np.isfinite(federation.x).all()

@@ -122,7 +122,12 @@ def test_a_run_resumes_only_with_the_same_samples(tmp_path):
 def test_a_sweep_takes_samples_and_resumes(tmp_path):
     experiment = SMALL | {"data": {"source": {"x": X, "y": Y}, "partition": {"clients": 2}}}
     sweep = {"experiment": experiment, "space": {"train.lr": {"grid": [0.1, 0.2]}}}
-    for _ in range(2):
+
+    def written():
         rayfl.sweep(sweep, tmp_path, quiet=True)
-        assert len(list(tmp_path.glob("trials/*/summary.json"))) == 2
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("trials/*/summary.json")}
+
+    first = written()
+    assert len(first) == 2
+    assert written() == first  # no trial ran again
     assert "<data from Python>" in (tmp_path / "best/fedavg.yaml").read_text()
