@@ -1,7 +1,9 @@
-"""The sizes that are refused, before the work or the memory is spent."""
+"""Limits on the size of a source. They are checked before any time or memory is spent on it."""
 
 import os
 from pathlib import Path
+
+from rich.filesize import decimal
 
 from rayfl.core.errors import InputError
 
@@ -16,15 +18,19 @@ MEMORY_BYTES = (
 )
 
 
-def require_room(size: int, what: object, advice: str = "Use a part of the data.") -> None:
+def require_memory(size: int, what: object, advice: str = "Use a part of the data.") -> None:
     if size > MEMORY_BYTES:
         raise InputError(
-            f"{what} would take {size / 2**30:,.1f} GiB, but the limit is half of this machine's memory, "
-            f"{MEMORY_BYTES / 2**30:,.1f} GiB. {advice}"
+            f"{what} would take {decimal(size)}, but the limit is half of this machine's memory, "
+            f"{decimal(MEMORY_BYTES)}. {advice}"
         )
 
 
 def read_text_file(path: Path, advice: str) -> bytes:
-    if (size := path.stat().st_size) > TEXT_BYTES:
+    size = path.stat().st_size
+    if size > TEXT_BYTES:
         raise InputError(f"{path} has {size:,} bytes, but the limit for a text file is 1 GiB. {advice}")
     return path.read_bytes()
+
+
+require_room = require_memory  # its name in release 1

@@ -1,4 +1,4 @@
-"""One file's share of a source, and the checks on its columns."""
+"""The samples of one file of a source, and the checks on their columns."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -26,10 +26,11 @@ class Part:
     attribute: NDArray[Any] | None = None
     group: NDArray[Any] | None = None
     inputs: tuple[str, ...] = ()  # the columns that make up `x`, which a folder's other files must have too
-    notes: tuple[str, ...] = ()  # what the reader decided, for the user
-    locate: Callable[[int, str], str] | None = None  # a row's value for a role, in the file's own terms
+    notes: tuple[str, ...] = ()  # notices about how the file was read
+    locate: Callable[[int, str], str] | None = None  # (row, role) -> where that value is in the file
 
     def place(self, row: Any, role: str) -> str:
+        """Where a row's value is, for a message. `role` is `input`, `label`, `client` and so on."""
         return self.locate(int(row), role) if self.locate else f"{self.origin}: row {row}"
 
 
@@ -48,12 +49,13 @@ def checked_inputs(part: Part) -> NDArray[Any]:
         return np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if channels_last else x
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False).reshape(len(x), *(x.shape[1:] or (1,)))
-    if not (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all():
+    finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
+    if not finite.all():
         raise InputError(f"{part.place(finite.argmin(), 'input')} has a NaN or an infinity in its input")
     return x
 
 
-def column(part: Part, role: str) -> NDArray[Any]:
+def checked_column(part: Part, role: str) -> NDArray[Any]:
     """The number or word that each sample has as its label, client and so on."""
     values = part.y if role == "label" else getattr(part, role)
     if values.shape not in ((len(part.x),), (len(part.x), 1)):
@@ -64,13 +66,15 @@ def column(part: Part, role: str) -> NDArray[Any]:
     values = values.reshape(-1)
     if values.dtype.kind in "OS":
         words = [_text(value) for value in values.tolist()]
-        if len(longest := max(words, key=len)) > NAME_CHARACTERS:
+        longest = max(words, key=len)
+        if len(longest) > NAME_CHARACTERS:
             raise InputError(
                 f"{part.place(words.index(longest), role)} has a {role} of {len(longest):,} characters; "
                 f"the limit is {NAME_CHARACTERS}"
             )
         values = np.array(words)
-    missing = np.strings.strip(values) == "" if values.dtype.kind == "U" else values != values
+    is_text = values.dtype.kind == "U"
+    missing = np.strings.strip(values) == "" if is_text else values != values  # only NaN differs from itself
     if missing.any():
         raise InputError(
             f"{part.place(missing.argmax(), role)} has no {role}. Fill it in, or remove the row."
@@ -88,8 +92,8 @@ def _text(value: Any) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def joined(parts: Sequence[Part], role: str) -> NDArray[Any]:
-    columns = [column(part, role) for part in parts]
+def concatenate_column(parts: Sequence[Part], role: str) -> NDArray[Any]:
+    columns = [checked_column(part, role) for part in parts]
     kinds = ["text" if values.dtype.kind == "U" else "numbers" for values in columns]
     for part, values, kind in zip(parts, columns, kinds, strict=True):
         if role == "label" and values.dtype.kind == "f":
@@ -104,7 +108,7 @@ def joined(parts: Sequence[Part], role: str) -> NDArray[Any]:
 
 
 def numeric_labels(part: Part) -> NDArray[np.float32]:
-    values = column(part, "label")
+    values = checked_column(part, "label")
     if part.label_names or values.dtype.kind not in "biuf":
         found = str(part.label_names[0] if part.label_names else values[0])
         raise InputError(
@@ -113,13 +117,14 @@ def numeric_labels(part: Part) -> NDArray[np.float32]:
         )
     with np.errstate(over="ignore"):
         numbers = values.astype(np.float32)
-    if not (finite := np.isfinite(numbers)).all():
+    finite = np.isfinite(numbers)
+    if not finite.all():
         row = finite.argmin()
         raise InputError(f"{part.place(row, 'label')} has the label {values[row]}, which is too large")
     return numbers
 
 
-def distinct(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def unique_values(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """As `np.unique` with the inverse, but integers written as text are in numeric order, and come first."""
     found, codes = np.unique(values, return_inverse=True)
     if found.dtype.kind != "U":
@@ -127,3 +132,8 @@ def distinct(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:
     keys = [(0, int(word)) if re.fullmatch("-?[0-9]+", word) else (1, 0) for word in found.tolist()]
     order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
     return found[order], np.argsort(order)[codes]
+
+
+column = checked_column  # its name in release 1
+joined = concatenate_column  # its name in release 1
+distinct = unique_values  # its name in release 1

@@ -12,32 +12,33 @@ from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component, Registry, one_or_many
 from rayfl.data.corruptions import CORRUPTIONS, corrupt
 from rayfl.data.dataset import Array, ClassName, Dataset, find_classes
-from rayfl.data.shares import Correlations, ranks
+from rayfl.data.shares import Correlations, random_ranks
 
 
 @dataclass(frozen=True)
-class Holder:
+class ShiftedClient:
     """The client whose rows are being shifted."""
 
     client: int
-    classes: int
+    classes: int  # how many the dataset has
     traits: np.random.Generator  # gives the same draws for each of the client's splits
     noise: np.random.Generator  # gives other draws for each split
 
 
 class Shift(Component):
     def prepare(self, dataset: Dataset) -> Dataset:
-        """What is done to all clients alike. Raises `InputError` for data that the shift cannot work on."""
+        """Changes the whole dataset before `apply`. Raises `InputError` if the shift cannot work on it."""
         return dataset
 
     @abstractmethod
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         """The shifted form of one split of one client."""
 
 
 class ImageShift(Shift):
     def prepare(self, dataset: Dataset) -> Dataset:
-        if (x := dataset.x).dtype != np.uint8:
+        x = dataset.x
+        if x.dtype != np.uint8:
             raise InputError(
                 f"data.shift: {self.name} needs 8-bit images, not {x.dtype} samples of shape {x.shape[1:]}"
             )
@@ -74,8 +75,9 @@ class Domains(ImageShift):
         "mirrored",
     )
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
-        styled = _STYLES[self.styles[holder.client % len(self.styles)]](x.astype(np.float32), holder.noise)
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
+        style = self.styles[holder.client % len(self.styles)]
+        styled = _STYLES[style](x.astype(np.float32), holder.noise)
         return styled.clip(0, 255).round().astype(np.uint8), y
 
 
@@ -96,10 +98,11 @@ class Corruptions(ImageShift):
     severities: Annotated[tuple[Severity, ...], Field(min_length=1), one_or_many] = (1, 2, 3, 4, 5)
 
     def of(self, client: int) -> tuple[str, int]:
-        lap, place = divmod(client, len(self.types))
-        return self.types[place], self.severities[(lap + place) % len(self.severities)]
+        """A client's corruption and severity."""
+        repeat, index = divmod(client, len(self.types))
+        return self.types[index], self.severities[(repeat + index) % len(self.severities)]
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         return corrupt(x, *self.of(holder.client), holder.noise), y
 
 
@@ -112,7 +115,8 @@ class Spurious(ImageShift):
 
     def prepare(self, dataset: Dataset) -> Dataset:
         dataset.require_classes("data.shift: spurious")
-        x, classes = super().prepare(dataset).x, np.array(dataset.classes)
+        x = super().prepare(dataset).x
+        classes = np.array(dataset.classes)
         if x.shape[1] not in (1, 3):
             raise InputError(f"data.shift: spurious needs grey or RGB images, not {x.shape[1]} channels")
         named = find_classes(self.positive, dataset.classes, "data.shift.positive")
@@ -126,11 +130,11 @@ class Spurious(ImageShift):
             classes=("+".join(classes[~positive]), "+".join(classes[positive])),
         )
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         share = self.correlations[holder.client % len(self.correlations)]
         # Counts are exact for each label. They are rounded at random, or small splits would always agree.
         agreeing = np.floor(share * np.bincount(y, minlength=2) + holder.noise.random(2))
-        red = np.where(ranks(y, holder.noise) < agreeing[y], y, 1 - y)
+        red = np.where(random_ranks(y, holder.noise) < agreeing[y], y, 1 - y)
         tints = np.array([[0, 0, 255], [255, 0, 0]], np.float32)[red, :, None, None]
         return (x + self.strength * (tints - x)).round().astype(np.uint8), y
 
@@ -146,7 +150,7 @@ class LabelFlip(Shift):
             raise InputError("data.shift: label_flip needs 3 classes; with 2, all clients would flip alike")
         return dataset
 
-    def apply(self, x: Array, y: Array, holder: Holder) -> tuple[Array, Array]:
+    def apply(self, x: Array, y: Array, holder: ShiftedClient) -> tuple[Array, Array]:
         flipped = max(2, int(self.ratio * holder.classes + 0.5)) if self.ratio else 0
         cycle = holder.traits.permutation(holder.classes)[:flipped]
         labels = np.arange(holder.classes)
@@ -159,3 +163,6 @@ SHIFTS = Registry(
     Shift,
     {"domains": Domains, "corruptions": Corruptions, "spurious": Spurious, "label_flip": LabelFlip},
 )
+
+
+Holder = ShiftedClient  # its name in release 1

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
+from rayfl.core.text import decode_text
 from rayfl.data.dataset import TRAIN, Array, Dataset
 from rayfl.data.parts import Part
 from rayfl.data.sources.files import read_files, split_files
@@ -27,14 +28,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayfl"
 
 
-def find(folders: Sequence[Path], *names: str) -> Path | None:
-    return next(filter(Path.is_file, (folder / name for folder in folders for name in names)), None)
+def find_file(folders: Sequence[Path], *names: str) -> Path | None:
+    """The first file that has one of these names in one of these folders."""
+    paths = (folder / name for folder in folders for name in names)
+    return next((path for path in paths if path.is_file()), None)
 
 
 def read_words(path: Path, width: int | None = None) -> list[list[str]]:
-    """The words of each line that has any; `width` of them, if that is given."""
+    """The words of each line that is not blank. With `width`, each line must have that many words."""
     with reading(path, "text"):
-        lines = [line.split() for line in path.read_text("utf-8-sig").splitlines()]
+        text, _ = decode_text(path.read_bytes(), path)
+    lines = [line.split() for line in text.splitlines()]
     for number, words in enumerate(lines, 1):
         if words and width and len(words) != width:
             raise InputError(f"{path}: line {number} has {len(words)} words, not {width}")
@@ -64,11 +68,14 @@ class Published(Source):
         """The dataset, or None if its files are not in `folder`."""
 
     def wanted(self) -> str:
+        """The files that the user must supply, for a message."""
         return self.files
 
     def absent(self, problem: str = "") -> InputError:
+        """The error for files that are missing. `problem` says why they were not downloaded."""
+        reason = f", and {problem}" if problem else ""
         return InputError(
-            f"data.source: {self.name} is not in {self.home}{problem and f', and {problem}'}. "
+            f"data.source: {self.name} is not in {self.home}{reason}. "
             f"Put {self.wanted()} there, or name the folder: {{name: {self.name}, root: FOLDER}}."
         )
 
@@ -83,15 +90,22 @@ class Downloadable(Published):
     download: bool = True
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        for folder in [self.home] if self.root else [self.home, *map(Path, self.system_folders)]:
-            if folder.is_dir() and TRAIN in (files := split_files(folder)):
+        folders = [self.home]
+        if not self.root:
+            folders += map(Path, self.system_folders)
+        for folder in folders:
+            files = split_files(folder) if folder.is_dir() else {}
+            if TRAIN in files:
                 return read_files(folder, files, self.parquet_columns)
             if dataset := self.read(folder):
                 return dataset
-        problem = self._download() if self.download else "download is off"
-        if problem is None and (dataset := self.read(self.home)):
+        if not self.download:
+            raise self.absent("download is off")
+        if problem := self._download():
+            raise self.absent(problem)
+        if dataset := self.read(self.home):
             return dataset
-        raise self.absent(problem or "its download left no such files")
+        raise self.absent("its download left no such files")
 
     def open(self, folder: Path, train: bool, download: bool) -> Any:
         import torchvision  # a slow import, which most runs never need
@@ -99,6 +113,7 @@ class Downloadable(Published):
         return getattr(torchvision.datasets, self.torchvision_name)(folder, train=train, download=download)
 
     def _download(self) -> str | None:
+        """Downloads the files. Returns what went wrong, or None."""
         timeout = socket.getdefaulttimeout()
         socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
         try:
@@ -133,7 +148,8 @@ class Mnist(Downloadable):
         for split, prefix in (("train", "train"), ("test", "t10k")):
             paths = []
             for stem in (f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"):
-                if (path := find(places, stem, f"{stem}.gz")) is None:
+                path = find_file(places, stem, f"{stem}.gz")
+                if path is None:
                     return None
                 paths.append(path)
             images, labels = map(_read_idx, paths)
@@ -186,3 +202,6 @@ class Cifar100(Cifar10):
     unpacked = "cifar-100-python"
     archive = "cifar-100-python.tar.gz"
     parquet_columns = Columns(input=("img",), label="fine_label")
+
+
+find = find_file  # its name in release 1
