@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rayfl.core.errors import InputError
 from rayfl.report.contents import contents_of
-from rayfl.report.gathering import Stored, open_folder
+from rayfl.report.loading import RunOrSweep, open_folder
 from rayfl.report.page import MARK, write_page
 from rayfl.storage.folder import RunFolder
 
@@ -17,14 +17,15 @@ def report(paths: Sequence[Path], out: Path | None, new_folder: Callable[[str], 
     contents = contents_of(folders)  # first, so that bad input leaves no new folder
     if out is None:
         out = folders[0].path if len(folders) == 1 else new_folder("comparison")
+    out = out.expanduser()
     try:
-        _check_destination(folders, out := out.expanduser())
+        _check_destination(folders, out)
         return write_page(contents, out)
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from error
 
 
-def _check_destination(folders: Sequence[Stored], out: Path) -> None:
+def _check_destination(folders: Sequence[RunOrSweep], out: Path) -> None:
     """Only the folder's own page may be replaced, or one that this command wrote to an --out."""
     there = RunFolder(out)
     if len(folders) == 1 and out.resolve() == folders[0].path.resolve():

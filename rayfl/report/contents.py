@@ -6,9 +6,9 @@ from itertools import chain
 
 from rayfl.report import page_tables as tables
 from rayfl.report import plots
-from rayfl.report.canvas import Plot
-from rayfl.report.gathering import SPLITS, Stored, gather, kind_of, names_of
-from rayfl.report.methods import Findings
+from rayfl.report.figures import Plot
+from rayfl.report.loading import SPLITS, RunOrSweep, kind_of, load_report_data, names_of
+from rayfl.report.methods import ReportData
 from rayfl.report.plots.heat_maps import heat_maps
 from rayfl.report.plots.parameters import parameters
 from rayfl.report.plots.scores import differences
@@ -42,7 +42,7 @@ class Section:
 class Contents:
     title: str
     kind: str
-    findings: Findings
+    report: ReportData
     facts: list[str] = field(default_factory=list)
     status: str = ""
     error: str | None = None
@@ -52,14 +52,17 @@ class Contents:
     settings: dict[str, str] = field(default_factory=dict)  # by file
 
 
-def contents_of(folders: Sequence[Stored]) -> Contents:
-    findings, names, first = gather(folders), names_of(folders), folders[0]
-    page = Contents(names[0], kind_of(first), findings, _facts(findings), first.status)
+def contents_of(folders: Sequence[RunOrSweep]) -> Contents:
+    report = load_report_data(folders)
+    names = names_of(folders)
+    first = folders[0]
+    page = Contents(names[0], kind_of(first), report, _facts(report), first.status)
     for name, folder in zip(names, folders, strict=True):
         file = "config.yaml" if isinstance(folder, Result) else "sweep.yaml"
         page.settings[f"{name}/{file}"] = dump_yaml(folder.config)
-        page.notices += [f"{name}: " * (len(folders) > 1) + text for text in _notices(folder)]
-    page.provenance = _provenance(folders, findings)
+        prefix = f"{name}: " if len(folders) > 1 else ""
+        page.notices += [prefix + text for text in _notices(folder)]
+    page.provenance = _provenance(folders, report)
     if len(folders) > 1:
         _add_comparison(page, folders)
     elif isinstance(first, Result):
@@ -67,9 +70,9 @@ def contents_of(folders: Sequence[Stored]) -> Contents:
     else:
         _add_sweep(page, first)
     page.sections += [
-        Section("Clients", [], _drawn(plots.CLIENTS, findings)),
-        Section("Training", list(tables.training_table(findings)), _drawn(plots.TRAINING, findings)),
-        Section("Diagnostics", list(tables.diagnostics_table(findings)), _drawn(plots.DIAGNOSTICS, findings)),
+        Section("Clients", [], _drawn(plots.CLIENTS, report)),
+        Section("Training", list(tables.training_table(report)), _drawn(plots.TRAINING, report)),
+        Section("Diagnostics", list(tables.diagnostics_table(report)), _drawn(plots.DIAGNOSTICS, report)),
     ]
     return page
 
@@ -77,67 +80,81 @@ def contents_of(folders: Sequence[Stored]) -> Contents:
 def _add_run(page: Contents, run: Result) -> None:
     page.error = run.summary["error"]
     page.facts.append(
-        f"{page.findings.runs[0].names[0]}, {run.summary['rounds']} of {run.config['rounds']} rounds"
+        f"{page.report.runs[0].labels[0]}, {run.summary['rounds']} of {run.config['rounds']} rounds"
     )
     splits = [split for split in SPLITS if any(split in splits for splits in run.results.values())]
     shown = [result_table(run, split) for split in splits]
-    matrices = [table for split in splits[:1] for table in matrix_tables(run, split)]
-    note = _key(shown, page.findings)
+    matrices = list(matrix_tables(run, splits[0])) if splits else []
+    note = _heading_note(shown, page.report)
     if shown and run.config["new_clients"]:
         note += f" Rows that end in .new are the {run.config['new_clients']} clients that joined afterwards."
-    if page.findings.runs[0].has_shared_model:
+    if page.report.runs[0].has_shared_model:
         note += (
             " The row that ends in .shared is the algorithm's shared model, without any client's own part."
         )
-    drawn = _drawn(plots.SCORES, page.findings)
+    drawn = _drawn(plots.SCORES, page.report)
     page.sections.append(Section("Results", shown, drawn, note, matrices, is_paired=True))
 
 
 def _add_sweep(page: Contents, sweep: SweepResult) -> None:
-    findings, config, failures = page.findings, sweep.config, list(tables.failures_table(sweep))
+    report = page.report
+    config = sweep.config
+    failures = list(tables.failures_table(sweep))
+    rule = (
+        f"A method's winner has the {'highest' if config['mode'] == 'max' else 'lowest'} {config['metric']}"
+    )
+    if config["scheduler"]:
+        rule += ", among the trials that ASHA did not stop"
     search = Section(
         "Search",
-        [winners_table(sweep)] if len(sweep.trials) else [],
-        chain(parameters(sweep, findings), heat_maps(sweep)),
-        f"A method's winner has the {'highest' if config['mode'] == 'max' else 'lowest'} "
-        f"{config['metric']}{', among the trials that ASHA did not stop' if config['scheduler'] else ''}.",
-        list(tables.trials_table(sweep)),
+        tables=[],
+        plots=chain(parameters(sweep, report), heat_maps(sweep)),
+        note=f"{rule}.",
+        folded=list(tables.trials_table(sweep)),
     )
-    page.facts += [_count(len(sweep.trials), "trial")] * bool(len(sweep.trials))
+    if len(sweep.trials):
+        search.tables.append(winners_table(sweep))
+        page.facts.append(_count(len(sweep.trials), "trial"))
     if page.kind == "study":
         page.facts.append(_count(len(config["seeds"]), "seed"))
-        shown = [study_table(sweep)]
-        more = [replace(t, title=f"All scores. {t.title}") for t in tables.scores_table(findings)]
-        drawn = chain(differences(sweep, findings), _drawn(plots.SCORES, findings))
-        page.sections += [
-            Section("Results", shown + failures, drawn, _key(shown + more, findings), more),
-            search,
-        ]
+        main = study_table(sweep)
+        scores = tables.scores_table(report)
+        more = [replace(scores, title=f"All scores. {scores.title}")]
+        drawn = chain(differences(sweep, report), _drawn(plots.SCORES, report))
+        results = Section(
+            "Results", [main, *failures], drawn, _heading_note([main, *more], report), folded=more
+        )
+        page.sections += [results, search]
         return
     search.tables.extend(failures)
-    shown = list(tables.scores_table(findings)) if findings.runs else []
+    shown = [tables.scores_table(report)] if report.runs else []
     note = "From here on, each method is its best trial, on the validation data that chose it. "
-    note += "That flatters it: rayfl study gives test scores on fresh seeds. " + _key(shown, findings)
-    page.sections += [search, Section("Winners", shown, _drawn(plots.SCORES, findings), note)]
+    note += "That flatters it: rayfl study gives test scores on fresh seeds. " + _heading_note(shown, report)
+    page.sections += [search, Section("Winners", shown, _drawn(plots.SCORES, report), note)]
 
 
-def _add_comparison(page: Contents, folders: Sequence[Stored]) -> None:
-    findings, names = page.findings, names_of(folders)
-    page.kind, page.status = "comparison", ""
+def _add_comparison(page: Contents, folders: Sequence[RunOrSweep]) -> None:
+    report = page.report
+    names = names_of(folders)
+    page.kind = "comparison"
+    page.status = ""
     page.title = " · ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
-    if len({run.data for run in findings.runs}) > 1:
+    if len({run.data_digest for run in report.runs}) > 1:
         page.notices.append("The methods were not all scored on the same data.")
     if any(kind_of(folder) == "sweep" for folder in folders):
         page.notices.append("A sweep is among the folders, so all scores are on validation data.")
-    shown = [*tables.scores_table(findings), tables.folders_table(folders)]
-    page.sections.append(Section("Results", shown, _drawn(plots.SCORES, findings), _key(shown, findings)))
+    shown = [tables.scores_table(report), tables.folders_table(folders)]
+    page.sections.append(
+        Section("Results", shown, _drawn(plots.SCORES, report), _heading_note(shown, report))
+    )
 
 
-def _drawn(drawings: Sequence[plots.Drawing], findings: Findings) -> Iterator[Plot]:
-    return chain.from_iterable(drawing(findings) for drawing in drawings)
+def _drawn(functions: Sequence[plots.PlotFunction], report: ReportData) -> Iterator[Plot]:
+    for function in functions:
+        yield from function(report)
 
 
-def _notices(folder: Stored) -> Iterator[str]:
+def _notices(folder: RunOrSweep) -> Iterator[str]:
     yield from folder.summary["notices"]
     if folder.status != "finished" and not folder.summary.get("error"):
         yield f"This {kind_of(folder)} has not finished. The page shows what it has stored so far."
@@ -147,23 +164,25 @@ def _notices(folder: Stored) -> Iterator[str]:
             yield f"The figures lack {_count(gone, 'run')} whose folder is gone."
 
 
-def _facts(findings: Findings) -> list[str]:
+def _facts(report: ReportData) -> list[str]:
     """What all the runs have in common."""
-    each = [(run.source, _count(run.result.summary["clients"], "client"), run.model) for run in findings.runs]
+    each = [(run.source, _count(run.result.summary["clients"], "client"), run.model) for run in report.runs]
     return [values[0] for values in zip(*each, strict=True) if len(set(values)) == 1]
 
 
-def _key(shown: list[ResultTable], findings: Findings) -> str:
+def _heading_note(shown: list[ResultTable], report: ReportData) -> str:
+    """The note under the tables that says what their headings mean."""
     headings = {heading for table in shown for heading in table.headings}
     parts = [f"{heading}: {meaning}." for heading, meaning in _MEANINGS.items() if heading in headings]
-    for run in findings.runs[:1] if "Global" in headings else ():
+    if "Global" in headings and report.runs:
+        run = report.runs[0]
         if run.result.summary["clients"] > run.panel:
             parts.append(f"Global and Worst use a fixed panel of {run.panel} clients.")
     return " ".join(parts)
 
 
-def _provenance(folders: Sequence[Stored], findings: Findings) -> dict[str, str]:
-    summaries = [folder.summary for folder in folders] + [run.result.summary for run in findings.runs]
+def _provenance(folders: Sequence[RunOrSweep], report: ReportData) -> dict[str, str]:
+    summaries = [folder.summary for folder in folders] + [run.result.summary for run in report.runs]
     machines = [hardware for summary in summaries if (hardware := summary.get("hardware"))]
     lines = {
         "Fingerprint": [folder.fingerprint or "" for folder in folders if isinstance(folder, Result)],
@@ -179,4 +198,4 @@ def _provenance(folders: Sequence[Stored], findings: Findings) -> dict[str, str]
 
 
 def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

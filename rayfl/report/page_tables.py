@@ -1,13 +1,15 @@
-"""The tables that only the page shows."""
+"""The tables that only the page shows. A function that yields its table yields nothing if it has no rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rayfl.report.gathering import Stored, gather, kind_of, names_of
-from rayfl.report.methods import SPLIT_NAMES, Findings
-from rayfl.report.plots.search_space import Row, space_of, value_text
-from rayfl.report.study_table import cell_of, shown
+from rich.filesize import decimal
+
+from rayfl.report.loading import RunOrSweep, kind_of, load_report_data, names_of
+from rayfl.report.methods import SPLIT_NAMES, ReportData, ReportedMethod
+from rayfl.report.plots.search_space import space_of, value_text
+from rayfl.report.study_table import format_cell, format_statuses, format_value
 from rayfl.report.table import ResultTable, score_columns
 from rayfl.storage.sweep_folder import SweepResult
 
@@ -32,60 +34,74 @@ _DIAGNOSTICS = {
 }
 
 
-def scores_table(findings: Findings) -> Iterator[ResultTable]:
-    title = f"{SPLIT_NAMES[findings.split].capitalize()} {findings.score} (%)"
-    columns = score_columns(findings.runs[0].result.config) if findings.runs else {}
-    for table in _measures(findings, columns | _SCORES, title, everyone=True):
-        if findings.has_seeds or any(set(method.statuses) != {"finished"} for method in findings.methods):
-            seeds = [", ".join(f"{n} {status}" for status, n in m.statuses.items()) for m in findings.methods]
-            rows = [[*row, text] for row, text in zip(table.rows, seeds, strict=True)]
-            table = replace(table, headings=[*table.headings, "Seeds"], rows=rows)
-        yield table
+def scores_table(report: ReportData) -> ResultTable:
+    title = f"{SPLIT_NAMES[report.split].capitalize()} {report.score_name} (%)"
+    columns = score_columns(report.runs[0].result.config) if report.runs else {}
+    table = _means_table(report, report.methods, columns | _SCORES, title)
+    if report.has_seeds or any(set(method.statuses) != {"finished"} for method in report.methods):
+        rows = [
+            [*row, format_statuses(method.statuses)]
+            for row, method in zip(table.rows, report.methods, strict=True)
+        ]
+        table = replace(table, headings=[*table.headings, "Seeds"], rows=rows)
+    return table
 
 
-def diagnostics_table(findings: Findings) -> Iterator[ResultTable]:
-    return _measures(findings, _DIAGNOSTICS, f"On {SPLIT_NAMES[findings.split]} data")
+def diagnostics_table(report: ReportData) -> Iterator[ResultTable]:
+    if any(report.methods_with(column) for column in _DIAGNOSTICS):
+        scored = [method for method in report.methods if method.scored_runs]
+        yield _means_table(report, scored, _DIAGNOSTICS, f"On {SPLIT_NAMES[report.split]} data")
 
 
-def training_table(findings: Findings) -> Iterator[ResultTable]:
-    target = f"rounds_to_{findings.split}_target"
-    has_target = any(run.target for run in findings.runs)
+def training_table(report: ReportData) -> Iterator[ResultTable]:
+    has_target = any(run.target for run in report.runs)
     rows = []
-    for stage in findings.stages:
-        if not (done := [measures for run in stage.runs if (measures := run.result.summary["training"])]):
+    for stage in report.stages:
+        seeds = [run.result.summary["training"] for run in stage.runs if run.result.summary["training"]]
+        if not seeds:
             continue
         seconds, up, down = (
-            sum(m[k] for m in done) / len(done) for k in ("seconds", "bytes_up", "bytes_down")
+            sum(seed[key] for seed in seeds) / len(seeds) for key in ("seconds", "bytes_up", "bytes_down")
         )
-        rows.append([stage.label, f"{stage.runs[0].rounds:,}", _bytes(up), _bytes(down), f"{seconds:,.1f}"])
+        row = [stage.label, f"{stage.runs[0].rounds:,}", _bytes(up), _bytes(down), f"{seconds:,.1f}"]
         if has_target:
-            reached = [measures[target] for measures in done if target in measures]
-            text = f"{sum(reached) / len(reached):,.0f}" if reached else "not reached"
-            text += f" ({len(reached)} of {len(done)} seeds)" * (0 < len(reached) < len(done))
-            rows[-1].append(text if stage.runs[0].target else "-")
-    if rows:
-        headings = ["Method", "Rounds", "Sent up", "Sent down", "Seconds", *["Rounds to target"] * has_target]
-        yield ResultTable(
-            "What the rounds cost" + ", as means over seeds" * findings.has_seeds, headings, rows
-        )
+            row.append(_rounds_to_target(seeds, report.split) if stage.runs[0].target else "-")
+        rows.append(row)
+    if not rows:
+        return
+    title = "What the rounds cost"
+    if report.has_seeds:
+        title += ", as means over seeds"
+    headings = ["Method", "Rounds", "Sent up", "Sent down", "Seconds"]
+    if has_target:
+        headings.append("Rounds to target")
+    yield ResultTable(title, headings, rows)
+
+
+def _rounds_to_target(seeds: list[dict[str, float]], split: str) -> str:
+    key = f"rounds_to_{split}_target"
+    reached = [seed[key] for seed in seeds if key in seed]
+    if not reached:
+        return "not reached"
+    text = f"{sum(reached) / len(reached):,.0f}"
+    if len(reached) < len(seeds):
+        text += f" ({len(reached)} of {len(seeds)} seeds)"
+    return text
 
 
 def failures_table(sweep: SweepResult) -> Iterator[ResultTable]:
-    found: dict[tuple[str, str, str], list[Row]] = {}
+    found: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     runs = sweep.results.to_pylist() if kind_of(sweep) == "study" else []
     for noun, rows in (("seed", runs), ("trial", sweep.trials.to_pylist())):
         for row in rows:
             if row["status"] in ("diverged", "failed"):
                 found.setdefault((row["method"], noun, row["status"]), []).append(row)
-    lines = [
-        [
-            label,
-            f"{noun}{'s' * (len(rows) > 1)} {', '.join(str(row[noun]) for row in rows)}",
-            status,
-            (rows[0]["error"] or "").strip().rpartition("\n")[2],  # a traceback ends with its cause
-        ]
-        for (label, noun, status), rows in found.items()
-    ]
+    lines = []
+    for (label, noun, status), rows in found.items():
+        numbers = ", ".join(str(row[noun]) for row in rows)
+        which = f"{noun}s {numbers}" if len(rows) > 1 else f"{noun} {numbers}"
+        cause = (rows[0]["error"] or "").strip().rpartition("\n")[2]  # a traceback's last line
+        lines.append([label, which, status, cause])
     if lines:
         yield ResultTable("What diverged or failed", ["Method", "Which", "Status", "First error"], lines)
 
@@ -97,7 +113,7 @@ def trials_table(sweep: SweepResult) -> Iterator[ResultTable]:
             row["method"],
             str(row["trial"]),
             " ".join(f"{key}={value_text(row[f'config/{key}'])}" for key in space_of(sweep, row["method"])),
-            "-" if row["score"] is None else shown(metric, row["score"]),
+            "-" if row["score"] is None else format_value(metric, row["score"]),
             "winner" if row["best"] else row["status"],
             str(row["rounds"]),
             row["folder"] or "-",
@@ -110,7 +126,7 @@ def trials_table(sweep: SweepResult) -> Iterator[ResultTable]:
         yield ResultTable(f"All {len(rows)} trials", headings, rows)
 
 
-def folders_table(folders: Sequence[Stored]) -> ResultTable:
+def folders_table(folders: Sequence[RunOrSweep]) -> ResultTable:
     """Each folder, and the settings in which it differs from another."""
     settings = [_common_settings(folder) for folder in folders]
     rows = []
@@ -120,29 +136,32 @@ def folders_table(folders: Sequence[Stored]) -> ResultTable:
     return ResultTable("The folders, and where they differ", ["Folder", "Kind", "Status", "Settings"], rows)
 
 
-def _common_settings(folder: Stored) -> dict[str, str]:
-    """Those that all its runs have."""
-    each = [dict(_flattened(run.result.config | {"runtime": {}})) for run in gather([folder]).runs] or [{}]
+def _common_settings(folder: RunOrSweep) -> dict[str, str]:
+    """The settings that all the folder's runs have in common, by dotted key."""
+    each = [
+        dict(_flattened(run.result.config | {"runtime": {}})) for run in load_report_data([folder]).runs
+    ] or [{}]
     return {key: value for key, value in each[0].items() if all(other.get(key) == value for other in each)}
 
 
-def _measures(
-    findings: Findings, headings: dict[str, str], title: str, everyone: bool = False
-) -> Iterator[ResultTable]:
-    if not (columns := [column for column in headings if findings.having(column)]) and not everyone:
-        return
+def _means_table(
+    report: ReportData, methods: list[ReportedMethod], headings: dict[str, str], title: str
+) -> ResultTable:
+    """A row for each of `methods`, and a column for each key of `headings` that some method has."""
+    columns = [column for column in headings if report.methods_with(column)]
     rows = [
-        [method.label, *(cell_of(c, method.values(c).tolist(), len(method.scored)) for c in columns)]
-        for method in findings.methods
-        if everyone or method.scored
+        [method.label, *(format_cell(c, method.values(c).tolist(), len(method.scored_runs)) for c in columns)]
+        for method in methods
     ]
-    title += ": mean ± standard deviation over seeds" * findings.has_seeds
-    yield ResultTable(title, ["Method", *(headings[column] for column in columns)], rows)
+    if report.has_seeds:
+        title += ": mean ± standard deviation over seeds"
+    return ResultTable(title, ["Method", *(headings[column] for column in columns)], rows)
 
 
-def _bytes(count: float) -> str:
-    power = sum(count >= 1000**step for step in range(1, 5))
-    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count:.0f} B"
+def _bytes(mean: float) -> str:
+    if mean < 1000:
+        return f"{mean:.0f} B"
+    return decimal(mean)  # type: ignore[arg-type]  # rounding the mean first would round it twice
 
 
 def _flattened(settings: Any, key: str = "") -> Iterator[tuple[str, str]]:

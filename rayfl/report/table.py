@@ -1,11 +1,11 @@
-"""The table of a run's results, as text that the terminal and the page both show."""
+"""The tables of a run's results, and the wording that the terminal, the page and the figures share."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from rayfl.evaluation.metrics import SHARES
-from rayfl.report.labels import short
 from rayfl.runner.result import Result
 from rayfl.storage.summary import Results
 
@@ -24,7 +24,7 @@ ADAPTER_COLUMNS = {
     "global": ("Other tasks", "Global, each client's model on the other clients' tasks"),
 }
 _TITLES = {"auroc": "AUROC", "f1": "F1", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "rouge1": "ROUGE-1"}
-_MATRIX_CLIENTS = 10
+_MATRIX_CLIENTS = 10  # the most for which the cross-client matrix is shown as a table
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,16 @@ def main_split(results: Results) -> str:
     return "test" if any("test" in splits for splits in results.values()) else "val"
 
 
+def short(label: object, limit: int = 40) -> str:
+    """The user's text on one line of at most `limit` characters. A longer text loses its middle."""
+    text = re.sub(r"[\s\x00-\x1f\x7f\ufffe\uffff]+", " ", str(label))
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
+
+
 def metric_title(name: str) -> str:
-    """As it stands in a sentence."""
+    """The metric's name as it is written in the middle of a sentence."""
     return _TITLES.get(name, name.replace("_", " "))
 
 
@@ -53,15 +61,16 @@ def score_title(config: dict[str, Any]) -> str:
 
 def score_columns(config: dict[str, Any]) -> dict[str, str]:
     """The headings of a run's main table, by metric."""
-    columns = {name: heading for name, (heading, _) in COLUMNS.items()}
-    if config["model"]["name"] == "hf":
-        columns = {name: heading for name, (heading, _) in ADAPTER_COLUMNS.items()}
+    described = ADAPTER_COLUMNS if config["model"]["name"] == "hf" else COLUMNS
+    columns = {name: heading for name, (heading, _) in described.items()}
     return columns | {name: capitalized(metric_title(name)) for name in config["task"]["metrics"][1:]}
 
 
 def result_table(run: Result, split: str) -> ResultTable:
     def cell(name: str, value: float | None) -> str:
-        return "-" if value is None else f"{100 * value:.1f}" if name in SHARES else f"{value:.4g}"
+        if value is None or name in SHARES:
+            return _percent(value)
+        return f"{value:.4g}"
 
     columns = score_columns(run.config)
     rows = [
@@ -73,20 +82,19 @@ def result_table(run: Result, split: str) -> ResultTable:
 
 def matrix_tables(run: Result, split: str) -> Iterator[ResultTable]:
     """For a few clients that adapt a foundation model, each method's scores by client and task."""
-    is_small = run.config["model"]["name"] == "hf" and run.summary["clients"] <= _MATRIX_CLIENTS
-    cells = [row for row in run.table("matrix").to_pylist() if row["split"] == split] if is_small else []
+    if run.config["model"]["name"] != "hf" or run.summary["clients"] > _MATRIX_CLIENTS:
+        return
+    cells = [row for row in run.table("matrix").to_pylist() if row["split"] == split]
     for label in dict.fromkeys(cell["method"] for cell in cells):
         scores = {(c["client"], c["other"]): c["score"] for c in cells if c["method"] == label}
-        clients, others = (list(dict.fromkeys(side)) for side in zip(*scores, strict=True))
+        clients = dict.fromkeys(client for client, _ in scores)
+        others = dict.fromkeys(other for _, other in scores)
+        headings = ["Client", *(short(other, 12) for other in others)]
         rows = [
-            [
-                short(client, 24),
-                *("-" if (s := scores[client, other]) is None else f"{100 * s:.1f}" for other in others),
-            ]
-            for client in clients
+            [short(client, 24), *(_percent(scores[client, other]) for other in others)] for client in clients
         ]
-        yield ResultTable(
-            f"{label}: a row's model on a column's data",
-            ["Client", *(short(other, 12) for other in others)],
-            rows,
-        )
+        yield ResultTable(f"{label}: a row's model on a column's data", headings, rows)
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"

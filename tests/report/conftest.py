@@ -1,7 +1,7 @@
 import pytest
 
 import rayfl
-from tests.report.support import BASE, METHODS
+from tests.report.support import BASE, METHODS, plots_of
 
 
 @pytest.fixture(scope="package")
@@ -11,6 +11,12 @@ def study(tmp_path_factory):
     with pytest.raises(rayfl.RunError, match="doomed"):
         rayfl.study({"experiment": BASE, "methods": METHODS, "seeds": [1, 2]}, path, quiet=True)
     return rayfl.load_sweep(path)
+
+
+@pytest.fixture(scope="package")
+def study_plots(study):
+    """All the figures of the study's page, by name."""
+    return plots_of(study)
 
 
 @pytest.fixture(scope="package")

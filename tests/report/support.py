@@ -4,12 +4,13 @@ import shutil
 from html.parser import HTMLParser
 
 import rayfl
-from rayfl.report.canvas import styled
 from rayfl.report.contents import contents_of
-from rayfl.report.gathering import gather, open_folder
+from rayfl.report.figures import styled
+from rayfl.report.loading import load_report_data, open_folder
 from tests.support import MLP, SMALL
 
-BASE = SMALL | MLP | {"rounds": 4, "eval": {"every": 1}}
+# For so small a model the loop engine is quicker, since it need not try the model first.
+BASE = SMALL | MLP | {"rounds": 4, "eval": {"every": 1}, "engine": {"name": "loop", "cohort_size": 7}}
 METHODS = {
     "<script>": {},
     "a_b & 5%": {"set": {"personalize": {"name": "ft", "epochs": 2, "lr": 0.1}}},
@@ -32,9 +33,9 @@ def runs_of(study, label):
 
 
 def drawn(drawing, *folders):
-    """The plots that a function of the findings yields."""
+    """The plots that a plot function yields for these folders."""
     with styled():
-        return list(drawing(gather(folders)))
+        return list(drawing(load_report_data(folders)))
 
 
 def plots_of(*folders):

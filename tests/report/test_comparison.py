@@ -3,7 +3,7 @@ import statistics
 import pytest
 
 from rayfl.report.contents import contents_of
-from rayfl.report.gathering import gather
+from rayfl.report.loading import load_report_data
 from tests.report.support import BASE, copy_of, plots_of, runs_of, tables_of
 from tests.support import small
 
@@ -18,7 +18,7 @@ def test_runs_that_differ_only_in_seed_are_one_method(study):
 
 def test_a_copy_is_not_a_second_seed_and_gets_its_folders_name(study, tmp_path):
     run = runs_of(study, "<script>")[0]
-    methods = gather([copy_of(run, tmp_path / side / "run") for side in "ab"]).methods
+    methods = load_report_data([copy_of(run, tmp_path / side / "run") for side in "ab"]).methods
     assert [(m.label, len(m.runs)) for m in methods] == [("fedavg (a/run)", 1), ("fedavg (b/run)", 1)]
 
 

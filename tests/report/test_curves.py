@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from rayfl.report.gathering import open_folder
+from rayfl.report.loading import open_folder
 from rayfl.report.plots import curves
 from rayfl.report.plots.series import Series
 from rayfl.storage.tables import write_table
-from tests.report.support import BASE, copy_of, drawn, legend_of, lines, points, runs_of
+from tests.report.support import BASE, copy_of, drawn, legend_of, lines, points, runs_of, tables_of
 from tests.support import small
 
 
@@ -45,6 +45,8 @@ def test_a_method_that_sends_nothing_is_a_level_line(study, run):
     assert "local, sending nothing" in legend_of(plot)
     level = plot.figure.axes[0].lines[0].get_ydata()
     assert level == pytest.approx([100 * local.results["local"]["test"]["local"]] * 2)
+    (costs,) = tables_of(local)["What the"]
+    assert (costs["Sent up"], costs["Sent down"]) == ("0 B", "0 B")
 
 
 def test_masks_are_drawn_over_the_warmup(study):

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 import rayfl
 from rayfl.cli import app
-from rayfl.report.canvas import Plot, legend, panel, remove_stale, save, styled
 from rayfl.report.contents import contents_of
-from rayfl.report.gathering import open_folder
+from rayfl.report.figures import Plot, legend, panel, remove_stale, save, styled
+from rayfl.report.loading import open_folder
 from rayfl.report.study_table import study_table
 from tests.report.support import BASE, METHODS, Page, copy_of, plots_of, runs_of, tables_of
 from tests.support import contents, small
@@ -57,15 +57,16 @@ def test_a_studys_page_is_whole_and_labels_stay_text(study, report, monkeypatch)
     assert "_hidden: 2 of 6 trials diverged." in text
 
 
-def test_the_manual_lists_every_figure(study, diagnosed):
+def test_the_manual_lists_every_figure(study_plots, diagnosed):
     manual = (Path(rayfl.__file__).parents[1] / "docs" / "reports.md").read_text(encoding="utf-8")
-    names = {*plots_of(study), *plots_of(diagnosed), "local_vs_global_close"}
+    names = {*study_plots, *plots_of(diagnosed), "local_vs_global_close"}
     general = {re.sub("^(heat_map_).*", r"\1KEY-KEY", re.sub("^(parameter_).*", r"\1KEY", n)) for n in names}
     assert general == set(re.findall(r"^\| `([\w-]+)` \|", manual, re.MULTILINE))
 
 
 def test_a_sweep_writes_its_page_even_with_no_winner(tmp_path):
-    sweep = {"experiment": BASE, "methods": {"a": {"space": {"train.lr": {"grid": [1e30]}}}}}
+    methods = {"a": {"space": {"train.lr": {"grid": [1e30]}}}}
+    sweep = {"experiment": BASE | {"report": True}, "methods": methods}
     with pytest.raises(rayfl.RunError):
         rayfl.sweep(sweep, tmp_path, quiet=True)
     assert "1 diverged" in read(tmp_path).texts
@@ -78,8 +79,8 @@ def test_a_diverged_run_is_rebuilt_and_compared_without_the_users_code(study, re
         copy_of(run, tmp_path / n).path for run, n in zip(runs_of(study, "doomed"), "ab", strict=True)
     )
     (tmp_path / "own.py").write_text("open('ran', 'w')")
-    config = first / "config.yaml"
-    config.write_text(config.read_text().replace("name: fedavg", f"name: '{tmp_path}/own.py:Mine'"))
+    for config in (first / "config.yaml", first / "checkpoints" / "config.yaml"):
+        config.write_text(config.read_text().replace("name: fedavg", f"name: '{tmp_path}/own.py:Mine'"))
 
     assert str(first / "report.html") in report("a", first).output  # one folder, named twice
     assert open_folder(first).summary["error"] in read(first).texts

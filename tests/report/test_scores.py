@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from rayfl.report.looks import Look
+from rayfl.report.figures import MethodStyle
 from rayfl.report.methods import where
 from rayfl.report.plots import clients, diagnostics, label_map, matrix, scores, tsne
 from rayfl.report.study_table import method_rows
@@ -37,7 +37,7 @@ def test_one_shared_model_gets_no_figure_of_personalization(study):
 
 
 def test_the_intervals_are_the_tables(study):
-    (plot,) = drawn(lambda findings: scores.differences(study, findings), study)
+    (plot,) = drawn(lambda report: scores.differences(study, report), study)
     expected = [row.difference[1:] for row in method_rows(study) if row.difference]
     shown = [line.get_xdata() for line in lines(plot.figure.axes[0], "interval")]
     np.testing.assert_allclose(shown, 100 * np.array(expected))
@@ -135,15 +135,15 @@ def test_a_large_label_map_shows_real_clients_and_not_their_means(diagnosed, tmp
     assert "300,000 training samples of 200 classes, on 100,000 clients" in plot.caption
 
 
-def test_a_method_keeps_its_colour_in_every_figure(study):
-    plots = plots_of(study).values()
+def test_a_method_keeps_its_colour_in_every_figure(study_plots):
+    plots = study_plots.values()
     for number, label in enumerate(list(METHODS)[:-1]):
         found = [line for plot in plots for axes in plot.figure.axes for line in lines(axes, label)]
         assert len(found) > 2
-        assert {line.get_color() for line in found} == {Look(number).colour}
+        assert {line.get_color() for line in found} == {MethodStyle(number).colour}
 
 
 def test_forty_methods_are_told_apart_as_marks_and_as_lines():
-    looks = [Look(number).line for number in range(40)]
-    assert len({(look["color"], look["marker"]) for look in looks}) == 40
-    assert len({(look["color"], look["linestyle"]) for look in looks}) == 40
+    styles = [MethodStyle(number).line for number in range(40)]
+    assert len({(style["color"], style["marker"]) for style in styles}) == 40
+    assert len({(style["color"], style["linestyle"]) for style in styles}) == 40

@@ -11,7 +11,7 @@ from tests.report.support import drawn, plots_of, points, tables_of
 
 
 def parameter_plots(sweep):
-    return {plot.name: plot for plot in drawn(lambda findings: parameters(sweep, findings), sweep)}
+    return {plot.name: plot for plot in drawn(lambda report: parameters(sweep, report), sweep)}
 
 
 def ticks(axis):

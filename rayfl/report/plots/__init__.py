@@ -2,22 +2,22 @@
 
 from collections.abc import Callable, Iterator
 
-from rayfl.report.canvas import Plot
-from rayfl.report.methods import Findings
+from rayfl.report.figures import Plot
+from rayfl.report.methods import ReportData
 from rayfl.report.plots import clients, curves, diagnostics, label_map, matrix, scores, tsne
 
-Drawing = Callable[[Findings], Iterator[Plot]]
+PlotFunction = Callable[[ReportData], Iterator[Plot]]
 
-SCORES: tuple[Drawing, ...] = (scores.local_vs_global, scores.worst_tenth, scores.new_clients)
-TRAINING: tuple[Drawing, ...] = (curves.accuracy, curves.loss, curves.against_bytes, curves.masks)
-CLIENTS: tuple[Drawing, ...] = (
+SCORES: tuple[PlotFunction, ...] = (scores.local_vs_global, scores.worst_tenth, scores.new_clients)
+TRAINING: tuple[PlotFunction, ...] = (curves.accuracy, curves.loss, curves.against_bytes, curves.masks)
+CLIENTS: tuple[PlotFunction, ...] = (
     label_map.label_maps,
     clients.ranked,
     clients.staleness,
     clients.gains,
     matrix.cross_client,
 )
-DIAGNOSTICS: tuple[Drawing, ...] = (
+DIAGNOSTICS: tuple[PlotFunction, ...] = (
     diagnostics.distortion,
     diagnostics.mismatch,
     diagnostics.cosine,

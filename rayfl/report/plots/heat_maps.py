@@ -9,16 +9,15 @@ from matplotlib.colors import Normalize
 from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
-from rayfl.report.canvas import Plot, bare, panels, value_ticks
-from rayfl.report.labels import short
-from rayfl.report.looks import GREY, INK, SHADE
-from rayfl.report.plots.search_space import Dimension, Row, ended_trials, file_part, objective, space_of
-from rayfl.report.study_table import shown
+from rayfl.report.figures import GREY, SHADE, TEXT_COLOUR, Plot, hide_frame, panels, value_ticks
+from rayfl.report.plots.search_space import Dimension, Trial, ended_trials, file_part, objective, space_of
+from rayfl.report.study_table import format_value
+from rayfl.report.table import short
 from rayfl.storage.sweep_folder import SweepResult
 
-_MOST_WRITTEN = 8  # cells on a side, for their scores to fit in them
+_MOST_WRITTEN = 8  # with more cells on a side, the scores do not fit in them
 
-Cells = dict[tuple[int, int], Row]  # the best trial in each
+Cells = dict[tuple[int, int], Trial]  # the best trial in each cell, by column and row
 
 
 def heat_maps(sweep: SweepResult) -> Iterator[Plot]:
@@ -30,17 +29,14 @@ def heat_maps(sweep: SweepResult) -> Iterator[Plot]:
     name, scale = objective(sweep)
     for pair, labels in pairs.items():
         figure, grid = panels(len(labels), across=3, height=3)
-        cells = {label: _cells(sweep, label, pair) for label in labels}
-        scores = [
-            scale * r["score"]
-            for _, _, held in cells.values()
-            for r in held.values()
-            if r["score"] is not None
-        ]
-        margin = 0.5 * (min(scores) == max(scores))
+        maps = {label: _cells(sweep, label, pair) for label in labels}
+        trials = [trial for _, _, cells in maps.values() for trial in cells.values()]
+        scores = [scale * trial["score"] for trial in trials if trial["score"] is not None]
+        margin = 0.5 if min(scores) == max(scores) else 0.0
         colours = Normalize(min(scores) - margin, max(scores) + margin)
         for axes, label in zip(grid, labels, strict=True):
-            image = _draw(sweep, axes, *cells[label], colours)
+            across, up, cells = maps[label]
+            image = _draw(sweep, axes, across, up, cells, colours)
             axes.set_title(short(label))
         figure.colorbar(image, ax=grid, label=name, pad=0.02, aspect=25)
         caption = "The best trial in each cell. The winner's cell is outlined."
@@ -62,28 +58,31 @@ def _cells(sweep: SweepResult, label: str, pair: tuple[str, str]) -> tuple[Dimen
 def _draw(
     sweep: SweepResult, axes: Axes, across: Dimension, up: Dimension, cells: Cells, colours: Normalize
 ) -> AxesImage:
-    is_max, scale = sweep.config["mode"] == "max", objective(sweep)[1]
+    is_max = sweep.config["mode"] == "max"
+    _, scale = objective(sweep)
     columns, rows = across.bins(), up.bins()
     values = np.full((len(rows), len(columns)), np.nan)
     for (x, y), trial in cells.items():
-        text, colour, size = trial["status"], GREY, 7.5
-        if trial["score"] is not None:
-            values[y, x], text, size = (
-                scale * trial["score"],
-                shown(sweep.config["metric"], trial["score"]),
-                9,
-            )
-            colour = INK if (colours(values[y, x]) > 0.55) == is_max else "white"
-        if max(values.shape) > _MOST_WRITTEN:
-            text = "×" * (trial["score"] is None)
+        has_room = max(values.shape) <= _MOST_WRITTEN
+        if trial["score"] is None:
+            text = trial["status"] if has_room else "×"
+            colour = GREY
+            size = 7.5
+        else:
+            values[y, x] = scale * trial["score"]
+            text = format_value(sweep.config["metric"], trial["score"]) if has_room else ""
+            colour = TEXT_COLOUR if (colours(values[y, x]) > 0.55) == is_max else "white"
+            size = 9
         axes.text(x, y, text, color=colour, ha="center", va="center", fontsize=size)
         if trial["best"]:
-            axes.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, ec=INK, lw=2.2, clip_on=False))
+            axes.add_patch(
+                Rectangle((x - 0.5, y - 0.5), 1, 1, fill=False, ec=TEXT_COLOUR, lw=2.2, clip_on=False)
+            )
     palette = "viridis" if is_max else "viridis_r"  # brighter is better
     image = axes.imshow(values, palette, colours, aspect="auto", interpolation="none", origin="lower")
     value_ticks(axes, [short(text, 18) for text in columns], room=32)
     axes.set_yticks(range(len(rows)), [short(text, 18) for text in rows])
     axes.set(xlabel=short(across.key), ylabel=short(up.key), facecolor=SHADE)
     axes.tick_params(length=0)
-    bare(axes)
+    hide_frame(axes)
     return image

@@ -6,10 +6,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rayfl.report.canvas import FULL, HALF, Entry, Plot, legend, log_ticks, value_ticks, whole_ticks
-from rayfl.report.labels import short
-from rayfl.report.looks import INK, SHADE, Drawn
-from rayfl.report.methods import Findings, Method
+from rayfl.report.figures import (
+    FULL_WIDTH,
+    HALF_WIDTH,
+    SHADE,
+    TEXT_COLOUR,
+    DrawOptions,
+    LegendEntry,
+    Plot,
+    integer_ticks,
+    legend,
+    log_ticks,
+    value_ticks,
+)
+from rayfl.report.methods import ReportData, ReportedMethod
 from rayfl.report.plots.search_space import (
     UNSCORED,
     Dimension,
@@ -19,24 +29,29 @@ from rayfl.report.plots.search_space import (
     objective,
     space_of,
 )
+from rayfl.report.table import short
 from rayfl.storage.sweep_folder import SweepResult
 
-_WINNER: Drawn = {"marker": "o", "markersize": 12, "fillstyle": "none", "linestyle": "none"}
+_WINNER: DrawOptions = {"marker": "o", "markersize": 12, "fillstyle": "none", "linestyle": "none"}
 
 
-def parameters(sweep: SweepResult, findings: Findings) -> Iterator[Plot]:
+def parameters(sweep: SweepResult, report: ReportData) -> Iterator[Plot]:
     # By key, and then by whether a method's values are listed, since those take another kind of axis.
-    searchers: dict[str, dict[bool, list[Method]]] = {}
-    for method in findings.methods:
-        for key, values in space_of(sweep, method.label).items() if ended_trials(sweep, method.label) else ():
+    searchers: dict[str, dict[bool, list[ReportedMethod]]] = {}
+    for method in report.methods:
+        if not ended_trials(sweep, method.label):
+            continue
+        for key, values in space_of(sweep, method.label).items():
             searchers.setdefault(key, {}).setdefault(is_listed(values), []).append(method)
     for key, groups in searchers.items():
         methods = [method for group in groups.values() for method in group]
         trials = [row for method in methods for row in ended_trials(sweep, method.label)]
         lanes = [status for status in UNSCORED if any(row["status"] == status for row in trials)]
-        heights = [3.0, *([min(0.14 + 0.09 * len(methods), 0.5) * len(lanes)] if lanes else [])]
+        heights = [3.0]
+        if lanes:  # a strip under the scores, with a lane for each status that leaves a trial without one
+            heights.append(min(0.14 + 0.09 * len(methods), 0.5) * len(lanes))
         figure = Figure(
-            figsize=(HALF if len(groups) == 1 else FULL, sum(heights) + 0.3), layout="constrained"
+            figsize=(HALF_WIDTH if len(groups) == 1 else FULL_WIDTH, sum(heights) + 0.3), layout="constrained"
         )
         grid = figure.subplots(
             len(heights), len(groups), squeeze=False, sharex="col", sharey="row", height_ratios=heights
@@ -46,42 +61,51 @@ def parameters(sweep: SweepResult, findings: Findings) -> Iterator[Plot]:
         ]
         for column, group, dimension in zip(grid.T, groups.values(), dimensions, strict=True):
             _draw(sweep, group, dimension, column[0], column[-1], lanes)
-        entries: list[Entry] = [(method.label, method.look.point) for method in methods]
+        entries: list[LegendEntry] = [(method.label, method.style.point) for method in methods]
         if any(row["best"] for row in trials):
-            entries.append(("winner", _WINNER | {"color": INK, "markersize": 10}))
+            entries.append(("winner", _WINNER | {"color": TEXT_COLOUR, "markersize": 10}))
         legend(figure, entries)
         caption = "A mark for each trial."
         if any(len(space_of(sweep, method.label)) > 1 for method in methods):
             caption += " Other keys vary too."
-            caption += " A line joins the best at each value." * any(d.is_ordered for d in dimensions)
-        caption += " Trials that ended without a score are in the strip below." * bool(lanes)
+            if any(dimension.is_ordered for dimension in dimensions):
+                caption += " A line joins the best at each value."
+        if lanes:
+            caption += " Trials that ended without a score are in the strip below."
         yield Plot(f"parameter_{file_part(key)}", f"Score by {key}", caption, figure)
 
 
 def _draw(
-    sweep: SweepResult, methods: list[Method], dimension: Dimension, axes: Axes, strip: Axes, lanes: list[str]
+    sweep: SweepResult,
+    methods: list[ReportedMethod],
+    dimension: Dimension,
+    axes: Axes,
+    strip: Axes,
+    lanes: list[str],
 ) -> None:
     name, scale = objective(sweep)
     best = max if sweep.config["mode"] == "max" else min
     for number, method in enumerate(methods):
         # Methods stand side by side at a listed value, and in a lane.
         offset = number - (len(methods) - 1) / 2
-        aside = offset * min(0.08, 0.4 / len(methods))
+        aside = offset * min(0.08, 0.4 / len(methods)) if dimension.values else 0.0
         scores: dict[float, list[float]] = {}
         for row in ended_trials(sweep, method.label):
-            x = dimension.place(row) + aside * bool(dimension.values)
+            x = dimension.place(row) + aside
             if row["status"] in lanes:
                 lane = lanes.index(row["status"]) + 0.8 * offset / len(methods)
-                strip.plot(x, lane, label=row["status"], alpha=0.8, **method.look.point)
+                strip.plot(x, lane, label=row["status"], alpha=0.8, **method.style.point)
             elif row["score"] is not None:
                 scores.setdefault(x, []).append(scale * row["score"])
                 if row["best"]:
-                    axes.plot(x, scores[x][-1], color=method.look.colour, label="winner", zorder=4, **_WINNER)
+                    axes.plot(
+                        x, scores[x][-1], color=method.style.colour, label="winner", zorder=4, **_WINNER
+                    )
         points = np.array([(x, score) for x in sorted(scores) for score in scores[x]]).reshape(-1, 2)
-        axes.plot(*points.T, label=method.label, markersize=5.5, zorder=3, **method.look.point)
+        axes.plot(*points.T, label=method.label, markersize=5.5, zorder=3, **method.style.point)
         if dimension.is_ordered:
             places = [x for x in sorted(scores) if isinstance(dimension.values[round(x)], int | float)]
-            line: Drawn = method.look.line | {"marker": "none", "linewidth": 1.2, "alpha": 0.7}
+            line: DrawOptions = method.style.line | {"marker": "none", "linewidth": 1.2, "alpha": 0.7}
             axes.plot(places, [best(scores[x]) for x in places], **line)
     axes.set_ylabel(name)
     axes.margins(y=0.08)
@@ -107,5 +131,5 @@ def _set_axis(axes: Axes, dimension: Dimension) -> None:
     else:
         margin = 0.04 * (high - low) or 0.5
         axes.set_xlim(low - margin, high + margin)
-        if dimension.is_whole:
-            whole_ticks(axes.xaxis)
+        if dimension.is_integer:
+            integer_ticks(axes.xaxis)

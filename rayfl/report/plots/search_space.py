@@ -12,7 +12,7 @@ import numpy as np
 from rayfl.report.study_table import scale_of
 from rayfl.storage.sweep_folder import SweepResult
 
-Row = dict[str, Any]  # of trials.parquet
+Trial = dict[str, Any]  # a row of trials.parquet
 UNSCORED = ("stopped", "diverged", "failed")
 _BINS = 5
 
@@ -23,14 +23,15 @@ def space_of(sweep: SweepResult, label: str) -> dict[str, dict[str, Any]]:
     return {key: v for key, v in sweep.config["space"].items() if key not in method["set"]} | method["space"]
 
 
-def ended_trials(sweep: SweepResult, label: str) -> list[Row]:
+def ended_trials(sweep: SweepResult, label: str) -> list[Trial]:
     return [row for row in sweep.trials.to_pylist() if row["method"] == label and row["status"] != "pending"]
 
 
 def objective(sweep: SweepResult) -> tuple[str, int]:
     """The axis's label, and what a score is multiplied by."""
     metric = sweep.config["metric"]
-    return metric + " (%)" * (scale_of(metric) == 100), scale_of(metric)
+    scale = scale_of(metric)
+    return f"{metric} (%)" if scale == 100 else metric, scale
 
 
 def file_part(key: str) -> str:
@@ -45,13 +46,13 @@ def value_text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class Dimension:
-    """A key's listed `values`, or else the `ends` of its continuous range."""
+    """A searched key as an axis. It has either listed `values`, or the `ends` of a continuous range."""
 
     key: str
     values: tuple[Any, ...] = ()
     ends: tuple[float, float] = (0, 0)
     is_log: bool = False
-    is_whole: bool = False
+    is_integer: bool = False
 
     @classmethod
     def of(cls, key: str, ranges: list[dict[str, Any]]) -> "Dimension":
@@ -60,8 +61,11 @@ class Dimension:
         everything = [value for _, values in kinds for value in values]
         if not is_listed(ranges[0]):
             is_log = any(kind == "loguniform" for kind, _ in kinds) and min(everything) > 0
-            is_whole = all(kind == "randint" for kind, _ in kinds)
-            return cls(key, (), (min(everything), max(everything) - is_whole), is_log, is_whole)
+            is_integer = all(kind == "randint" for kind, _ in kinds)
+            low, high = min(everything), max(everything)
+            if is_integer:
+                high -= 1  # randint leaves out its upper bound
+            return cls(key, ends=(low, high), is_log=is_log, is_integer=is_integer)
         listed = list({value_text(v) if type(v) is not float else v: v for v in everything}.values())
         others = [value for value in listed if not _is_number(value)]
         return cls(key, (*others, *sorted({value for value in listed if _is_number(value)})))
@@ -70,7 +74,7 @@ class Dimension:
     def is_ordered(self) -> bool:
         return sum(map(_is_number, self.values)) > 1
 
-    def place(self, row: Row) -> float:
+    def place(self, row: Trial) -> float:
         """The trial's value or, among listed values, its position."""
         cell = row[f"config/{self.key}"]
         if not self.values:
@@ -82,20 +86,21 @@ class Dimension:
         return texts.index(cell) if cell in texts else self.place({f"config/{self.key}": float(cell)})
 
     def bins(self) -> list[str]:
+        """The labels of a heat map's cells along this axis."""
         if self.values:
             return [value_text(value) for value in self.values]
         edges = self._edges()
-        if self.is_whole:
+        if self.is_integer:
             spans = [(int(low), int(high) - 1) for low, high in pairwise(edges)]
             return [f"{low}–{high}" if low < high else str(low) for low, high in spans]
         return [f"{_brief(low)}–{_brief(high)}" for low, high in pairwise(edges)]
 
-    def bin_of(self, row: Row) -> int:
+    def bin_of(self, row: Trial) -> int:
         return int(self.place(row) if self.values else np.digitize(self.place(row), self._edges()[1:-1]))
 
     def _edges(self) -> list[float]:
         low, high = self.ends
-        if self.is_whole:
+        if self.is_integer:
             return sorted({math.ceil(edge) for edge in np.linspace(low, high + 1, _BINS + 1)})
         return list((np.geomspace if self.is_log else np.linspace)(low, high, _BINS + 1))
 

@@ -1,5 +1,6 @@
 """A line through the seeds' mean, in a band from their lowest to their highest."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rayfl.data.dataset import Array
-from rayfl.report.looks import Drawn, Look
+from rayfl.report.figures import DrawOptions, MethodStyle
 
 BAND_NOTE = " Lines are means over seeds, and bands span the lowest to the highest."
 
@@ -19,6 +20,7 @@ class Series:
 
     @classmethod
     def of(cls, seeds: Iterable[tuple[Array, Array]]) -> "Series | None":
+        """From each seed's x and y. None if no seed has a finite y."""
         kept = [(x[np.isfinite(y)], y[np.isfinite(y)]) for x, y in seeds if np.isfinite(y).any()]
         if not kept:
             return None
@@ -32,15 +34,17 @@ class Series:
     def mean(self) -> Array:
         return np.nanmean(self.y, axis=0)
 
-    def draw(self, axes: Axes, label: str, look: Look, among: int = 1) -> None:
-        """The more lines it is `among`, the paler its band."""
+    def draw(self, axes: Axes, label: str, style: MethodStyle, among: int = 1) -> None:
+        """`among` is the number of lines on the axes. The more there are, the paler the band."""
         if len(self.y) > 1:
             low, high = np.nanmin(self.y, axis=0), np.nanmax(self.y, axis=0)
-            axes.fill_between(self.x, low, high, color=look.colour, alpha=min(0.15, 0.7 / among), linewidth=0)
+            axes.fill_between(
+                self.x, low, high, color=style.colour, alpha=min(0.15, 0.7 / among), linewidth=0
+            )
         # A few markers, staggered so that lines which coincide can still be told apart.
-        step = -(-len(self.x) // 10)
-        marked: Drawn = {
-            "markevery": (look.number % step, step),
+        step = math.ceil(len(self.x) / 10)
+        marked: DrawOptions = {
+            "markevery": (style.number % step, step),
             "linewidth": 1.6 if len(self.x) < 60 else 1.1,
         }
-        axes.plot(self.x, self.mean, label=label, **look.line | marked)
+        axes.plot(self.x, self.mean, label=label, **style.line | marked)

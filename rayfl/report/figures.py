@@ -1,4 +1,4 @@
-"""What all the figures share: their style, sizes, legends and files."""
+"""What all the figures share: their style, the methods' colours, sizes, legends and files."""
 
 import base64
 import io
@@ -19,19 +19,27 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from rayfl.core.errors import InputError
-from rayfl.report.labels import short
-from rayfl.report.looks import GREY, INK, Drawn
+from rayfl.report.table import short
 from rayfl.storage.files import atomically
 
-HALF, FULL = 5.6, 11.6  # inches, for one column of the page and for both
+HALF_WIDTH, FULL_WIDTH = 5.6, 11.6  # inches, for one column of the page and for both
+TEXT_COLOUR, GREY, SHADE = "#1c2330", "#5b6472", "#eef0f4"
+# Petroff, "Accessible Color Sequences for Data Visualization", 2021, with the paler colours last.
+_COLOURS = (
+    *("#3f90da", "#ffa90e", "#bd1f01", "#832db6", "#717581"),
+    *("#a96b59", "#92dadd", "#e76300", "#b9ac70", "#94a4a2"),
+)
+# One more than the colours, so that no pair of colour and marker recurs among 110 methods.
+_MARKERS = "osD^vPX<>hp"
+_DASHES = ("solid", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
 _CREATOR = "rayfl"
 _STYLE: Any = {
     "font.size": 9.5,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
-    "text.color": INK,
+    "text.color": TEXT_COLOUR,
     "text.parse_math": False,  # a label with $ in it stays text
     "axes.titlesize": 10,
-    "axes.labelcolor": INK,
+    "axes.labelcolor": TEXT_COLOUR,
     "axes.edgecolor": "#aab0bb",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -41,8 +49,8 @@ _STYLE: Any = {
     "grid.color": "#e6e9ee",
     "xtick.color": GREY,
     "ytick.color": GREY,
-    "xtick.labelcolor": INK,
-    "ytick.labelcolor": INK,
+    "xtick.labelcolor": TEXT_COLOUR,
+    "ytick.labelcolor": TEXT_COLOUR,
     "lines.linewidth": 1.6,
     "lines.markersize": 4.5,
     "lines.solid_capstyle": "butt",
@@ -55,7 +63,27 @@ _STYLE: Any = {
     "svg.hashsalt": "rayfl",
 }
 
-Entry = tuple[str, Drawn]  # of a legend
+DrawOptions = dict[str, Any]  # matplotlib's keyword arguments for a line or a marker
+LegendEntry = tuple[str, DrawOptions]
+
+
+@dataclass(frozen=True)
+class MethodStyle:
+    """The colour, marker and dashes of a page's method number `number`, the same in every figure."""
+
+    number: int
+
+    @property
+    def colour(self) -> str:
+        return _COLOURS[self.number % len(_COLOURS)]
+
+    @property
+    def point(self) -> DrawOptions:
+        return {"color": self.colour, "marker": _MARKERS[self.number % len(_MARKERS)], "linestyle": "none"}
+
+    @property
+    def line(self) -> DrawOptions:
+        return self.point | {"linestyle": _DASHES[self.number // len(_COLOURS) % len(_DASHES)]}
 
 
 @dataclass(frozen=True)
@@ -67,14 +95,14 @@ class Plot:
 
     @property
     def is_wide(self) -> bool:
-        return self.figure.get_figwidth() > HALF
+        return self.figure.get_figwidth() > HALF_WIDTH
 
 
 @contextmanager
 def styled(truetype: bool = False) -> Iterator[None]:
-    """Figures are made and saved inside this, so the user's own matplotlib settings play no part.
+    """Make and save figures inside this context, so that the user's matplotlib settings have no effect.
 
-    Some publishers refuse Type 3 fonts, but embedding `truetype` doubles the time that a page takes.
+    `truetype` embeds TrueType fonts in PDFs, since some publishers refuse Type 3. It doubles a page's time.
     """
     fonts: Any = {"pdf.fonttype": 42 if truetype else 3}
     with matplotlib.style.context(["default", _STYLE, fonts]), warnings.catch_warnings():
@@ -83,17 +111,19 @@ def styled(truetype: bool = False) -> Iterator[None]:
 
 
 def panel(height: float = 3.3, **settings: Any) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(HALF, height), layout="constrained")
+    figure = Figure(figsize=(HALF_WIDTH, height), layout="constrained")
     return figure, figure.add_subplot(**settings)
 
 
 def panels(
     count: int, across: int, height: float, half: int = 1, sharey: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """Even rows of at most `across` panels. Up to `half` of them fit in one column of the page."""
+    """`count` panels, at most `across` in a row. With more than `half`, the figure takes the full width."""
     rows = math.ceil(count / across)
     columns = math.ceil(count / rows)
-    figure = Figure(figsize=(HALF if count <= half else FULL, rows * height + 0.4), layout="constrained")
+    figure = Figure(
+        figsize=(HALF_WIDTH if count <= half else FULL_WIDTH, rows * height + 0.4), layout="constrained"
+    )
     gaps = {"hspace": 0.2 / height, "wspace": 0.04}
     grid = list(figure.subplots(rows, columns, squeeze=False, sharey=sharey, gridspec_kw=gaps).flat)
     for spare in grid[count:]:
@@ -101,13 +131,13 @@ def panels(
     return figure, grid[:count]
 
 
-def legend(figure: Figure, entries: Sequence[Entry]) -> None:
-    """Under the figure, which grows to hold it."""
+def legend(figure: Figure, entries: Sequence[LegendEntry]) -> None:
+    """Adds a legend under the figure, which grows to hold it."""
     labels = [short(label, 50) for label, _ in entries]
     if len(labels) > 5 * _columns(labels, figure.get_figwidth()):
-        figure.set_size_inches(FULL, figure.get_figheight() + 1)
+        figure.set_size_inches(FULL_WIDTH, figure.get_figheight() + 1)
     columns = _columns(labels, figure.get_figwidth())
-    handles = [Line2D([], [], **drawn) for _, drawn in entries]
+    handles = [Line2D([], [], **options) for _, options in entries]
     box = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set_text(label)  # afterwards, since matplotlib may drop one that begins with an underscore
@@ -115,7 +145,7 @@ def legend(figure: Figure, entries: Sequence[Entry]) -> None:
 
 
 def _columns(labels: list[str], width: float) -> int:
-    """For the fewest rows that fit."""
+    """The number of legend columns that gives the fewest rows within `width` inches."""
     lengths = np.array([len(label) for label in labels])
     for rows in range(1, len(labels)):
         columns = np.array_split(lengths, math.ceil(len(labels) / rows))
@@ -124,22 +154,28 @@ def _columns(labels: list[str], width: float) -> int:
     return 1
 
 
-def whole_ticks(axis: Axis) -> None:
+def integer_ticks(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
 def log_ticks(axis: Axis) -> None:
-    """Plain numbers, for an axis whose scale and limits are set."""
+    """Labels a logarithmic axis with plain numbers. Call it after setting the scale and the limits."""
     low, high = axis.get_view_interval()
     decades = math.log10(high / low)
-    steps = (1,) if decades > 3 else (1, 3) if decades > 1.5 else (1, 2, 5)
+    steps: tuple[int, ...]
+    if decades > 3:
+        steps = (1,)
+    elif decades > 1.5:
+        steps = (1, 3)
+    else:
+        steps = (1, 2, 5)
     axis.set_major_locator(LogLocator(subs=steps) if decades > 0.8 else MaxNLocator(5))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter("{x:g}")
 
 
 def name_ticks(axis: Axis, names: Sequence[object], most: int, limit: int = 16) -> None:
-    """For the rows or columns of an image. Of more than `most`, only some are named."""
+    """Labels the rows or columns of an image, with at most `most` names of `limit` characters."""
     places = range(0, len(names), math.ceil(len(names) / most))
     labels = [short(names[place], limit) for place in places]
     is_crowded = axis is axis.axes.xaxis and (max(map(len, labels)) + 1) * len(labels) > 3 * most
@@ -148,12 +184,12 @@ def name_ticks(axis: Axis, names: Sequence[object], most: int, limit: int = 16) 
 
 
 def value_ticks(axes: Axes, labels: list[str], room: int) -> None:
-    """Along x, and slanted if they take more than `room` characters."""
-    slant: Drawn = {"rotation": 30, "ha": "right"} if max(map(len, labels)) * len(labels) > room else {}
+    """Labels the x axis. The labels are slanted if they need more than `room` characters in all."""
+    slant: DrawOptions = {"rotation": 30, "ha": "right"} if max(map(len, labels)) * len(labels) > room else {}
     axes.set_xticks(range(len(labels)), labels, **slant)
 
 
-def bare(axes: Axes) -> None:
+def hide_frame(axes: Axes) -> None:
     axes.grid(False)
     axes.spines[:].set_visible(False)
 
@@ -170,17 +206,18 @@ def save(plot: Plot, folder: Path) -> str:
 
 
 def save_image(figure: Figure, path: Path) -> None:
-    if (form := path.suffix.lower()[1:]) not in ("png", "pdf", "svg"):
+    extension = path.suffix.lower().removeprefix(".")
+    if extension not in ("png", "pdf", "svg"):
         raise InputError(f"{path}: a plot's name must end in .png, .pdf or .svg")
     try:
         with atomically(path) as scratch:
-            figure.savefig(scratch, format=form, dpi=130)
+            figure.savefig(scratch, format=extension, dpi=130)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def remove_stale(folder: Path, names: set[str]) -> None:
-    """Figures of an earlier page. The user's own files, and copies under other names, stay."""
+    """Deletes rayfl's figures that are not in `names`. The user's own files and renamed copies stay."""
     for path in folder.glob("*.pdf"):
         if path.stem not in names and path.is_file():
             content = path.read_bytes()
