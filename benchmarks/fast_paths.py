@@ -66,7 +66,7 @@ PATHS = {
     ),
     "gradient_layout": FastPath(
         "w2",
-        {"engine.cohort.rules.with_gradient_like_it": lambda x: x},
+        {"engine.cohort.rules.with_gradient_in_same_layout": lambda x: x},
         {"model": f"{HERE / 'workloads' / 'separable.py'}:build", "clients_per_round": 4},
     ),
     "early_pooling": FastPath("w2", {"engine.cohort.program.pool_early": lambda *_, **__: {}}, ONE_COHORT),

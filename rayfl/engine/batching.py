@@ -10,7 +10,7 @@ from rayfl.data.dataset import Array
 
 class Batch(NamedTuple):
     rows: Array
-    uniform: Array | None  # the numbers that augment each row
+    uniform: Array | None  # for each row, the uniform random numbers that its augmentation uses
 
 
 def epoch(rows: Array, batch_size: int, draws: int, random: np.random.Generator) -> list[Batch]:

@@ -33,11 +33,13 @@ class Fit:
 
 
 class Fitted(NamedTuple):
-    weights: Tensors  # those that may have changed, apart from `stacks`
+    """The outcome of a `Fit`."""
+
+    weights: Tensors  # the tensors that may have changed, apart from those in `stacks`
     loss_sum: float  # over the samples of all batches
     snapshots: list[Tensors]
-    stacks: Mapping[str, Stack] = {}
-    position: int = 0  # the client's, in those
+    stacks: Mapping[str, Stack] = {}  # the whole cohort's trained tensors, by name
+    position: int = 0  # of this client in `stacks`
 
 
 # A batch's inputs and labels, on the engine's device.

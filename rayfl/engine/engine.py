@@ -9,7 +9,7 @@ from torch import Tensor
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
-from rayfl.engine.frozen_body import on_a_table
+from rayfl.engine.frozen_body import with_cached_inputs
 from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
 
@@ -37,10 +37,12 @@ class Engine(ABC):
 
     @torch.enable_grad()
     def fit(self, fits: list[Fit]) -> list[Fitted]:
+        """Like `train` on the whole model, but a frozen body runs only once where that changes nothing."""
         first = fits[0]
         body_is_fixed = not (first.mode.body or first.mode.statistics or self.federation.draws)
         if body_is_fixed and first.loss is None and first.training.epochs > 1:
             for name, tail in self._tails.items():
                 if tail and set(first.trained) <= tail.layout.roles.keys():
-                    return self.train(tail, *on_a_table(self.network, name, tail, self.samples, fits))
+                    samples, tail_fits = with_cached_inputs(self.network, name, tail, self.samples, fits)
+                    return self.train(tail, samples, tail_fits)
         return self.train(self.network, self.samples, fits)

@@ -1,7 +1,7 @@
 """Where a fit of several epochs trains only the model's last part, the rest runs just once.
 
 If the model is t(b(x)), and b neither trains nor draws random numbers nor sees augmented data, then b(x) is
-the same in every epoch. So the fit is one of t alone, on a table of those values.
+the same in every epoch. So those values are cached, and the fit trains t alone on them.
 """
 
 from dataclasses import replace
@@ -17,11 +17,13 @@ from rayfl.engine.passes import inputs_of
 from rayfl.models.network import Network
 
 
-def on_a_table(
+def with_cached_inputs(
     network: Network, name: str, tail: Network, samples: Samples, fits: list[Fit]
 ) -> tuple[Samples, list[Fit]]:
-    """The same fits for `tail`, which is the submodule `name`, and the samples that they read."""
-    parts, shortened, offset = [], [], 0
+    """The cached inputs of `tail`, which is the submodule `name`, and the same fits for `tail` alone."""
+    parts = []
+    shortened = []
+    offset = 0  # of this fit's rows in the cache
     for fit in fits:
         rows = np.unique(np.concatenate([batch.rows for batch in fit.batches]))
         network.load(fit.weights)

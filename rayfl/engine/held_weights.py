@@ -17,7 +17,8 @@ class HeldWeights:
     def __init__(self, tensors: Tensors, stacks: Mapping[str, Stack] = {}, position: int = 0) -> None:
         """The members of `stacks` at `position` take the place of the `tensors` of those names."""
         self.like = tensors  # for names, shapes and types
-        self._stacks, self._position = stacks, position
+        self._stacks = stacks
+        self._position = position
         self._formed = {name: tensor for name, tensor in tensors.items() if name not in stacks}
         self._versions: dict[str, int] = {}
 
@@ -35,7 +36,7 @@ class HeldWeights:
         return Upload("mean", self.read(n for n in names if n not in stacks), weight, stacks, self._position)
 
     def _was_edited(self, name: str) -> bool:
-        """In place, which a stack that forms its members would not know of."""
+        """Whether a method has changed the tensor in place since reading it. Its stack may not know."""
         return name in self._versions and self._formed[name]._version != self._versions[name]
 
     def _tensor(self, name: str) -> Tensor:
@@ -46,8 +47,11 @@ class HeldWeights:
 
 
 class PlainStack:
+    """A `Stack` that is one tensor, with the clients along its first dimension."""
+
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self.like = tensor, tensor[0]
+        self._tensor = tensor
+        self.like = tensor[0]
 
     def member(self, position: int) -> Tensor:
         return self._tensor[position]

@@ -42,9 +42,11 @@ class LoopEngine(Engine):
         written = [*fit.trained, *network.layout.buffers()]
         optimizer = Optimizer(fit.training, fit.correction, fit.rates, fit.after_step)
 
-        loss_sum, snapshots = torch.zeros((), device=self.device), []
+        loss_sum = torch.zeros((), device=self.device)
+        snapshots = []
         for step, batch in enumerate(fit.batches, 1):
-            loss = fit.training.flooded(_loss(network, fit, self.precision, *samples(batch)))
+            x, y = samples(batch)
+            loss = fit.training.flooded(_loss(network, fit, self.precision, x, y))
             optimizer.step(trained, gradients_of(loss, trained), fit.mask)
             loss_sum.add_(loss.detach(), alpha=len(batch.rows))
             if step in fit.snapshots:
@@ -63,10 +65,12 @@ def _loss(network: Network, fit: Fit, precision: Precision, x: Tensor, y: Tensor
 
 def _answer(network: Network, fit: Fit, precision: Precision, request: Request) -> Any:
     if isinstance(request, Gradient):
-        return list(torch.autograd.grad(*request, retain_graph=True, materialize_grads=True))
+        loss, tensors = request
+        return list(torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True))
     # A forward pass writes to running statistics. Stand-ins must not change, and nor must the
     # statistics that an earlier pass has saved for its gradient.
-    live, given = network.tensors(), request.weights
+    live = network.tensors()
+    given = request.weights
     buffers = {name: given.get(name, live[name]).clone() for name in network.layout.buffers()}
     if not request.train:
         network.set_mode(EVALUATION)
@@ -74,7 +78,8 @@ def _answer(network: Network, fit: Fit, precision: Precision, request: Request) 
         disable_saved_tensors_hooks(_NO_CHECKPOINTS) if given and request.tracked else nullcontext(),
         autocast(precision, request.x.device),
     ):
-        output = Output(*map(widened, network.forward(request.x, given | buffers)))
+        logits, features = network.forward(request.x, given | buffers)
+        output = Output(widened(logits), widened(features))
     if not request.train:
         network.set_mode(fit.mode)
     network.load({name: buffer for name, buffer in buffers.items() if name not in given})

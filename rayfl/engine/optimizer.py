@@ -43,14 +43,16 @@ class Optimizer:
                 name: gradients.get(name, 0) + correct(name, weight) for name, weight in weights.items()
             }
         gradients = {n: g.where(mask[n], 0) if n in mask else g for n, g in gradients.items()}
-        if (limit := self._training.max_grad_norm) and gradients:
+        limit = self._training.max_grad_norm
+        if limit and gradients:
             norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
             scale = (limit / (norm + 1e-6)).clamp(max=1)
             gradients = {name: gradient * scale for name, gradient in gradients.items()}
 
         update = self._sgd if self._training.optimizer == "sgd" else self._adam
         for name, gradient in gradients.items():
-            weight, lr = weights[name], self._training.lr * self._rates.get(name, 1)
+            weight = weights[name]
+            lr = self._training.lr * self._rates.get(name, 1)
             if name in mask:
                 moved = weight.clone()
                 update(name, moved, gradient, lr)
@@ -76,7 +78,8 @@ class Optimizer:
         weight.add_(gradient, alpha=-lr)
 
     def _adam(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
-        training, (beta1, beta2) = self._training, _BETAS
+        training = self._training
+        beta1, beta2 = _BETAS
         step = self._steps[name] = self._steps.get(name, 0) + 1
         if training.weight_decay and training.optimizer == "adamw":
             weight.mul_(1 - lr * training.weight_decay)

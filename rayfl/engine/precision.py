@@ -16,4 +16,5 @@ def autocast(precision: Precision, device: torch.device) -> AbstractContextManag
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A bfloat16 tensor as float32. Any other is returned as it is."""
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

@@ -15,7 +15,7 @@ class Forward(NamedTuple):
     x: Tensor
     weights: Tensors
     train: bool
-    tracked: bool  # whether gradients were enabled where it was asked
+    tracked: bool  # whether gradients were enabled when the loss called `forward`
 
 
 class Gradient(NamedTuple):

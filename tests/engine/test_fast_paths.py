@@ -29,6 +29,14 @@ def watching(owner, name):
     return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
+def compared(bench, method=lambda client: client.fit()):
+    """`bench.agreed` without its trial of the model, whose forward passes would count as shortcuts taken."""
+    clients = bench.run("cohort", method)
+    assert_alike(clients, bench.run("loop", method))
+    assert any(map(bench.changed, clients))
+    return clients
+
+
 def steps_of(clients):
     return max(client.steps for client in clients)
 
@@ -57,7 +65,7 @@ def test_fused_steps(shape, width, bias, sizes, batch_size, decay, momentum, rat
         context={"keeps_epochs": True},
     )
     with watching(FusedLinear, "step") as fused, watching(HistoryLinear, "step") as history:
-        clients = bench.agreed(method)
+        clients = compared(bench, method)
     assert fused.call_count >= 2 * steps_of(clients) or (history.called and len(sizes) == 1)
 
 
@@ -81,7 +89,7 @@ def test_steps_kept_as_a_history(widths, bias, sizes, batch_size, epochs, decay,
         context={"keeps_epochs": True},
     )
     with watching(HistoryLinear, "step") as step:
-        clients = bench.agreed(lambda client: client.fit(rates={"0": rate}))
+        clients = compared(bench, lambda client: client.fit(rates={"0": rate}))
     assert step.call_count >= 2 * steps_of(clients)
 
 
@@ -97,7 +105,7 @@ def test_a_product_with_its_gradients_written_out(shape, widths, sizes, batch_si
 
     bench = Bench(model, shape, sizes, training={"batch_size": batch_size})
     with patch.object(product._Product, "backward", side_effect=product._Product.backward) as backward:
-        clients = bench.agreed(lambda client: client.fit(correction=proximal(client.weights, 0.1)))
+        clients = compared(bench, lambda client: client.fit(correction=proximal(client.weights, 0.1)))
     assert backward.call_count >= 3 * steps_of(clients)
 
 
@@ -118,7 +126,7 @@ def test_a_gradient_is_copied_into_its_images_layout(side, width, activation, av
         return chain(nn.Conv2d(2, width, 2), activation(), *[nn.AdaptiveAvgPool2d(1)] * averages)
 
     with patch.object(gradient_layout, "as_channels", side_effect=layers.as_channels) as copy:
-        clients = Bench(model, (2, *side), sizes).agreed()
+        clients = compared(Bench(model, (2, *side), sizes))
     assert copy.call_count >= steps_of(clients)
 
 
@@ -179,9 +187,9 @@ def test_a_convolution_on_a_small_map(side, channels, kernel, stride, dilation, 
             nn.Conv2d(2, channels[0], 1), nn.Conv2d(*channels, kernel, stride, padding, dilation, bias=bias)
         )
 
-    with patch.object(layers, "map_is_small", return_value=True) as shortcut:
-        Bench(model, (2, *side), sizes).agreed()
-    assert shortcut.called
+    with patch.object(layers, "map_is_small", return_value=True), watching(layers, "as_linear") as shortcut:
+        clients = compared(Bench(model, (2, *side), sizes))
+    assert shortcut.call_count >= 2 * steps_of(clients)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +245,7 @@ def test_groups_of_few_channels_in_the_cpus_own_kernels(
     stride=st.integers(1, 2),
     padding=st.integers(0, 2),
     is_first=st.booleans(),
-    sizes=sizes(9).map(lambda sizes: (*sizes, 5)),
+    sizes=sizes(9).map(lambda sizes: (*sizes, 2, 5)),  # the shortcut is for two or more clients at once
 )
 def test_a_fourth_channel_for_colour(side, outputs, kernel, stride, padding, is_first, sizes):
     def model():
@@ -248,7 +256,7 @@ def test_a_fourth_channel_for_colour(side, outputs, kernel, stride, padding, is_
         patch.object(colour_inputs, "PAYS_ON_THIS_CPU", True),
         patch.object(layers, "with_fourth_channel", side_effect=layers.with_fourth_channel) as shortcut,
     ):
-        bench.agreed()
+        compared(bench)
     assert shortcut.called
 
 
@@ -270,7 +278,7 @@ def test_pooling_goes_before_the_bias_and_relu(side, width, pool, rectifies, reu
         return Net(forward, conv=nn.Conv2d(2, width, 2), pool=nn.MaxPool2d(*pool), fc=nn.LazyLinear(3))
 
     with patch.object(early_pooling, "conv2d", side_effect=layers.conv2d) as without_bias:
-        Bench(model, (2, side, side), sizes).agreed()
+        compared(Bench(model, (2, side, side), sizes))
     assert without_bias.called != reused
 
 
@@ -296,9 +304,9 @@ def test_a_convolution_of_one_channel_gives_channels_last():
     assert out.is_contiguous(memory_format=torch.channels_last)
 
 
-def with_and_without_the_table(bench, engine, method):
-    """How many fits used the table. They must end as they do on the whole model."""
-    with watching(engines, "on_a_table") as fit_tail:
+def with_and_without_the_cache(bench, engine, method):
+    """How many fits used the cache. They must end as they do on the whole model."""
+    with watching(engines, "with_cached_inputs") as fit_tail:
         clients = bench.run(engine, method)
     with patch.object(type(bench.network), "tail", return_value=None):
         assert_alike(clients, bench.run("loop", method))
@@ -328,7 +336,7 @@ def test_a_frozen_body_runs_once(engine, side, channels, deep_head, sizes, batch
 
     training = {"batch_size": batch_size, "weight_decay": 0.1} | optimizer
     bench = Bench(model, (2, side, side), sizes, "1", training=training, context={"keeps_epochs": True})
-    assert with_and_without_the_table(bench, engine, method) == len(sizes)
+    assert with_and_without_the_cache(bench, engine, method) == len(sizes)
 
 
 def tied_to_the_body():
@@ -357,6 +365,6 @@ class MeanOverSteps(nn.Linear):
     ],
     ids=["more after the head", "head runs twice", "tied", "samples along another axis"],
 )
-def test_there_is_no_table_where_the_heads_input_does_not_settle_the_output(engine, model, head):
+def test_there_is_no_cache_where_the_heads_input_does_not_settle_the_output(engine, model, head):
     bench = Bench(model, (3,), head=head)
-    assert with_and_without_the_table(bench, engine, lambda client: client.fit("head")) == 0
+    assert with_and_without_the_cache(bench, engine, lambda client: client.fit("head")) == 0

@@ -15,12 +15,12 @@ PAYS_ON_THIS_CPU = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def input_is_colour(layer: nn.Conv2d, x: Tensor, weight: Tensor) -> bool:
-    """And the filters few enough that a third more arithmetic pays."""
+    """Whether the layer would take the slow routine, and has so few filters that a fourth channel pays."""
     are_groups_of_three = len(x) > 1 and (layer.in_channels, layer.groups) == (3, 1)
     is_slow = PAYS_ON_THIS_CPU and x.is_cpu and are_groups_of_three and weight.requires_grad
     return is_slow and layer.out_channels <= 2 * layer.kernel_size[0] * layer.kernel_size[1]
 
 
 def with_fourth_channel(stack: Tensor) -> Tensor:
-    """(clients, samples or filters, channels, rows, columns)."""
+    """`stack` has the shape (clients, samples or filters, channels, rows, columns)."""
     return functional.pad(stack, (0, 0, 0, 0, 0, 1))

@@ -19,7 +19,10 @@ _MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}
 
 
 def pool_early(graph: fx.Graph, root: nn.Module, keep: fx.Node | None) -> dict[fx.Node, Rule]:
-    """Reorders `graph`, and gives the rules of the nodes that now do less or more. `keep` keeps its value."""
+    """Reorders `graph` in place, and returns new rules for the convolutions and pools that pass on a bias.
+
+    The node `keep`, which is the head's input, still computes what it did before.
+    """
 
     def feeds_one(node: Any, kinds: set[Any]) -> bool:
         return kind_of(node, root) in kinds and bool(node.args) and len(node.users) == 1 and node is not keep
@@ -28,19 +31,22 @@ def pool_early(graph: fx.Graph, root: nn.Module, keep: fx.Node | None) -> dict[f
     for pool in list(graph.nodes):
         if pool.op == "placeholder" or kind_of(pool, root) not in _MAX_POOLS or not pool.args:
             continue
-        if feeds_one(relu := pool.args[0], _RELUS) and pool is not keep:
+        relu: Any = pool.args[0]
+        if feeds_one(relu, _RELUS) and pool is not keep:
             pool.update_arg(0, relu.args[0])
             pool.replace_all_uses_with(relu)
             relu.update_arg(0, pool)
             pool.append(relu)
-        if feeds_one(conv := pool.args[0], {nn.Conv2d}):
+        conv: Any = pool.args[0]
+        if feeds_one(conv, {nn.Conv2d}):
             rules |= _with_late_bias(conv, pool, root)
     return rules
 
 
 def _with_late_bias(conv: fx.Node, pool: fx.Node, root: nn.Module) -> dict[fx.Node, Rule]:
     layer: Any = root.get_submodule(str(conv.target))
-    prefix, pooling = f"{conv.target}.", rule_for(pool, root)
+    prefix = f"{conv.target}."
+    pooling = rule_for(pool, root)
     if layer.bias is None or layer.padding_mode != "zeros":
         return {}
 

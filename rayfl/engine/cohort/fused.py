@@ -28,7 +28,8 @@ class SelfTrainingLinear(ABC):
     output: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        self.input, self.output = x.detach(), self.product(x).requires_grad_()
+        self.input = x.detach()
+        self.output = self.product(x).requires_grad_()
         return self.output
 
     @abstractmethod
@@ -55,13 +56,13 @@ class FusedLinear(SelfTrainingLinear):
         return matmul(x, self._stack[: len(x)])
 
     def step(self, gradient: Tensor) -> None:
-        lr, decay, weight = self._training.lr, self._training.weight_decay, self._stack[: len(gradient)]
+        lr, decay = self._training.lr, self._training.weight_decay
+        weight = self._stack[: len(gradient)]
         if self._velocity is None:
             weight.baddbmm_(gradient.mT, self.input, beta=1 - lr * decay, alpha=-lr)
             return
-        velocity = self._velocity[: len(gradient)].baddbmm_(
-            gradient.mT, self.input, beta=self._training.momentum
-        )
+        velocity = self._velocity[: len(gradient)]
+        velocity.baddbmm_(gradient.mT, self.input, beta=self._training.momentum)
         if decay:
             velocity.add_(weight, alpha=decay)
         weight.add_(velocity, alpha=-lr)

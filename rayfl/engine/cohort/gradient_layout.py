@@ -9,7 +9,7 @@ from torch import Tensor
 from rayfl.engine.cohort.layers import as_channels, as_clients
 
 
-def with_gradient_like_it(x: Tensor) -> Tensor:
+def with_gradient_in_same_layout(x: Tensor) -> Tensor:
     if x.dim() == 5 and x.requires_grad and x.stride(2) == 1:
         x.register_hook(lambda gradient: as_clients(as_channels(gradient), len(gradient)))
     return x

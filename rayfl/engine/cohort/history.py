@@ -1,4 +1,4 @@
-"""A Linear layer for clients that start from one weight and see few samples: theirs are never formed.
+"""A Linear layer that never forms its clients' weights, if they start from one weight and see few samples.
 
 Step s has the gradient GₛᵀXₛ, from its inputs X and output gradients G. SGD, with any momentum and
 weight decay, only ever adds multiples of these and of the start W₀, so exactly
@@ -21,7 +21,7 @@ from rayfl.engine.cohort.fused import SelfTrainingLinear
 
 
 def history_is_smaller(weight: Tensor, rows: int, training: Training) -> bool:
-    """Than the weight, and any velocity, which each step would otherwise both read and write."""
+    """Whether a history of `rows` samples is no larger than the weight and any velocity that it replaces."""
     return rows * sum(weight.shape) <= weight.numel() * (2 if training.momentum else 1)
 
 
@@ -37,17 +37,21 @@ class HistoryLinear(SelfTrainingLinear):
         self._coefficients = [np.ones(1)] * clients
 
     def product(self, x: Tensor) -> Tensor:
-        coefficients, out = self._coefficients[0], x @ self._start.T
-        if not (rows := len(coefficients) - 1):
+        coefficients = self._coefficients[0]
+        rows = len(coefficients) - 1
+        out = x @ self._start.T
+        if not rows:
             return out
         overlaps = torch.bmm(x, self._inputs[: len(x), :rows].mT) * x.new_tensor(coefficients[1:])
         return torch.baddbmm(out, overlaps, self._gradients[: len(x), :rows], beta=coefficients[0])
 
     def step(self, gradient: Tensor) -> None:
-        training, old = self._training, self._coefficients[0]
+        training = self._training
+        old = self._coefficients[0]
         clients, width = gradient.shape[:2]
         rows = slice(len(old) - 1, len(old) - 1 + width)
-        self._inputs[:clients, rows], self._gradients[:clients, rows] = self.input, gradient
+        self._inputs[:clients, rows] = self.input
+        self._gradients[:clients, rows] = gradient
 
         velocity = self._velocity[: len(old) + width]
         velocity *= training.momentum

@@ -64,7 +64,8 @@ def _flat(run: Pass, name: str) -> Tensor | None:
 
 
 def linear(run: Pass, layer: nn.Linear, prefix: str, x: Tensor) -> Tensor:
-    rows, name = x if x.dim() == 3 else x.reshape(len(x), -1, x.shape[-1]), prefix + "weight"
+    name = prefix + "weight"
+    rows = x if x.dim() == 3 else x.reshape(len(x), -1, x.shape[-1])
     out = run.products[name](rows) if name in run.products else matmul(rows, run.weights[name])
     if layer.bias is not None:
         out = out + run.weights[prefix + "bias"].unsqueeze(1)
@@ -72,18 +73,22 @@ def linear(run: Pass, layer: nn.Linear, prefix: str, x: Tensor) -> Tensor:
 
 
 def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool = True) -> Tensor:
-    weight, bias = run.weights[prefix + "weight"], _flat(run, prefix + "bias") if with_bias else None
+    weight = run.weights[prefix + "weight"]
+    bias = _flat(run, prefix + "bias") if with_bias else None
     if map_is_small(layer, x):
         return as_linear(layer, x, weight, bias)
     if input_is_colour(layer, x, weight):
         x, weight = with_fourth_channel(x), with_fourth_channel(weight)
-    clients, weight, stride = len(x), weight.flatten(0, 1), layer.stride
+    clients = len(x)
+    weight = weight.flatten(0, 1)
+    stride = layer.stride
     if x.stride(0) == 0 and layer.groups == 1:  # every client has the same input: one ordinary convolution
         x = x[:1]
     groups = layer.groups * len(x)
     if layer.kernel_size == (1, 1) and layer.padding in ((0, 0), "valid") and weight.shape[1] < 16:
         # With a stride, oneDNN's channels-last kernel for so few channels writes out of bounds.
-        x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
+        x = x[..., :: stride[0], :: stride[1]]
+        stride = (1, 1)
     channels = as_channels(x)
     if channels.shape[3] <= layer.dilation[1]:  # likewise on a map no wider than the dilation
         channels = channels.clone(memory_format=torch.contiguous_format)  # `contiguous` skips a single pixel
@@ -94,7 +99,8 @@ def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool 
 def batch_norm(run: Pass, layer: nn.BatchNorm1d | nn.BatchNorm2d, prefix: str, x: Tensor) -> Tensor:
     names = ("running_mean", "running_var", "weight", "bias")
     mean, variance, weight, bias = (_flat(run, prefix + name) for name in names)
-    uses_batch, momentum = layer.training or mean is None, layer.momentum or 0.0
+    uses_batch = layer.training or mean is None
+    momentum = layer.momentum or 0.0
     if layer.training and mean is not None:
         run.weights[prefix + "num_batches_tracked"].add_(1)
     channels = as_channels(x)
@@ -142,7 +148,9 @@ def dropout(run: Pass, x: Tensor, p: float, training: bool, whole_channels: bool
         return x
     keep = x.new_ones((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape)
     for rows, size, generator in zip(keep, run.sizes, run.generators, strict=True):
-        (rows[:size] if len(rows) == max(run.sizes) else rows).bernoulli_(1 - p, generator=generator)
+        # A model may have reshaped its batch, and then the rows are not samples.
+        real = rows[:size] if len(rows) == max(run.sizes) else rows
+        real.bernoulli_(1 - p, generator=generator)
     return x * (keep if p == 1 else keep.div_(1 - p))
 
 

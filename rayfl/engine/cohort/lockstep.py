@@ -22,36 +22,38 @@ def lockstep(
 
     `random_states` gives each function its own state of torch's global CPU generator, and is kept up to date.
     """
-    conductor, grad_mode = getcurrent(), torch.is_grad_enabled()
+    caller = getcurrent()
+    grad_mode = torch.is_grad_enabled()
 
     def ask(request: Request) -> Any:
         # Grad mode belongs to the thread, which all the greenlets share.
         own_mode = torch.is_grad_enabled()
-        answer = conductor.switch(request)
+        answer = caller.switch(request)
         torch.set_grad_enabled(own_mode)
         return answer
 
-    players = [greenlet(function) for function in functions]
+    coroutines = [greenlet(function) for function in functions]
     results: dict[int, Result] = {}
     waiting: dict[int, Request] = {}
-    answers: dict[int, Any] = dict.fromkeys(range(len(players)), ask)
+    answers: dict[int, Any] = dict.fromkeys(range(len(coroutines)), ask)
     try:
         while answers:
             for position, answer in sorted(answers.items()):
                 waiting.pop(position, None)
                 if random_states:
                     torch.set_rng_state(random_states[position])
-                outcome = players[position].switch(answer)
+                outcome = coroutines[position].switch(answer)
                 if random_states:
                     random_states[position] = torch.get_rng_state()
                 torch.set_grad_enabled(grad_mode)
-                if players[position].dead:
+                if coroutines[position].dead:
                     results[position] = outcome
                 else:
                     waiting[position] = outcome
             answers = serve(dict(sorted(waiting.items()))) if waiting else {}
     finally:
-        for player in filter(None, players):  # those still paused after an exception
-            player.throw()
+        for coroutine in coroutines:
+            if coroutine:  # a greenlet is true while it is paused, which here means after an exception
+                coroutine.throw()
         torch.set_grad_enabled(grad_mode)
-    return [results[position] for position in range(len(players))]
+    return [results[position] for position in range(len(coroutines))]

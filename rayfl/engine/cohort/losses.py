@@ -1,4 +1,4 @@
-"""Runs each client's own loss function for one step, with their forward passes stacked."""
+"""Runs each client's custom loss function for one step, with their forward passes stacked."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from rayfl.engine.step import Forward, Gradient, Request, RequestingStep
 from rayfl.models.network import Network
 
 
-class OwnLosses:
+class CustomLosses:
     def __init__(self, network: Network, program: Callable[[bool], Program], run: Pass) -> None:
         """`program` gives the fit's program for True, and the one for evaluation for False."""
         self._network = network
@@ -31,10 +31,10 @@ class OwnLosses:
         """Each client's loss. A function sees its client's real samples only, never the padding."""
 
         def call(client: int, ask: Callable[[Request], Any]) -> Tensor:
-            size, weights = self._sizes[client], partial(self._weights_of, client)
-            return functions[client](
-                RequestingStep(x[client, :size], y[client, :size], self._network, weights, ask)
-            )
+            size = self._sizes[client]
+            weights = partial(self._weights_of, client)
+            step = RequestingStep(x[client, :size], y[client, :size], self._network, weights, ask)
+            return functions[client](step)
 
         calls = [partial(call, client) for client in range(len(x))]
         return torch.stack(lockstep(calls, self._serve, random_states))
@@ -59,7 +59,8 @@ class OwnLosses:
         return {client: self._forward([r], slice(client, client + 1))[0] for client, r in forwards.items()}
 
     def _forward(self, requests: list[Forward], clients: slice) -> list[Output]:
-        first, sizes = requests[0], [len(request.x) for request in requests]
+        first = requests[0]
+        sizes = [len(request.x) for request in requests]
         with torch.set_grad_enabled(first.tracked):
             # Going through the slices keeps `step.gradient(loss, step.weights)` meaningful.
             trained = {
@@ -91,7 +92,8 @@ class OwnLosses:
         """One backward pass serves all, since no client's loss depends on another's tensors."""
         # The logits come from the stack of features, not from the part of it that a client was given.
         wanted = [self._origins.get(t, (t, ...)) for request in requests.values() for t in request.tensors]
-        losses, sources = [request.loss for request in requests.values()], [source for source, _ in wanted]
+        losses = [request.loss for request in requests.values()]
+        sources = [source for source, _ in wanted]
         gradients = torch.autograd.grad(losses, sources, retain_graph=True, materialize_grads=True)
         found = (gradient[part] for gradient, (_, part) in zip(gradients, wanted, strict=True))
         return {client: [next(found) for _ in request.tensors] for client, request in requests.items()}

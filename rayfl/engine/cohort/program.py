@@ -44,7 +44,8 @@ class Program:
         graph = _trace(tracer, root)
         own_rules = pool_early(graph, root, keep=tracer.features)
         nodes = list(graph.nodes)
-        self._input, self._logits = nodes[0], nodes[-1].args[0]
+        self._input = nodes[0]
+        self._logits = nodes[-1].args[0]
         self._features = tracer.features or self._input
 
         self._aliases = network.aliases()
@@ -54,7 +55,7 @@ class Program:
         self.varies_with_batches = any(node.kwargs.get("training") for node in nodes) or any(
             isinstance(layer, _BatchNorm) and not layer.track_running_stats for layer in root.modules()
         )
-        # Those that can take their own steps, which are worked out in float32.
+        # The weights that a `SelfTrainingLinear` may train. Its steps are in float32, so none under bfloat16.
         self.linear_weights = (
             frozenset() if precision == "bfloat16" else self._used_once_by_linear(nodes, root)
         )

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from rayfl.engine.cohort import layers
-from rayfl.engine.cohort.gradient_layout import with_gradient_like_it
+from rayfl.engine.cohort.gradient_layout import with_gradient_in_same_layout
 from rayfl.engine.cohort.layers import Pass
 
 # Takes the pass and then the node's arguments.
@@ -37,6 +37,7 @@ _POOLS = {
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d),
     *(functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d, torch.max_pool2d),
 }
+# For each kind of dropout, whether it drops whole channels.
 _DROPOUTS = {nn.Dropout: False, functional.dropout: False, nn.Dropout2d: True, functional.dropout2d: True}
 _ELEMENTWISE = {
     *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Identity),
@@ -84,7 +85,7 @@ def rule_for(node: fx.Node, root: nn.Module) -> Rule:
         function = kind
 
     if kind in _ELEMENTWISE:
-        return lambda run, *args, **kwargs: with_gradient_like_it(function(*args, **kwargs))
+        return lambda run, *args, **kwargs: with_gradient_in_same_layout(function(*args, **kwargs))
     if kind in _POOLS:
         return lambda run, *args, **kwargs: layers.pool(function, *args, **kwargs)
     return partial(_arithmetic if kind in _ARITHMETIC else _mapped, function)
@@ -112,6 +113,7 @@ def _arithmetic(function: Callable[..., Any], run: Pass, *operands: Any) -> Any:
 
 
 def _mapped(function: Callable[..., Any], run: Pass, *args: Any, **kwargs: Any) -> Any:
+    """Runs a function that was written for one client on the whole cohort, through `torch.vmap`."""
     stacked: list[Tensor] = []
     fx.node.map_aggregate(
         (args, kwargs), lambda value: stacked.append(value) if isinstance(value, Tensor) else None

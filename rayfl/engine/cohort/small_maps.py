@@ -18,7 +18,7 @@ from rayfl.engine.cohort.product import matmul
 
 
 def map_is_small(layer: nn.Conv2d, x: Tensor) -> bool:
-    """And the matrix at most twice as large as the kernel."""
+    """Whether the map is smaller than the kernel, and the matrix at most twice as large as the kernel."""
     size = layer.kernel_size[0] * layer.kernel_size[1]
     if layer.groups > 1 or isinstance(layer.padding, str) or x.shape[3] * x.shape[4] >= size:
         return False
@@ -26,7 +26,7 @@ def map_is_small(layer: nn.Conv2d, x: Tensor) -> bool:
 
 
 def as_linear(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`x` and `weight` have the clients first. `bias` has theirs end to end."""
+    """`x` and `weight` have a leading client dimension. `bias` holds the clients' biases end to end."""
     taps, reads, shape = _taps(_geometry(layer, x), x.device)
     matrix = weight.movedim(2, -1).flatten(2, 3).index_select(2, taps)  # (clients, outputs, q x p, inputs)
     if reads is not None:
@@ -46,14 +46,16 @@ def _geometry(layer: nn.Conv2d, x: Tensor) -> tuple[tuple[Any, ...], ...]:
 def _taps(
     geometry: tuple[tuple[int, ...], ...], device: torch.device
 ) -> tuple[Tensor, Tensor | None, list[int]]:
-    """For each (q, p): its tap, and unless all have one, whether it has. Last, the output's shape."""
+    """Three things: the tap t(q, p) of each pair of pixels, whether q reads p at all, and the output's shape.
+
+    The second is None if every q reads every p.
+    """
     axes = []
     for length, kernel, stride, padding, dilation in geometry:
         firsts = torch.arange(-padding, length + padding - dilation * (kernel - 1), stride)
         offsets = torch.arange(length) - firsts[:, None]
-        axes.append(
-            (offsets // dilation, (offsets % dilation == 0) & (offsets >= 0) & (offsets < dilation * kernel))
-        )
+        is_tap = (offsets % dilation == 0) & (offsets >= 0) & (offsets < dilation * kernel)
+        axes.append((offsets // dilation, is_tap))
     (rows, in_rows), (columns, in_columns) = axes
     reads = (in_rows[:, None, :, None] & in_columns[:, None]).flatten()
     taps = (rows[:, None, :, None] * geometry[1][1] + columns[:, None]).flatten() * reads

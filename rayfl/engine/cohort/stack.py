@@ -11,7 +11,7 @@ from rayfl.engine.batching import padded
 from rayfl.engine.cohort.fused import FusedLinear, SelfTrainingLinear
 from rayfl.engine.cohort.history import HistoryLinear, history_is_smaller
 from rayfl.engine.cohort.layers import Pass
-from rayfl.engine.cohort.losses import OwnLosses
+from rayfl.engine.cohort.losses import CustomLosses
 from rayfl.engine.cohort.program import Program, stacked
 from rayfl.engine.contract import Fit, Fitted, Samples
 from rayfl.engine.held_weights import PlainStack
@@ -44,8 +44,10 @@ class StackedFit:
         self._one_by_one = bool(first.training.max_grad_norm) or any(
             fit.correction or fit.after_step or fit.mask is not None for fit in fits
         )
-        self._own_steps = {name: layer for name in first.trained if (layer := self._self_training(name))}
-        self._stepped = [name for name in first.trained if name not in self._own_steps]
+        self._self_training_layers = {
+            name: layer for name in first.trained if (layer := self._self_training(name))
+        }
+        self._stepped = [name for name in first.trained if name not in self._self_training_layers]
         self._written = (*self._stepped, *network.layout.buffers())
         frozen = {
             name: t for name, t in network.tensors().items() if network.layout.roles[name] is Role.FROZEN
@@ -56,7 +58,8 @@ class StackedFit:
         fits = self._fits
         loss_sums = torch.zeros(len(fits), device=self._device)
         snapshots: list[list[Tensors]] = [[] for _ in fits]
-        active, weights = 0, {}
+        active = 0  # how many clients still have batches
+        weights: Tensors = {}
         for step, batches in enumerate(self._steps, 1):
             if len(batches) != active:
                 active = len(batches)
@@ -65,7 +68,7 @@ class StackedFit:
                 }
             sizes = [len(batch.rows) for batch in batches]
             x, y = samples(padded(batches))
-            run = Pass(weights, sizes, self._generators[:active], dict(self._own_steps))
+            run = Pass(weights, sizes, self._generators[:active], dict(self._self_training_layers))
             losses = fits[0].training.flooded(
                 self._losses(run, x.unflatten(0, (active, -1)), y.view(active, -1))
             )
@@ -81,8 +84,9 @@ class StackedFit:
         ]
 
     def _self_training(self, name: str) -> SelfTrainingLinear | None:
-        """A quicker way than a stack and its gradient, if the tensor has one."""
-        first, starts = self._fits[0], [fit.weights[name] for fit in self._fits]
+        """A layer that trains the tensor faster than the optimizer would, or None if there is none."""
+        first = self._fits[0]
+        starts = [fit.weights[name] for fit in self._fits]
         if first.training.optimizer != "sgd" or self._one_by_one or first.loss is not None:
             return None
         if name not in self._program(first.mode).linear_weights:
@@ -90,18 +94,18 @@ class StackedFit:
         training = first.training.model_copy(update={"lr": first.training.lr * first.rates.get(name, 1)})
         rows = sum(max(len(batch.rows) for batch in batches) for batches in self._steps)
         takes_vectors = len(self._network.survey.shapes.get(name.rpartition(".")[0], ())) == 1
-        if takes_vectors and _are_one(starts) and history_is_smaller(starts[0], rows, training):
+        if takes_vectors and _are_same_tensor(starts) and history_is_smaller(starts[0], rows, training):
             return HistoryLinear(starts[0], len(starts), rows, training)
         return FusedLinear(starts, training)
 
     def _stack(self, name: str) -> Tensor:
         tensors = [fit.weights[name] for fit in self._fits]
-        if name in self._own_steps or (name not in self._written and _are_one(tensors)):
+        if name in self._self_training_layers or (name not in self._written and _are_same_tensor(tensors)):
             return tensors[0].expand(len(tensors), *tensors[0].shape)
         return torch.stack(tensors)
 
     def _trained(self) -> dict[str, Stack]:
-        own = {name: layer.stack for name, layer in self._own_steps.items()}
+        own = {name: layer.stack for name, layer in self._self_training_layers.items()}
         return own | {name: PlainStack(self._stacks[name]) for name in self._stepped}
 
     def _buffers(self, client: int) -> Tensors:
@@ -112,29 +116,33 @@ class StackedFit:
         return {name: tensor.clone() for name, tensor in (weights | self._buffers(client)).items()}
 
     def _losses(self, run: Pass, x: Tensor, y: Tensor) -> Tensor:
-        network, mode = self._network, self._fits[0].mode
+        network = self._network
+        mode = self._fits[0].mode
         if functions := [fit.loss for fit in self._fits if fit.loss is not None]:
-            own = OwnLosses(network, lambda train: self._program(mode if train else EVALUATION), run)
-            return own.compute(functions, x, y, self._random_states)
+            custom = CustomLosses(network, lambda train: self._program(mode if train else EVALUATION), run)
+            return custom.compute(functions, x, y, self._random_states)
         logits = self._program(mode)(run, x).logits
         losses = network.task.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
         return (losses * run.shares).sum(1) if run.is_padded else losses.mean(1)
 
     def _update(self, loss: Tensor, weights: Tensors) -> None:
-        gradients = gradients_of(loss, weights | {name: own.output for name, own in self._own_steps.items()})
-        for name, layer in self._own_steps.items():
+        outputs = {name: layer.output for name, layer in self._self_training_layers.items()}
+        gradients = gradients_of(loss, weights | outputs)
+        for name, layer in self._self_training_layers.items():
             if name in gradients:
                 layer.step(gradients.pop(name))
         if not self._one_by_one:
             self._optimizers[0].step(weights, gradients)
             return
-        stacks = [
-            {name: stack.detach().unbind() for name, stack in part.items()} for part in (weights, gradients)
-        ]
+        weight_slices = {name: stack.detach().unbind() for name, stack in weights.items()}
+        gradient_slices = {name: stack.detach().unbind() for name, stack in gradients.items()}
         for client in range(len(next(iter(weights.values())))):
-            own = [{name: slices[client] for name, slices in part.items()} for part in stacks]
-            self._optimizers[client].step(own[0], own[1], self._fits[client].mask)
+            self._optimizers[client].step(
+                {name: slices[client] for name, slices in weight_slices.items()},
+                {name: slices[client] for name, slices in gradient_slices.items()},
+                self._fits[client].mask,
+            )
 
 
-def _are_one(tensors: list[Tensor]) -> bool:
+def _are_same_tensor(tensors: list[Tensor]) -> bool:
     return all(tensor is tensors[0] for tensor in tensors)

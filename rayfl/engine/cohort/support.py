@@ -35,20 +35,26 @@ def unsupported_reason(network: Network, examples: Tensor) -> str | None:
 
 
 def _compare(network: Network, mode: Mode, examples: Tensor) -> None:
+    """Raises `UnsupportedModelError` unless the stacked model does what the real one does."""
     for layer in network.module.modules():
         if type(layer) in (nn.Dropout, nn.Dropout2d):
             layer.p = 0.0  # type: ignore[assignment]
-    size, random_state = len(examples) * 2 // 3, global_states()
-    program, pair = Program(network, mode), torch.stack([examples, examples.flip(0)])
+    random_state = global_states()
+    program = Program(network, mode)
+    # Two clients, of which the first has a shorter batch, so the rest of its rows are padding.
+    size = len(examples) * 2 // 3
+    pair = torch.stack([examples, examples.flip(0)])
     padded, gradients = _first_client(program, network, pair, [size, len(examples)])
     if global_states() != random_state:
         raise UnsupportedModelError("it draws random numbers outside dropout")
-    if not _agree(padded, _first_client(program, network, examples[None, :size], [size])[0]):
+    alone, _ = _first_client(program, network, examples[None, :size], [size])
+    if not _agree(padded, alone):
         raise UnsupportedModelError("its output for a sample depends on the rest of the batch")
 
     network.set_mode(mode)
     network.set_trained(network.layout.parameters())
-    live, logits = network.tensors(), network.module(examples[:size].clone())
+    live = network.tensors()
+    logits = network.module(examples[:size].clone())
     real = gradients_of(_loss(logits), {name: live[name] for name in network.layout.parameters()})
     if gradients.keys() != real.keys():
         raise UnsupportedModelError("it stops gradients in a way that tracing does not see")
