@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 import torch
@@ -75,6 +76,13 @@ def sequence(layer):
     return lambda: chain(nn.Unflatten(1, (1, 5)), layer())
 
 
+DEPENDS_ON_THE_BATCH = "its output for a sample depends on the rest of the batch"
+DRAWS_IN_VMAP = r"its forward pass cannot be stacked \(vmap: called random operation.*\)"
+DRAWS_OUTSIDE_DROPOUT = "it draws random numbers outside dropout"
+HAS_HIDDEN_EFFECTS = "its forward pass has effects that tracing does not see"
+STOPS_GRADIENTS = "it stops gradients in a way that tracing does not see"
+
+# Each model, and a pattern for the whole of its reason.
 FALLBACKS = {
     "conv1d": (sequence(lambda: nn.Conv1d(1, 2, 3)), r"layer 1 \(Conv1d\) has no cohort rule"),
     "prelu": (lambda: chain(nn.Linear(5, 5), nn.PReLU()), r"layer 1 \(PReLU\) has no cohort rule"),
@@ -86,43 +94,66 @@ FALLBACKS = {
         lambda: chain(
             nn.Unflatten(1, (1, 1, 5)), nn.Conv2d(1, 1, (1, 3), padding=(0, 1), padding_mode="reflect")
         ),
-        "pads with reflect",
+        r"layer 1 \(Conv2d\) pads with reflect",
     ),
-    "cumulative": (lambda: chain(nn.BatchNorm1d(5, momentum=None)), "keeps a cumulative average"),
+    "cumulative": (
+        lambda: chain(nn.BatchNorm1d(5, momentum=None)),
+        r"layer 0 \(BatchNorm1d\) keeps a cumulative average",
+    ),
     "hook": (hooked, "0 has hooks"),
-    "parametrized": (lambda: chain(nn.utils.parametrizations.weight_norm(nn.Linear(5, 5))), "no cohort rule"),
-    "control flow": (two_layers(lambda net, x: net.b(net.a(x) if x.sum() > 0 else x)), "cannot be traced"),
-    "in place": (two_layers(lambda net, x: net.b(net.a(x).mul_(2))), "in place, with mul_"),
-    "across the batch": (two_layers(lambda net, x: net.b(net.a(x - x.mean(0)))), "the rest of the batch"),
-    "batch size": (two_layers(lambda net, x: net.b(net.a(x)) / x.size(0)), "the rest of the batch"),
-    "noise": (two_layers(lambda net, x: net.b(net.a(x) + torch.randn_like(x))), "random"),
-    "noise of a shape": (two_layers(lambda net, x: net.b(net.a(x) + torch.randn(x.shape))), "random"),
-    "coin": (two_layers(lambda net, x: net.b(net.a(x) if random.random() < 0.999 else x)), "random"),
-    "other dropout": (lambda: chain(nn.Linear(5, 5), nn.AlphaDropout()), "random"),
-    "side effect": (two_layers(rectified_in_passing, relu=nn.ReLU(inplace=True)), "tracing does not see"),
-    "counter": (Counting, "traced|tracing"),
-    "no_grad": (two_layers(without_gradients), "gradients"),
-    "no_grad with dropout": (two_layers(without_gradients_in_training, drop=nn.Dropout()), "gradients"),
-    "own backward": (two_layers(lambda net, x: net.b(Reversed.apply(net.a(x)))), "gradients"),
+    "parametrized": (
+        lambda: chain(nn.utils.parametrizations.weight_norm(nn.Linear(5, 5))),
+        r"layer 0 \(ParametrizedLinear\) has no cohort rule",
+    ),
+    "control flow": (
+        two_layers(lambda net, x: net.b(net.a(x) if x.sum() > 0 else x)),
+        r"its forward pass cannot be traced \(.*control flow.*\)",
+    ),
+    "in place": (
+        two_layers(lambda net, x: net.b(net.a(x).mul_(2))),
+        "the model changes a tensor in place, with mul_",
+    ),
+    "in place, by a function": (
+        two_layers(lambda net, x: net.b(torch.relu_(net.a(x)))),
+        "the model changes a tensor in place, with relu_",
+    ),
+    "across the batch": (two_layers(lambda net, x: net.b(net.a(x - x.mean(0)))), DEPENDS_ON_THE_BATCH),
+    "batch size": (two_layers(lambda net, x: net.b(net.a(x)) / x.size(0)), DEPENDS_ON_THE_BATCH),
+    "noise": (two_layers(lambda net, x: net.b(net.a(x) + torch.randn_like(x))), DRAWS_IN_VMAP),
+    "noise of a shape": (
+        two_layers(lambda net, x: net.b(net.a(x) + torch.randn(x.shape))),
+        DRAWS_OUTSIDE_DROPOUT,
+    ),
+    "coin": (
+        two_layers(lambda net, x: net.b(net.a(x) if random.random() < 0.999 else x)),
+        DRAWS_OUTSIDE_DROPOUT,
+    ),
+    "other dropout": (lambda: chain(nn.Linear(5, 5), nn.AlphaDropout()), DRAWS_IN_VMAP),
+    "side effect": (two_layers(rectified_in_passing, relu=nn.ReLU(inplace=True)), HAS_HIDDEN_EFFECTS),
+    "counter": (Counting, HAS_HIDDEN_EFFECTS),
+    "no_grad": (two_layers(without_gradients), STOPS_GRADIENTS),
+    "no_grad with dropout": (two_layers(without_gradients_in_training, drop=nn.Dropout()), STOPS_GRADIENTS),
+    "own backward": (
+        two_layers(lambda net, x: net.b(Reversed.apply(net.a(x)))),
+        "it changes gradients in a way that tracing does not see",
+    ),
 }
 
 
 @pytest.mark.parametrize(("model", "reason"), FALLBACKS.values(), ids=FALLBACKS)
 def test_a_model_that_cohorts_would_get_wrong_trains_on_the_loop_engine(model, reason):
     bench = Bench(model, (5,))
-    with pytest.raises(
-        rayfl.InputError, match=f"engine: cohort cannot run this model: .*({reason}).*or loop"
-    ):
+    refusal = rf"^engine: cohort cannot run this model: {reason}\. Use auto or loop\.$"
+    with pytest.raises(rayfl.InputError, match=refusal):
         choose(bench, "cohort")
     settings, why = choose(bench)
     assert (settings.name, settings.cohort_size) == ("loop", 1)
-    assert bench.unsupported_reason() in why
+    assert re.fullmatch(f"the model cannot run in cohorts: {reason}", why), why
     assert all(map(bench.changed, bench.run("loop")))
 
 
-def test_activation_checkpointing_gives_the_same_gradients_or_falls_back():
-    bench = Bench(two_layers(lambda net, x: net.b(checkpoint(net.a, x, use_reentrant=False).tanh())), (5,))
-    assert bench.unsupported_reason() or bench.agreed()
+def test_activation_checkpointing_runs_in_cohorts_with_the_same_gradients():
+    Bench(two_layers(lambda net, x: net.b(checkpoint(net.a, x, use_reentrant=False).tanh())), (5,)).agreed()
 
 
 def test_trying_the_model_changes_neither_it_nor_the_callers_generator():
@@ -142,9 +173,12 @@ def test_an_algorithm_can_ask_for_the_loop_engine_and_the_experiment_can_overrul
 
     bench = Bench(mlp)
     settings, reason = choose(bench, algorithm=Handmade(name="handmade"))
-    assert settings.name == "loop"
-    assert "it has its own batch loop" in reason
-    assert choose(bench, "cohort", Handmade())[0].name == "cohort"
+    assert (settings.name, reason) == (
+        "loop",
+        "handmade gains nothing from cohorts: it has its own batch loop",
+    )
+    settings, reason = choose(bench, "cohort", Handmade())
+    assert (settings.name, reason) == ("cohort", "as the experiment asks")
 
 
 @pytest.mark.parametrize(("participants", "size"), [(1, 1), (15, 8), (64, 32), (100, 25)])
