@@ -10,16 +10,15 @@ def low_rank(layer: nn.Linear | nn.Conv2d, rank: int, outputs: int) -> nn.Sequen
     down: nn.Module
     up: nn.Linear | nn.Conv2d
     if isinstance(layer, nn.Linear):
-        down, up = nn.Linear(layer.in_features, rank, bias=False), nn.Linear(rank, outputs, bias=False)
+        down = nn.Linear(layer.in_features, rank, bias=False)
+        up = nn.Linear(rank, outputs, bias=False)
     else:
         geometry = {
             key: getattr(layer, key)
             for key in ("kernel_size", "stride", "padding", "dilation", "padding_mode")
         }
-        down, up = (
-            nn.Conv2d(layer.in_channels, rank, bias=False, **geometry),
-            nn.Conv2d(rank, outputs, 1, bias=False),
-        )
+        down = nn.Conv2d(layer.in_channels, rank, bias=False, **geometry)
+        up = nn.Conv2d(rank, outputs, 1, bias=False)
     nn.init.zeros_(up.weight)
     return nn.Sequential(down, up)
 
@@ -32,17 +31,20 @@ class Lora(nn.Module):
 
     def __init__(self, base: nn.Linear | nn.Conv2d, rank: int, scale: float, qkv: bool = False) -> None:
         super().__init__()
-        self.base, self.scale = base, scale
+        self.base = base
+        self.scale = scale
         outputs = len(base.weight)
-        self.lora = nn.ModuleList(
-            low_rank(base, rank, size) for size in ([outputs // 3] * 2 if qkv else [outputs])
-        )
+        sizes = [outputs // 3, outputs // 3] if qkv else [outputs]
+        self.lora = nn.ModuleList(low_rank(base, rank, size) for size in sizes)
 
     def forward(self, x: Tensor) -> Tensor:
         changes = [branch(x) for branch in self.lora]
         if len(changes) == 2:
-            changes = [torch.cat([changes[0], torch.zeros_like(changes[0]), changes[1]], dim=-1)]
-        return self.base(x) + self.scale * changes[0]
+            queries, values = changes
+            change = torch.cat([queries, torch.zeros_like(queries), values], dim=-1)
+        else:
+            [change] = changes
+        return self.base(x) + self.scale * change
 
 
 class Bottleneck(nn.Module):

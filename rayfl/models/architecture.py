@@ -16,17 +16,17 @@ Norm = Literal["batch", "group"]
 
 
 class Architecture(Component):
-    needs_loop: ClassVar[str | None] = None  # why it gains nothing from cohorts
-    scoring_options: ClassVar[tuple[str, ...]] = ()  # those that training never reads
+    needs_loop: ClassVar[str | None] = None  # why the model gains nothing from cohorts, if it does not
+    scoring_options: ClassVar[tuple[str, ...]] = ()  # the options that only scoring reads, never training
     examples: ClassVar[int] = 9  # how many samples it is tried on before a run
 
     @property
     def pass_size(self) -> int:
-        """The samples in a batch that trains nothing."""
+        """The batch size of passes that train nothing, such as scoring."""
         return 256
 
     def tokenized(self, texts: NDArray[Any], new_tokens: int) -> tuple[NDArray[Any], list[str]]:
-        """Samples for rows of instruction, input and answer; and notices for the user."""
+        """Turns rows of (instruction, input, answer) into samples. Also returns notices for the user."""
         raise InputError(f"model: the data is text, which {self.name} cannot take. Set model: hf.")
 
     @abstractmethod

@@ -35,10 +35,13 @@ class Network:
     layout: Layout
     survey: Survey
     task: Task
-    pass_size: int  # the samples in a batch that trains nothing
+    pass_size: int  # the batch size of passes that train nothing, such as scoring
 
     def tail(self, name: str) -> "Network | None":
-        """One of the survey's tails alone, on the same live tensors and under the same names."""
+        """The submodule `name`, one of `Survey.tails`, as a network with the same live tensors and names.
+
+        None if it does not hold the head, or cannot be trained apart from the rest.
+        """
         if not is_within(self.head, name):
             return None
         if any(is_within(alias, name) != is_within(first, name) for alias, first in self.aliases().items()):

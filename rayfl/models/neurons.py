@@ -18,27 +18,10 @@ from rayfl.core.tensors import Tensors, is_within
 
 _NORMS = {nn.BatchNorm1d, nn.BatchNorm2d, nn.GroupNorm}
 _WITHIN_CHANNELS = {
-    *(
-        nn.ReLU,
-        nn.LeakyReLU,
-        nn.GELU,
-        nn.SiLU,
-        nn.ELU,
-        nn.Tanh,
-        nn.Sigmoid,
-        nn.Identity,
-        nn.Dropout,
-        nn.Dropout2d,
-    ),
+    *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Identity),
+    *(nn.Dropout, nn.Dropout2d, functional.dropout),
     *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d),
-    *(
-        functional.relu,
-        functional.leaky_relu,
-        functional.gelu,
-        functional.silu,
-        functional.elu,
-        functional.dropout,
-    ),
+    *(functional.relu, functional.leaky_relu, functional.gelu, functional.silu, functional.elu),
     *(functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d),
     *(torch.relu, torch.tanh, torch.sigmoid, torch.max_pool2d, "relu", "tanh", "sigmoid", "contiguous"),
 }
@@ -58,7 +41,7 @@ class NeuronLayer:
 
 @dataclass(frozen=True)
 class Neurons:
-    """A vector over the neurons has the layers end to end."""
+    """A model's maskable neurons. A vector with an entry for each holds the layers one after another."""
 
     layers: list[NeuronLayer]
     shapes: dict[str, Shape]  # of the tensors that have a row or a column for some neuron
@@ -84,9 +67,10 @@ class Neurons:
         for layer, part in zip(self.layers, z.split(self.sizes), strict=True):
             for reader in layer.readers:
                 mask(f"{reader}.weight", 1, part)
-            for name in self.shapes if rows else ():
-                if name.rpartition(".")[0] in layer.writers:
-                    mask(name, 0, part)
+            if rows:
+                for name in self.shapes:
+                    if name.rpartition(".")[0] in layer.writers:
+                        mask(name, 0, part)
         return masks
 
     def group(self, start: float, end: float) -> Tensor:
@@ -102,7 +86,7 @@ class Neurons:
 def find_neurons(
     module: nn.Module, shape: Shape, dense: Collection[str] = (), streams: bool = False
 ) -> Neurons:
-    """The neurons that can be dropped, but for those of `dense` layers, and residual streams unless asked."""
+    """The neurons that can be masked. Those of `dense` layers cannot, nor residual ones without `streams`."""
     names = [name for name, _ in module.named_modules() if name]
     for name in dense:
         if name not in names:
@@ -136,7 +120,8 @@ def find_neurons(
         for n, t in module.state_dict().items()
         if n.rpartition(".")[0] in owners and t.dim()
     }
-    return Neurons(layers, shapes, all(len(layer.writers) == 1 and not layer.is_stream for layer in found))
+    is_plain = all(len(layer.writers) == 1 and not layer.is_stream for layer in found)
+    return Neurons(layers, shapes, is_plain)
 
 
 class _Walk:
@@ -160,16 +145,16 @@ class _Walk:
         elif sources and "tensor_meta" in node.meta:
             self.layer_of[node] = sources[0]
             shapes = [_shape(source) for source in node.all_input_nodes if "tensor_meta" in source.meta]
+            is_flattening = kind in _FLATTENS and _shape(node) == (2, math.prod(shapes[0][1:]))
             if kind in _SUMS and shapes == [_shape(node)] * 2:
                 self._join(sources)
-            elif kind not in _WITHIN_CHANNELS and not (
-                kind in _FLATTENS and _shape(node) == (2, math.prod(shapes[0][1:]))
-            ):
+            elif kind not in _WITHIN_CHANNELS and not is_flattening:
                 for source in sources:
                     source.problem = f"they pass through {getattr(kind, '__name__', kind)}"
 
     def _layer(self, node: fx.Node, module: Any, sources: list[NeuronLayer]) -> None:
-        name, kind = str(node.target), type(module)
+        name = str(node.target)
+        kind = type(module)
         is_dense = any(is_within(name, dense) for dense in self._dense)
         computes = (kind is nn.Linear and len(_shape(node)) == 2) or (
             kind is nn.Conv2d and module.groups == 1
@@ -197,9 +182,11 @@ class _Walk:
     def _join(self, operands: list[NeuronLayer]) -> None:
         """The two operands of an addition must have one mask."""
         first, second = operands[0], operands[-1]
-        first.is_stream, first.is_dense = True, len(operands) == 1 or first.is_dense or second.is_dense
+        first.is_stream = True
+        first.is_dense = len(operands) == 1 or first.is_dense or second.is_dense
         if second is not first:
-            first.size, first.problem = math.gcd(first.size, second.size), first.problem or second.problem
+            first.size = math.gcd(first.size, second.size)
+            first.problem = first.problem or second.problem
             first.writers += second.writers
             first.readers += second.readers
             self.layer_of = {

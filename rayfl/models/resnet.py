@@ -43,15 +43,17 @@ class ResNet(Architecture):
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         self.require_image(shape)
-        width, large = self.width, self.stem == "imagenet"
+        width = self.width
+        large = self.stem == "imagenet"
         stem = _conv(shape[0], width, 7, stride=2) if large else _conv(shape[0], width, 3)
         body = [stem, image_norm(self.norm, width), nn.ReLU()]
         if large:
             body.append(nn.MaxPool2d(3, stride=2, padding=1))
         for stage, count in enumerate(self.blocks):
             for _ in range(count):
-                body.append(Block(width, self.width << stage, self.norm))
-                width = self.width << stage
+                outputs = self.width * 2**stage
+                body.append(Block(width, outputs, self.norm))
+                width = outputs
         return classifier([*body, nn.AdaptiveAvgPool2d(1), nn.Flatten()], width, classes)
 
 

@@ -56,7 +56,7 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
 
 @torch.no_grad()
 def _changing(module: nn.Module, examples: Tensor) -> frozenset[str]:
-    """It leaves the module as it was, in evaluation mode."""
+    """The buffers that a training pass writes to. They are restored, and the module is left in eval mode."""
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
     with torch.random.fork_rng(devices=[]):
         output = module.train()(examples.clone())

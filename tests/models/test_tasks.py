@@ -84,14 +84,15 @@ def prices(tmp_path):
 
 
 def test_a_regression_learns_on_any_scale_and_reports_in_the_labels_units(prices, tmp_path, capsys):
-    result = rayfl.run(small(prices, rounds=8, personalize={"name": "ft", "epochs": 1}), tmp_path / "out")
+    experiment = small(prices, rounds=8, personalize={"name": "ft", "epochs": 1}, report=True)
+    result = rayfl.run(experiment, tmp_path / "out")
     scores = result.results["fedavg"]["test"]
     assert scores["local"] > 0.9
     assert scores["mae"] < scores["rmse"] == pytest.approx(58e3 * (1 - scores["local"]) ** 0.5, rel=0.15)
     assert "Test R² (%)" in capsys.readouterr().out
-    assert "accuracy" not in (result.path / "report.html").read_text("utf-8").partition("<body")[
-        2
-    ].lower().replace("accuracy_", "")
+    _, _, body = (result.path / "report.html").read_text("utf-8").partition("<body")
+    assert "R² over the rounds" in body
+    assert "accuracy" not in body.lower().replace("accuracy_", "")  # apart from the figures' file names
     cohort, loop = (simulate(prices, {"engine.name": name}).weights for name in ("cohort", "loop"))
     assert_close(cohort, loop)
 

@@ -32,7 +32,7 @@ class Adapted(nn.Module, ABC):
     @property
     @abstractmethod
     def representation(self) -> Representation:
-        """The one that suits it."""
+        """How this kind of model embeds an input by default."""
 
     @abstractmethod
     def hidden(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,7 +40,7 @@ class Adapted(nn.Module, ABC):
 
     @abstractmethod
     def identities(self, x: Tensor) -> list[bytes]:
-        """Each input, whatever its batch, padding or label."""
+        """Bytes that identify each input, whatever its batch, padding or label."""
 
     def mixed_layers(self) -> dict[str, Mixed]:
         return {name: layer for name, layer in self.named_modules() if isinstance(layer, Mixed)}
@@ -62,10 +62,10 @@ class Adapted(nn.Module, ABC):
         return float(getattr(self, "share", 0))
 
     def embed(self, x: Tensor) -> Embeddings:
-        """On the CPU, with the shared adapter alone, which has seen every task.
+        """The inputs' embeddings, on the CPU. They use the shared adapter alone, which has seen every task.
 
-        So they are the same for every client, and the latest are kept. A key is a whole batch, since a
-        row's last bits depend on the others.
+        So they are the same for every client, and recent ones are cached. The cache's key is a whole batch,
+        since the rounding of one row depends on the other rows.
         """
         shared: Tensors = {name: p for name, p in self.named_parameters() if ".shared." in name}
         key = hashlib.sha256(digest(shared) + pickle.dumps(self.identities(x))).digest()
@@ -79,6 +79,8 @@ class Adapted(nn.Module, ABC):
     def _embed(self, x: Tensor) -> Embeddings:
         self.mix.share = 0.0
         states, is_real, main = self.hidden(x)
-        states, weights = states.float(), is_real / is_real.sum(1, keepdim=True)
-        token, mean = states[torch.arange(len(x)), main], (states * weights[..., None]).sum(1)
+        states = states.float()
+        weights = is_real / is_real.sum(1, keepdim=True)
+        token = states[torch.arange(len(x)), main]
+        mean = (states * weights[..., None]).sum(1)
         return {"token": token.cpu(), "mean": mean.cpu()}

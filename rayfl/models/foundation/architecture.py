@@ -56,29 +56,34 @@ class HuggingFaceModel(Architecture):
         if self._takes_images():
             raise InputError(f"model.backbone: {self.backbone} takes images, but the data is text")
         x, cut = self._prompter().encode(texts.tolist())
-        config, (prompts, answers) = load_config(self._origin()), (x != PADDING).sum(2).T
+        config = load_config(self._origin())
+        prompts, answers = (x != PADDING).sum(2).T  # their lengths
         longest = answers.clip(min=new_tokens) + (0 if config.is_encoder_decoder else prompts.max())
-        need, room = max(longest.max(), prompts.max()), getattr(config, "max_position_embeddings", None)
+        need = max(longest.max(), prompts.max())
+        room = getattr(config, "max_position_embeddings", None)
         if room and need > room:
             raise InputError(
                 f"model: {self.backbone} takes {room} tokens, but a prompt has up to {prompts.max()} and an "
                 f"answer up to {answers.clip(min=new_tokens).max()}. Lower model.prompt_tokens or "
                 "task.max_new_tokens: an answer in the data is never cut."
             )
-        notice = f"{cut} of {len(x)} prompts lose their middle, to fit {self.prompt_tokens} tokens."
-        return x, [notice] * bool(cut)
+        if not cut:
+            return x, []
+        return x, [f"{cut} of {len(x)} prompts lose their middle, to fit {self.prompt_tokens} tokens."]
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
-        is_text, mix = not self._takes_images(), Mix()
+        is_text = not self._takes_images()
         if len(shape) != (2 if is_text else 3):
             wanted = "instructions" if is_text else "images"
             raise InputError(
                 f"model.backbone: {self.backbone} takes {wanted}, but a sample has shape {shape}"
             )
-        for option in ("size",) if is_text else ("template", "prompt_tokens"):
+        unused = ("size",) if is_text else ("template", "prompt_tokens")
+        for option in unused:
             if getattr(self, option) != type(self).model_fields[option].default:
                 raise InputError(f"model.{option} does not apply to {self.backbone}")
         backbone = load_backbone(self._origin(), self.dtype, is_text)
+        mix = Mix()
         self._add_adapters(backbone, mix)
         if is_text:
             return LanguageModel(backbone, mix, self._prompter(), self.eval_batch_size)
@@ -96,7 +101,8 @@ class HuggingFaceModel(Architecture):
         for end in self.layers:
             if not ending_in(end):
                 raise InputError(f"model.layers: {self.backbone} has no layer {end!r}. {suggest(end, known)}")
-        if not (chosen := ending_in(*self.layers or _ATTENTION)):
+        chosen = ending_in(*(self.layers or _ATTENTION))
+        if not chosen:
             raise InputError(f"model.layers: say which of {self.backbone}'s to adapt. {suggest('', known)}")
         for name in chosen:
             inputs, outputs = _sizes(maps[name])

@@ -26,7 +26,7 @@ def _rebuilt(contents: Any, dtype: torch.dtype, shape: torch.Size) -> FrozenWeig
 
 
 def freeze(module: nn.Module) -> None:
-    """Tied weights stay tied."""
+    """Turns every parameter into a `FrozenWeight`. Tied weights stay tied."""
     frozen: dict[Tensor, FrozenWeight] = {}
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False, remove_duplicate=False)):

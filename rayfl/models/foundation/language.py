@@ -17,7 +17,8 @@ from rayfl.models.foundation.prompts import PADDING, Prompter
 class LanguageModel(Adapted):
     def __init__(self, backbone: Any, mix: Mix, prompter: Prompter, batch_size: int) -> None:
         super().__init__(backbone, mix)
-        self.prompter, self.batch_size = prompter, batch_size
+        self.prompter = prompter
+        self.batch_size = batch_size
         self.decoding = {"beams": 1, "max_new_tokens": 80}  # what `generate` takes unless told otherwise
         self._is_causal = not backbone.config.is_encoder_decoder
 
@@ -46,12 +47,11 @@ class LanguageModel(Adapted):
         return torch.stack([part.mean() for part in losses.split([len(answer) for answer in answers])])
 
     def hidden(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inputs, backbone = self._padded(_rows(x[:, 0])), self.backbone
-        output = (
-            backbone.base_model(**inputs, use_cache=False)
-            if self._is_causal
-            else backbone.get_encoder()(**inputs)
-        )
+        inputs = self._padded(_rows(x[:, 0]))
+        if self._is_causal:
+            output = self.backbone.base_model(**inputs, use_cache=False)
+        else:
+            output = self.backbone.get_encoder()(**inputs)
         return output.last_hidden_state, inputs["attention_mask"].bool(), inputs["attention_mask"].sum(1) - 1
 
     def identities(self, x: Tensor) -> list[bytes]:
@@ -71,13 +71,15 @@ class LanguageModel(Adapted):
         if not instructions:
             return []
         x, _ = self.prompter.encode(zip(instructions, inputs, [""] * len(inputs), strict=True))
-        samples, default = torch.from_numpy(x).to(self.backbone.device), self.decoding
+        samples = torch.from_numpy(x).to(self.backbone.device)
+        default = self.decoding
         return self.answer(samples, beams or default["beams"], max_new_tokens or default["max_new_tokens"])
 
     @torch.no_grad()
     def answer(self, x: Tensor, beams: int, max_new_tokens: int) -> list[str]:
         """Prompts of like length are batched together. The samples' own answers are not looked at."""
-        tokenizer, answers = self.prompter.tokenizer, [""] * len(x)
+        tokenizer = self.prompter.tokenizer
+        answers = [""] * len(x)
         for batch in (x[:, 0] != PADDING).sum(1).argsort(stable=True).split(self.batch_size):
             beat()
             self.mix.share = self.shares(x[batch])
@@ -91,7 +93,8 @@ class LanguageModel(Adapted):
 
     def _padded(self, rows: list[Tensor], side: str = "right") -> dict[str, Tensor]:
         tokens = pad_sequence(rows, batch_first=True, padding_value=PADDING, padding_side=side)
-        is_real, pad = tokens != PADDING, self.backbone.generation_config.pad_token_id
+        is_real = tokens != PADDING
+        pad = self.backbone.generation_config.pad_token_id
         return {"input_ids": tokens.where(is_real, pad), "attention_mask": is_real.long()}
 
 

@@ -28,8 +28,9 @@ class LowRank(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, rank: int, qkv: bool) -> None:
         super().__init__()
-        self.down = nn.Parameter(torch.empty(1 + qkv, rank, inputs))
-        self.up = nn.Parameter(torch.empty(1 + qkv, outputs // 3 if qkv else outputs, rank))
+        pairs = 2 if qkv else 1
+        self.down = nn.Parameter(torch.empty(pairs, rank, inputs))
+        self.up = nn.Parameter(torch.empty(pairs, outputs // 3 if qkv else outputs, rank))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -39,9 +40,10 @@ class LowRank(nn.Module):
 
     def forward(self, u: Tensor) -> Tensor:
         parts = [u @ down.T @ up.T for down, up in zip(self.down, self.up, strict=True)]
-        return (
-            parts[0] if len(parts) == 1 else torch.cat([parts[0], torch.zeros_like(parts[0]), parts[1]], -1)
-        )
+        if len(parts) == 1:
+            return parts[0]
+        queries, values = parts
+        return torch.cat([queries, torch.zeros_like(queries), values], -1)
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """One A and one B with the same product."""
@@ -56,7 +58,9 @@ class Mixed(nn.Module):
 
     def __init__(self, shared: LowRank | nn.Linear, mix: Mix, dropout: float = 0) -> None:
         super().__init__()
-        self.shared, self.mix, self.dropout = shared, mix, dropout
+        self.shared = shared
+        self.mix = mix
+        self.dropout = dropout
         self.local: LowRank | nn.Linear | None = None
 
     def add_local(self) -> nn.Module:
@@ -84,11 +88,13 @@ class Mixed(nn.Module):
 class AdaptedLinear(nn.Module):
     def __init__(self, base: nn.Module, adapter: Mixed, scale: float) -> None:
         super().__init__()
-        self.base, self.adapter, self.scale = base, adapter, scale
+        self.base = base
+        self.adapter = adapter
+        self.scale = scale
 
     @property
     def weight(self) -> Tensor:
-        """Some models look at it, for its type."""
+        """Some backbones read a layer's `weight` to learn its dtype."""
         return self.base.get_parameter("weight")
 
     def forward(self, u: Tensor) -> Tensor:

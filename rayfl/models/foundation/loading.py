@@ -21,7 +21,8 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, name: str, trusts_code: bool) -> "Origin":
-        if (folder := Path(name)).is_absolute() and not (folder / "config.json").is_file():
+        folder = Path(name)
+        if folder.is_absolute() and not (folder / "config.json").is_file():
             raise InputError(f"model.backbone: {name} is not a folder with a config.json")
         files = folder.iterdir() if folder.is_absolute() else ()
         return cls(name, trusts_code, tuple(sorted((file.name, file.stat().st_mtime_ns) for file in files)))
@@ -36,7 +37,8 @@ def _transformers(origin: Origin) -> Iterator[Any]:
             "model: hf needs the transformers library. In rayfl's folder: pip install '.[llm]'"
         ) from error
     logging = transformers.logging
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -99,10 +101,13 @@ def load_backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
 def _backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
     config = load_config(origin)
     with _transformers(origin) as library, seeded_torch(0, "backbone"):
-        language = (
-            library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else library.AutoModelForCausalLM
-        )
-        backbone, report = (language if is_text else library.AutoModel).from_pretrained(
+        if not is_text:
+            loader = library.AutoModel
+        elif config.is_encoder_decoder:
+            loader = library.AutoModelForSeq2SeqLM
+        else:
+            loader = library.AutoModelForCausalLM
+        backbone, report = loader.from_pretrained(
             origin.name,
             dtype=getattr(torch, dtype),
             trust_remote_code=origin.trusts_code,
@@ -111,32 +116,32 @@ def _backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
         )
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
             raise InputError(f"model.backbone: {origin.name} has no weights for {missing[0]}")
-        if is_text:  # without the model's own taste for sampling and penalties
-            tokenizer, start = load_tokenizer(origin), backbone.generation_config.decoder_start_token_id
+        if is_text:  # drop the backbone's own settings for sampling and penalties
+            tokenizer = load_tokenizer(origin)
+            start = backbone.generation_config.decoder_start_token_id
             end, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
             backbone.generation_config = library.GenerationConfig(
                 eos_token_id=end, pad_token_id=end if pad is None else pad, decoder_start_token_id=start
             )
-        if problem := _unfit(backbone.eval(), is_text):
+        if problem := _unsupported_reason(backbone.eval(), is_text):
             raise InputError(f"model.backbone: {origin.name} {problem}")
     freeze(backbone)
     return backbone
 
 
 @torch.no_grad()
-def _unfit(backbone: Any, is_text: bool) -> str | None:
-    """Such models would load and run, and give scores that mean nothing."""
+def _unsupported_reason(backbone: Any, is_text: bool) -> str | None:
+    """Why the backbone would give meaningless scores, though it loads and runs. None if it would not."""
     if not is_text:
         has_token = any("cls_token" in name for name, _ in backbone.named_parameters())
         is_masked = getattr(backbone.config, "mask_ratio", 0)
-        return (
-            None
-            if has_token and not is_masked
-            else "must have a class token and see every patch, as ViT does"
-        )
+        if is_masked or not has_token:
+            return "must have a class token and see every patch, as ViT does"
+        return None
     if backbone.config.is_encoder_decoder:
         return None
+    # In a causal model, the first position's logits do not depend on the last token.
     first, second = (backbone(input_ids=torch.tensor([[3, 4, last]])).logits[0, 0].float() for last in (5, 6))
-    return "is an encoder, which sees the tokens that it should predict" * bool(
-        (first - second).norm() > 1e-3 * first.norm()
-    )
+    if (first - second).norm() > 1e-3 * first.norm():
+        return "is an encoder, which sees the tokens that it should predict"
+    return None

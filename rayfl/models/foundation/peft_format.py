@@ -16,12 +16,11 @@ from rayfl.models.foundation.vision import VisionModel
 
 
 def write_adapter(model: Adapted, backbone: str, share: float, folder: Path) -> None:
-    """With the local adapter at a fixed `share`. Side by side, the two are one of twice the rank."""
+    """Writes the shared and the local adapter, mixed at a fixed `share`, as one adapter of twice the rank."""
     layers = {name: m for name, m in model.backbone.named_modules() if isinstance(m, AdaptedLinear)}
     inside = tuple(f"{name}." for name in model.mixed_layers())
-    if added := [
-        name for name, p in model.named_parameters() if p.requires_grad and not name.startswith(inside)
-    ]:
+    added = [name for name, p in model.named_parameters() if p.requires_grad and not name.startswith(inside)]
+    if added:
         raise InputError(
             f"a method has added {added[0]}, which peft cannot hold. Use rayfl.load(DIR).model()."
         )

@@ -34,7 +34,10 @@ class Prompter:
     most_tokens: int  # of a prompt
 
     def prompt(self, instruction: str, input: str) -> str:
-        """With no input, its paragraph goes. With no {input} in the template, it follows the instruction."""
+        """The filled template. An empty `input` drops its paragraph.
+
+        If the template has no {input}, the input follows the instruction.
+        """
         if "{input}" not in self.template:
             instruction = "\n\n".join(filter(None, (instruction, input)))
         paragraphs = self.template.split("\n\n")

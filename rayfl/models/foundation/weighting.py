@@ -49,7 +49,9 @@ class Weighting(Options):
 
     @model_validator(mode="after")
     def _no_option_is_ignored(self) -> Self:
-        for name, field in Weighting.model_fields.items() if self.weight is not None else ():
+        if self.weight is None:
+            return self
+        for name, field in Weighting.model_fields.items():
             if name != "weight" and getattr(self, name) != field.default:
                 raise InputError(f"weight fixes the mix, so {name} would do nothing; keep one")
         return self
@@ -93,9 +95,9 @@ class Weigher:
         return torch.tensor([self._known[key] for key in keys], device=x.device)
 
     def _share(self, key: str, query: Tensor) -> float:
-        references, count = self._references, self.options.references
+        references = self._references
+        count = self.options.references
         if count != "all" and count < len(references):
             references = references[generator(self._seed, key).choice(len(references), count, replace=False)]
-        return (
-            self._scale * similarities(self.options.similarity, query, references).mean().clamp(0, 1).item()
-        )
+        similarity = similarities(self.options.similarity, query, references).mean()
+        return self._scale * similarity.clamp(0, 1).item()
