@@ -45,10 +45,9 @@ class FedALA(FedAvg):
     def train(self, client: Client) -> None:
         self.localize(client)
         client.fit()
-        top = sorted(client.layout.parameters(), key=client.layout.groups["head"].__contains__)[
-            -self.tensors :
-        ]
-        client.state["top"] = {name: client.weights[name] for name in top}
+        head = client.layout.groups["head"]
+        head_last = sorted(client.layout.parameters(), key=lambda name: name in head)
+        client.state["top"] = {name: client.weights[name] for name in head_last[-self.tensors :]}
 
     def localize(self, client: Client) -> None:
         if not (own := client.state.get("top")):
@@ -67,7 +66,8 @@ class FedALA(FedAvg):
 
         client.load(mixed)
         order = torch.randperm(client.samples, generator=client.generator("mixing"))
-        subset, losses = order[: math.ceil(self.data_share * client.samples)], list[float]()
+        subset = order[: math.ceil(self.data_share * client.samples)]
+        losses: list[float] = []
         plain = dict(Training(lr=1, batch_size=client.training.batch_size))
         while len(losses) < epochs and (len(losses) < _WINDOW or np.std(losses[-_WINDOW:]) >= self.tolerance):
             losses.append(

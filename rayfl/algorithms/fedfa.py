@@ -37,8 +37,11 @@ class FedFA(FedAvg):
     _first_anchors: Tensor = PrivateAttr()
 
     def prepare(self, model: Model) -> None:
-        self._head, shape = head_of(model, self.title), (model.classes, model.features)
-        self._first_anchors = torch.eye(*shape) if shape[0] <= shape[1] else normalize(torch.randn(shape))
+        self._head = head_of(model, self.title)
+        if model.classes <= model.features:
+            self._first_anchors = torch.eye(model.classes, model.features)
+        else:
+            self._first_anchors = normalize(torch.randn(model.classes, model.features))
 
     def start(self, server: Server) -> None:
         server.broadcast["anchors"] = self._first_anchors.clone()

@@ -30,7 +30,9 @@ class FedNova(FedAvg):
     def train(self, client: Client) -> None:
         start = client.weights
         client.fit()
-        end, weight, rho = client.weights, self.weight(client), client.training.momentum
+        end = client.weights
+        weight = self.weight(client)
+        rho = client.training.momentum
         length = max(sum((1 - rho**step) / (1 - rho) for step in range(1, client.steps + 1)), 1.0)
         update = {name: (end[name] - start[name]) / length for name in client.layout.parameters()}
         client.send_mean("update", update, weight)

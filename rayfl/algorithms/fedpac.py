@@ -31,7 +31,8 @@ def head_shares(summaries: Tensor, variances: Tensor) -> Tensor:
     from scipy.optimize import nnls
 
     columns = torch.linalg.qr(summaries.double().T).R  # as far apart as the H, and no longer than their count
-    noise, ones = variances.double().clamp(min=0).sqrt().diag(), columns.new_ones(1, len(variances))
+    noise = variances.double().clamp(min=0).sqrt().diag()
+    ones = columns.new_ones(1, len(variances))
     target = [0.0] * (len(columns) + len(noise)) + [1.0]
     matrices = (torch.cat([columns - own[:, None], noise, ones]).numpy() for own in columns.T)
     rays = torch.stack([torch.from_numpy(nnls(a, target, maxiter=30 * len(noise))[0]) for a in matrices])
@@ -72,7 +73,9 @@ class FedPAC(FedAvg):
         client.fit("head", epochs=self.head_epochs, lr=self.head_lr, stream="head")
         client.fit("body", loss=loss)
 
-        (means, _), weights = class_means(client.outputs()[0].features, y, len(counts)), client.weights
+        trained, _ = client.outputs()
+        means, _ = class_means(trained.features, y, len(counts))
+        weights = client.weights
         client.send_sum("classes", {"sums": means * counts, "counts": counts})
         client.send_each("head", {name: weights[name] for name in client.layout.parameters("head")})
         client.send_each("statistics", {"summary": summary, "variance": variance})
@@ -80,7 +83,8 @@ class FedPAC(FedAvg):
     def update(self, server: Server) -> None:
         super().update(server)
         sums, counts = (server.received["classes"][name] for name in ("sums", "counts"))
-        old, seen = server.broadcast.get("centroids", {"means": 0, "known": False}), counts > 0
+        old = server.broadcast.get("centroids", {"means": 0, "known": False})
+        seen = counts > 0
         means = (sums / counts).where(seen, old["means"])
         server.broadcast["centroids"] = {"means": means, "known": seen | old["known"]}
 

@@ -50,17 +50,17 @@ class FedPeWS(SubnetworkWarmup):
         reports, random = client.received["reports"], client.generator("masks")
         has_reported = "scores" in client.state
         scores = client.state.get("scores", torch.zeros_like(reports["sum"]))
-        reported = scores.sigmoid() * has_reported
-        count = int(reports["count"]) - has_reported
+        reported = scores.sigmoid() if has_reported else torch.zeros_like(scores)  # its own part of the sum
+        count = int(reports["count"]) - int(has_reported)
         others = (reports["sum"] - reported) / count if count else 0.5
 
         def choose(step: Step) -> Tensor:
             nonlocal scores
-            frozen, scores = {name: w.detach() for name, w in step.weights.items()}, scores.requires_grad_()
+            scores.requires_grad_()
+            frozen = {name: w.detach() for name, w in step.weights.items()}
+            masked = self.masked(frozen, self.draw(scores, random), client)
             # With the running statistics as stand-ins, this pass leaves them alone.
-            logits = step.forward(
-                weights=frozen | self.masked(frozen, self.draw(scores, random), client)
-            ).logits
+            logits = step.forward(weights=frozen | masked).logits
             loss = step.task_loss(logits) - self.diversity * (scores.sigmoid() - others).square().sum()
             scores = scores.detach() - self.mask_lr * step.gradient(loss, [scores])[0]
             return self.draw(scores, random)
@@ -68,30 +68,31 @@ class FedPeWS(SubnetworkWarmup):
         self.train_subnetwork(client, choose)
         z = self.draw(scores, random)
         client.state |= {"scores": scores, "own_neurons": scores >= 0}
-        client.send_sum(
-            "reports", {"sum": scores.sigmoid() - reported, "count": torch.tensor(1 - has_reported)}
-        )
+        is_new = torch.tensor(0 if has_reported else 1)
+        client.send_sum("reports", {"sum": scores.sigmoid() - reported, "count": is_new})
         client.send_each("mask", {"bits": torch.from_numpy(np.packbits(z.bool().cpu().numpy()))})
         return z
 
     def draw(self, scores: Tensor, random: torch.Generator) -> Tensor:
         """Exactly 0 or 1 for each neuron, with θ's gradient."""
-        theta, uniform = scores.sigmoid(), torch.rand(len(scores), generator=random).to(scores)
-        if self.mask_threshold is None and self.sparsity is None:
-            kept = uniform < theta
+        theta = scores.sigmoid()
+        uniform = torch.rand(len(scores), generator=random).to(scores)
+        if self.mask_threshold is not None:
+            kept = (theta >= self.mask_threshold) | self._highest(scores, share=0)
+        elif self.sparsity is not None:
+            kept = self._highest(scores - (-uniform.log()).log(), share=1 - self.sparsity)  # Gumbel noise
         else:
-            ranks = scores if self.sparsity is None else scores - (-uniform.log()).log()  # Gumbel noise
-            kept = (
-                torch.zeros_like(theta).bool()
-                if self.mask_threshold is None
-                else theta >= self.mask_threshold
-            )
-            for part, rank in zip(
-                kept.split(self._neurons.sizes), ranks.split(self._neurons.sizes), strict=True
-            ):
-                count = 1 if self.sparsity is None else max(1, round((1 - self.sparsity) * len(part)))
-                part[rank.argsort(descending=True, stable=True)[:count]] = True
+            kept = uniform < theta
         return kept + (theta - theta.detach())
+
+    def _highest(self, scores: Tensor, share: float) -> Tensor:
+        """Marks the `share` of each layer's neurons that score highest, and at least one in each layer."""
+        kept = torch.zeros_like(scores, dtype=torch.bool)
+        sizes = self._neurons.sizes
+        for part, layer_scores in zip(kept.split(sizes), scores.split(sizes), strict=True):
+            count = max(1, round(share * len(part)))
+            part[layer_scores.argsort(descending=True, stable=True)[:count]] = True
+        return kept
 
     def update(self, server: Server) -> None:
         super().update(server)

@@ -26,11 +26,9 @@ class FedPeWSFixed(SubnetworkWarmup):
         super().check(setup)
         if self.shares and len(self.shares) != setup.clients:
             raise InputError(f"algorithm.shares has {len(self.shares)} numbers for {setup.clients} clients")
-        sizes = self._neurons.sizes
         for client in range(setup.clients):
-            for layer, part in zip(
-                self._neurons.layers, self._group(client, setup.clients).split(sizes), strict=True
-            ):
+            parts = self._group(client, setup.clients).split(self._neurons.sizes)
+            for layer, part in zip(self._neurons.layers, parts, strict=True):
                 if not part.any():
                     raise InputError(
                         f"{self.name} cannot give each of {setup.clients} clients some of the "
@@ -49,6 +47,5 @@ class FedPeWSFixed(SubnetworkWarmup):
     def _group(self, client: int, clients: int) -> Tensor:
         if not self.shares:
             return self._neurons.group(client / clients, (client + 1) / clients)
-        return self._neurons.group(
-            *(sum(self.shares[:end]) / sum(self.shares) for end in (client, client + 1))
-        )
+        total = sum(self.shares)
+        return self._neurons.group(sum(self.shares[:client]) / total, sum(self.shares[: client + 1]) / total)

@@ -34,10 +34,11 @@ class Transformation(nn.Module):
 
     def __init__(self, features: int, prompts: int, heads: int, residual: bool) -> None:
         super().__init__()
-        self.heads, self.residual, self.scale = heads, residual, 1 / math.sqrt(features // heads)
-        self.query, self.key, self.value, self.output = self.maps = [
-            nn.Linear(features, features) for _ in range(4)
-        ]
+        self.heads = heads
+        self.residual = residual
+        self.scale = 1 / math.sqrt(features // heads)
+        self.maps = [nn.Linear(features, features) for _ in range(4)]
+        self.query, self.key, self.value, self.output = self.maps
         for layer in self.maps:
             nn.init.xavier_uniform_(layer.weight)
             nn.init.zeros_(layer.bias)
@@ -81,7 +82,8 @@ class FedPFT(FedAvg):
         module = Transformation(model.features, self.prompts, self.heads, self.residual)
         model.before_head(module)
         model.group("transformation", *module.maps)
-        model.group("prompts", *([] if module.prompts is None else [module.prompts]))
+        prompts = [] if module.prompts is None else [module.prompts]
+        model.group("prompts", *prompts)
         return module
 
     def check(self, setup: Setup) -> None:

@@ -54,11 +54,10 @@ class FedPFTMoco(FedPFT):
         model.group("projection", projection)
 
     def train(self, client: Client) -> None:
-        moco, rates = _Moco(self, client), self.rates()
-        first, second = (
-            partial(moco.loss, body_learns_labels=False),
-            partial(moco.loss, body_learns_labels=True),
-        )
+        moco = _Moco(self, client)
+        rates = self.rates()
+        first = partial(moco.loss, body_learns_labels=False)
+        second = partial(moco.loss, body_learns_labels=True)
         client.fit(
             *self.aligned(),
             "body",
@@ -77,7 +76,8 @@ class _Moco:
     def __init__(self, options: FedPFTMoco, client: Client) -> None:
         layout, start = client.layout, client.weights
         self._options, self._layout = options, layout
-        [self._prompts], [self._contrastive] = layout.select("prompts"), layout.select("contrastive_prompts")
+        [self._prompts] = layout.select("prompts")
+        [self._contrastive] = layout.select("contrastive_prompts")
         self._random = client.generator("views")
         self._slow = {name: start[name] for name in layout.parameters("body", "projection")}
         self._queue = start[self._prompts].new_zeros(0, options.projection)
@@ -102,6 +102,5 @@ class _Moco:
         weights = step.weights | stand_ins
         stand_ins = stand_ins | {self._prompts: weights[self._contrastive]}
         features = step.forward(random_view(step.x, self._random), weights=stand_ins).features
-        return functional.normalize(
-            functional.linear(features, *(weights[name] for name in self._layout.select("projection")))
-        )
+        weight, bias = (weights[name] for name in self._layout.select("projection"))
+        return functional.normalize(functional.linear(features, weight, bias))

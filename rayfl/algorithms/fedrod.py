@@ -49,7 +49,9 @@ class FedRoD(FedAvg):
 
         def loss(step: Step) -> Tensor:
             generic, features = step.forward(weights=silent)
-            personal = functional.linear(features.detach(), *map(step.weights.__getitem__, silent))
+            weights = step.weights
+            weight, bias = (weights[name] for name in silent)
+            personal = functional.linear(features.detach(), weight, bias)
             return step.task_loss(generic + offsets) + step.task_loss(generic.detach() + personal)
 
         client.fit(loss=loss)

@@ -41,7 +41,9 @@ class FedSelect(KeepsOwnModel):
             raise InputError(f"{self.title} selects among weights, but the model trains only biases")
 
     def train(self, client: Client) -> None:
-        state, start, selectable = client.state, client.weights, self._selectable
+        state = client.state
+        start = client.weights
+        selectable = self._selectable
         anchor = state.setdefault("anchor", {name: start[name] for name in selectable})
         private = state.get("private", {})
         client.load({name: state["model"][name].where(mask, start[name]) for name, mask in private.items()})

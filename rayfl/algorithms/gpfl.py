@@ -62,16 +62,19 @@ class Gpfl(FedAvg):
         self._gate = model.part(f"{model.head}.gate".lstrip("."))
 
     def localize(self, client: Client) -> None:
-        embeddings, condition = client.layout.select("embeddings") + client.layout.select("condition")
+        [embeddings] = client.layout.select("embeddings")
+        [condition] = client.layout.select("condition")
         client.load({condition: client.class_counts[None] / client.samples @ client.weights[embeddings]})
 
     def train(self, client: Client) -> None:
         self.localize(client)
-        [embeddings], decayed = client.layout.select("embeddings"), client.layout.select("gate", "embeddings")
+        [embeddings] = client.layout.select("embeddings")
+        decayed = client.layout.select("gate", "embeddings")
         fixed = client.weights[embeddings]
 
         def loss(step: Step) -> Tensor:
-            (logits, features), weights = step.forward(), step.weights
+            logits, features = step.forward()
+            weights = step.weights
             view = self._gate(weights, features, fixed.mean(0))
             return (
                 step.task_loss(logits)

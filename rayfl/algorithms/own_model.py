@@ -1,4 +1,4 @@
-"""What the algorithms share whose clients each keep a whole model beside the global one."""
+"""The base of the algorithms in which each client keeps a whole model of its own beside the global one."""
 
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client

@@ -53,7 +53,8 @@ class PerFedAvg(FedAvg):
             value = step.task_loss(step.forward(weights=from_vector(adapted, like)).logits)
             if not self.hessian:
                 return value
-            nudge, batch = self.delta * step.gradient(value, [adapted])[0], next(third)
+            nudge = self.delta * step.gradient(value, [adapted])[0]
+            batch = next(third)
             change = gradient(w + nudge, *batch, train=False) - gradient(w - nudge, *batch, train=False)
             return value - alpha / (2 * self.delta) * (w - w.detach()) @ change  # zero, with that gradient
 

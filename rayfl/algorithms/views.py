@@ -10,11 +10,12 @@ def random_view(x: Tensor, random: torch.Generator) -> Tensor:
 
     The images are already normalized, so brightness is a shift, and hue is left alone.
     """
-    area, aspect, left, top, flip, jitter, light, contrast, colour, grey = torch.rand(
-        10, len(x), generator=random
-    ).to(x)
-    side, stretch = (0.2 + 0.8 * area).sqrt(), (4 / 3) ** (aspect - 0.5)
-    width, height, zero = (side * stretch).clamp(max=1), (side / stretch).clamp(max=1), torch.zeros_like(side)
+    draws = torch.rand(10, len(x), generator=random).to(x)
+    area, aspect, left, top, flip, jitter, light, contrast, colour, grey = draws
+    side = (0.2 + 0.8 * area).sqrt()
+    stretch = (4 / 3) ** (aspect - 0.5)
+    width, height = (side * stretch).clamp(max=1), (side / stretch).clamp(max=1)
+    zero = torch.zeros_like(side)
     across = (width.where(flip < 0.5, -width), zero, (2 * left - 1) * (1 - width))
     down = (zero, height, (2 * top - 1) * (1 - height))
     grid = functional.affine_grid(

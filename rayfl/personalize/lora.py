@@ -53,7 +53,8 @@ class LoraTune(Personalizer):
                 )
         if not body:
             raise InputError("lora needs a linear or convolutional layer in the body. Use lp for this model.")
-        for name in ending_in(*(self.layers or _ATTENTION)) or body:
+        chosen = ending_in(*(self.layers or _ATTENTION)) or list(body)
+        for name in chosen:
             adapted = Lora(body[name], self.rank, self.alpha / self.rank, qkv=name in ending_in("qkv"))
             model.replace(name, adapted)
             model.group("lora", adapted.lora)

@@ -17,4 +17,5 @@ class LinearProbe(Personalizer):
         setup.require_head(self.title)
 
     def personalize(self, client: Client) -> None:
-        client.fit("head", update_statistics=self.update_statistics or None)
+        # None, unlike False, still updates the statistics of BatchNorm layers inside the head.
+        client.fit("head", update_statistics=True if self.update_statistics else None)

@@ -45,16 +45,19 @@ class LssFineTune(FineTune):
             alphas = torch.empty(self.draws, len(vertices)).exponential_(generator=random)
             points = (alphas / alphas.sum(1, keepdim=True)).to(vertices) @ vertices
             fits = [step.task_loss(step.forward(weights=from_vector(p, start)).logits) for p in points]
-            return torch.stack(fits).mean() - self.diversity * squared_volume(vertices).float().to(
-                vertices.device
-            )
+            mean = torch.stack(fits).mean()
+            volume = squared_volume(vertices).float().to(vertices.device)
+            return mean - self.diversity * volume
 
-        start, random = parameters(client.weights), client.generator("simplex")
+        start = parameters(client.weights)
+        random = client.generator("simplex")
         pull = proximal(start, 2 * self.affinity)
         fit = partial(client.fit, correction=pull, update_statistics=self.update_statistics)
         fit()
+        if not self.epochs:
+            return
         fixed = as_vector(parameters(client.weights))[None]
-        for _ in range(self.vertices if self.epochs else 0):
+        for _ in range(self.vertices):
             fit(loss=loss, epochs=max(1, self.epochs // 8))
             fixed = torch.cat([fixed, as_vector(parameters(client.weights))[None]])
             client.load(from_vector(fixed.mean(0), start))

@@ -18,11 +18,11 @@ class SoupFineTune(FineTune):
     models: PositiveInt = 3
 
     def personalize(self, client: Client) -> None:
-        start, tuned = client.weights, []
+        start = client.weights
+        tuned = []
         for number in range(self.models):
             client.load(start)
-            client.fit(
-                stream=f"soup {number}" if number else "train", update_statistics=self.update_statistics
-            )
+            stream = f"soup {number}" if number else "train"
+            client.fit(stream=stream, update_statistics=self.update_statistics)
             tuned.append(client.weights)
         client.load(mean_of(tuned))
