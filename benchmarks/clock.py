@@ -10,11 +10,14 @@ import rayfl
 
 class Clock(rayfl.Callback):
     def on_start(self, config: dict[str, Any], folder: Path) -> None:
-        self.file, self.origin, self.ends = folder / "ends.json", 0.0, []
+        self.file = folder / "ends.json"
+        self.origin: float | None = None
+        self.ends: list[float] = []
 
     def on_round(self, row: dict[str, float]) -> None:
-        # A round is told of only after its evaluation, which the other sides do not time.
-        self.origin = self.origin or time.time() - row["elapsed"]
+        # This is called after the round's evaluation, which the other sides do not time. So use `elapsed`.
+        if self.origin is None:
+            self.origin = time.time() - row["elapsed"]
         self.ends.append(self.origin + row["elapsed"])
 
     def on_end(self, result: rayfl.Result) -> None:

@@ -43,10 +43,9 @@ class Clock(rayfl.Callback):
 def measure(algorithm: str, actors: int) -> Clock:
     runtime = {"actors": actors, "gpus_per_actor": 0, "checkpoint_seconds": 3600}
     changes = {"algorithm": algorithm, "rounds": LAST + 3, "engine.cohort_size": 13, "eval.panel": 2}
+    clock = Clock()
     with tempfile.TemporaryDirectory() as out:
-        rayfl.run(
-            WORKLOAD, out, overrides=changes | {"runtime": runtime}, quiet=True, callbacks=[clock := Clock()]
-        )
+        rayfl.run(WORKLOAD, out, overrides=changes | {"runtime": runtime}, quiet=True, callbacks=[clock])
     return clock
 
 

@@ -135,7 +135,8 @@ def main() -> None:
     keep_freed_memory()
     gains = []
     for name in arguments.paths or PATHS:
-        if not (path := PATHS[name]).is_used:
+        path = PATHS[name]
+        if not path.is_used:
             print(f"{name:17}is not used on this processor")
             continue
         on, off = Side(path, {}), Side(path, path.off)

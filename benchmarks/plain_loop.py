@@ -25,7 +25,8 @@ PROCESSES = 2
 
 class Simulation:
     def __init__(self, workload: Workload, device: str) -> None:
-        self.settings, self.processes = workload.settings, PROCESSES if device == "cpu" else 1
+        self.settings = workload.settings
+        self.processes = PROCESSES if device == "cpu" else 1
         x, y = workload.samples("train")
         self.shards = [rows.to(device) for rows in workload.shards(y)]
         self.train_set = x.to(device), y.to(device)
@@ -54,10 +55,13 @@ class Simulation:
 
     def personalize(self, rank: int, clients: list[int]) -> list[Tensor]:
         """Each client's accuracy on every client. The frozen body's features are computed just once."""
-        options, (x, y), rows = self.settings["train"] | self.settings["personalize"], self.train_set, []
+        x, y = self.train_set
+        options = self.settings["train"] | self.settings["personalize"]
         probing = options | {"epochs": options["lp_epochs"], "lr": options["lp_lr"]}
         tuning = options | {"epochs": options["epochs"] - options["lp_epochs"]}
-        for own in map(self.shards.__getitem__, clients):
+        rows = []
+        for client in clients:
+            own = self.shards[client]
             self.load()
             with torch.no_grad():
                 features = self.model[:-1](x[own])
@@ -67,9 +71,12 @@ class Simulation:
         return rows
 
     def dealt(self, clients: list[int]) -> list[list[int]]:
-        hands, loads = [[] for _ in range(self.processes)], [0] * self.processes
+        """Each process's clients, with about equal numbers of samples."""
+        hands = [[] for _ in range(self.processes)]
+        loads = [0] * self.processes
         for client in sorted(clients, key=lambda client: -len(self.shards[client])):
-            hands[rank := loads.index(min(loads))].append(client)
+            rank = loads.index(min(loads))
+            hands[rank].append(client)
             loads[rank] += len(self.shards[client])
         return hands
 
@@ -84,7 +91,8 @@ def start_workers(simulation: Simulation) -> Callable[[str, list[int]], list[Any
             method, clients = pipe.recv()
             pipe.send(getattr(simulation, method)(rank, clients))
 
-    fork, pipes = multiprocessing.get_context("fork"), []
+    fork = multiprocessing.get_context("fork")
+    pipes = []
     for rank in range(simulation.processes):
         ours, theirs = fork.Pipe()
         fork.Process(target=serve, args=(rank, theirs), daemon=True).start()
@@ -104,7 +112,9 @@ def main(path: str, device: str = "cpu") -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     simulation = Simulation(Workload.read(path), device)
-    call, settings, shards, ends = start_workers(simulation), simulation.settings, simulation.shards, []
+    call = start_workers(simulation)
+    settings, shards = simulation.settings, simulation.shards
+    ends = []
     for _ in range(settings["rounds"]):
         chosen = torch.randperm(len(shards))[: settings["clients_per_round"]].tolist()
         call("train", chosen)

@@ -32,20 +32,21 @@ class Workload:
     def samples(self, split: str) -> tuple[Tensor, Tensor]:
         """Inputs between -1 and 1, and labels, of `train` or `test`."""
         data = self.settings["data"]
-        x, y = {"fashion_mnist": _fashion_mnist, "cifar10": _cifar10}[data["source"]](
-            split, data.get("subsample", {}).get(split)
-        )
+        read = {"fashion_mnist": _fashion_mnist, "cifar10": _cifar10}[data["source"]]
+        x, y = read(split, data.get("subsample", {}).get(split))
         return torch.tensor(x) / 127.5 - 1, torch.tensor(y).long()
 
     def shards(self, y: Tensor) -> list[Tensor]:
         """Each client's rows."""
-        partition, random = self.settings["data"]["partition"], np.random.default_rng(0)
+        partition = self.settings["data"]["partition"]
+        random = np.random.default_rng(0)
         clients = partition["clients"]
         if partition["name"] == "iid":
             return list(torch.from_numpy(random.permutation(len(y))).view(clients, -1))
         owners = np.empty(len(y), np.int64)
         for label in y.unique():
-            shares, rows = random.dirichlet([partition["alpha"]] * clients), (y == label).numpy()
+            shares = random.dirichlet([partition["alpha"]] * clients)
+            rows = (y == label).numpy()
             owners[rows] = random.choice(clients, rows.sum(), p=shares)
         while (sizes := np.bincount(owners, minlength=clients)).min() < _FEWEST_SAMPLES:
             owners[random.integers(len(y))] = sizes.argmin()

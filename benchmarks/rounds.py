@@ -43,9 +43,12 @@ def measures(with_peers: bool) -> dict[str, Measure]:
     def sides(workload: str, *overrides: str, peers: bool = with_peers) -> dict[str, Side]:
         ours = partial(rayfl_run, workload, *ON_RAY, *overrides)
         own = {"rayfl": ours, "plain loop": partial(plain_loop, workload)}
-        return own | {name: partial(peer, name, workload) for name in ("pfl", "flower") if peers}
+        if peers:
+            own |= {name: partial(peer, name, workload) for name in ("pfl", "flower")}
+        return own
 
-    short_w3, short_w1 = partial(rayfl_run, "w3", *ON_RAY, "rounds=3"), partial(rayfl_run, "w1", "rounds=3")
+    short_w1 = partial(rayfl_run, "w1", "rounds=3")
+    short_w3 = partial(rayfl_run, "w3", *ON_RAY, "rounds=3")
     found = {
         "w1": Measure(sides("w1"), 4),
         "w2": Measure(sides("w2"), 2.3),
@@ -76,7 +79,9 @@ def measures(with_peers: bool) -> dict[str, Measure]:
             {"on Ray": 10, "in-process": 5},
         ),
     }
-    for workload, size in {"w1": 100, "w2": 40, "w3": 10}.items() if torch.cuda.is_available() else ():
+    if not torch.cuda.is_available():
+        return found
+    for workload, size in {"w1": 100, "w2": 40, "w3": 10}.items():
         on_gpu = partial(rayfl_run, workload, "runtime.backend=local", f"engine.cohort_size={size}")
         found[f"{workload}_gpu"] = Measure(
             {"rayfl": on_gpu, "plain loop": partial(plain_loop, workload, "cuda")}, None
@@ -93,14 +98,17 @@ def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
     timings: dict[str, list[Timing]] = {side: [] for side in measure.sides}
     for repeat in range(1, repeats + 1):
         for side, run in measure.sides.items():
-            timings[side].append(timing := run())
+            timing = run()
+            timings[side].append(timing)
             shown = f"{getattr(timing, measure.time):.3f} s, start {timing.start:.1f} s"
             print(f"{name}, {side}, repeat {repeat}: {shown}, {timing.accuracy:.1%}", flush=True)
 
     seconds = {side: [getattr(timing, measure.time) for timing in own] for side, own in timings.items()}
-    ours, verdicts = next(iter(seconds.values())), []
+    ours = next(iter(seconds.values()))
+    verdicts = []
     for place, (side, own) in enumerate(timings.items()):
-        ratios, target = [theirs / one for theirs, one in zip(seconds[side], ours, strict=True)], ""
+        ratios = [theirs / one for theirs, one in zip(seconds[side], ours, strict=True)]
+        target = ""
         if measure.starts and side in measure.starts:
             verdicts.append(statistics.median(seconds[side]) < measure.starts[side])
             target = f"under {measure.starts[side]:g} s"
@@ -108,8 +116,11 @@ def take(name: str, measure: Measure, repeats: int, table: Table) -> bool:
             verdicts.append(statistics.median(ratios) >= measure.target)
             target = f"{measure.target:g}"
         table.add_row(
-            *(name * (place == 0), side, spread(seconds[side], 3), spread(ratios, 2) * (place > 0)),
-            target and f"{target}: {'met' if verdicts[-1] else 'MISSED'}",
+            name if place == 0 else "",
+            side,
+            spread(seconds[side], 3),
+            spread(ratios, 2) if place > 0 else "",
+            f"{target}: {'met' if verdicts[-1] else 'MISSED'}" if target else "",
             f"{statistics.median(timing.start for timing in own):.1f}",
             f"{statistics.median(timing.accuracy for timing in own):.1%}",
         )

@@ -46,10 +46,13 @@ def tree_memory(root: psutil.Process) -> int:
 
 def measure(algorithm: str, clients: int) -> Measured:
     overrides = f"algorithm={algorithm} data.partition.clients={clients} data.source.samples={21 * clients}"
-    overrides += " rounds=200" * (clients == FEW)  # only the large one's memory is watched for growth
+    if clients == FEW:  # only the large federation's memory is watched for growth
+        overrides += " rounds=200"
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "rayfl", "run", str(WORKLOAD), *overrides.split(), "--out", out]
-        process, samples, began = psutil.Popen(command, stdout=subprocess.DEVNULL), [], None
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+        samples = []
+        began = None
         while process.poll() is None:
             with suppress(psutil.Error):
                 samples.append((time.time(), tree_memory(process)))
@@ -76,11 +79,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     headings = ("", f"{FEW:,}, s", f"{MANY:,}, s", "ratio", "peak, GB", "growth", "targets")
-    table, missed = Table(*headings, title="A round: median (range)", box=None), False
+    table = Table(*headings, title="A round: median (range)", box=None)
+    missed = False
     for algorithm in arguments.algorithms:
         pairs = [(measure(algorithm, FEW), measure(algorithm, MANY)) for _ in range(arguments.repeats)]
         ratios = [many.seconds / few.seconds for few, many in pairs]
-        peak, growth = max(many.peak for _, many in pairs), max(many.growth for _, many in pairs)
+        peak = max(many.peak for _, many in pairs)
+        growth = max(many.growth for _, many in pairs)
         met = statistics.median(ratios) <= MOST_RATIO and peak < MOST_BYTES and growth <= MOST_GROWTH
         missed |= not met
         table.add_row(

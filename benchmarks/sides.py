@@ -34,9 +34,11 @@ def file_of(workload: str) -> Path:
 
 def rayfl_run(workload: str, *overrides: str) -> Timing:
     with tempfile.TemporaryDirectory() as out:
-        clock, began = f"runtime.callbacks={HERE / 'clock.py'}:Clock", time.time()
+        clock = f"runtime.callbacks={HERE / 'clock.py'}:Clock"
+        began = time.time()
         python("-m", "rayfl", "run", file_of(workload), *overrides, clock, "--out", out)
-        result, ends = rayfl.load(out), json.loads(Path(out, "ends.json").read_text())
+        result = rayfl.load(out)
+        ends = json.loads(Path(out, "ends.json").read_text())
         # A method's scores are saved as its last client is done.
         scored = sorted(path.stat().st_mtime for path in Path(out, "scores").iterdir())
     if personal := result.results.get("lp_ft"):

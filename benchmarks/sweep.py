@@ -37,7 +37,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         sweep_seconds = timed("tune", SWEEP, "--out", Path(scratch, "sweep"))
         sweep = rayfl.load_sweep(Path(scratch, "sweep"))
-        trials, seconds = sweep.trials.to_pylist(), []
+        trials = sweep.trials.to_pylist()
+        seconds = []
         for number, trial in enumerate(trials[: arguments.separate]):
             out = Path(scratch, str(number))
             seconds.append(timed("run", sweep.path / trial["folder"] / "config.yaml", "--out", out))
@@ -46,7 +47,8 @@ def main() -> None:
                 sys.exit(f"trial {number} did other work than its separate run")
 
     total = statistics.mean(seconds) * len(trials)
-    ratio, stage = total / sweep_seconds, alone.summary["training"]["seconds"]
+    ratio = total / sweep_seconds
+    stage = alone.summary["training"]["seconds"]
     print(f"sweep of {len(trials)} trials: {sweep_seconds:.0f} s")
     each = ", ".join(f"{one:.1f}" for one in seconds)
     print(f"separate runs: {each} s (rounds: {stage:.0f} s), so {total:.0f} s for all")

@@ -81,8 +81,10 @@ class TimedFedAvg(FedAvg):
 
 
 def simulate(path: str) -> dict[str, Any]:
-    workload, server_app = Workload.read(path), ServerApp()
-    settings, network = workload.settings, Network(workload)
+    workload = Workload.read(path)
+    settings = workload.settings
+    server_app = ServerApp()
+    network = Network(workload)
     clients = settings["data"]["partition"]["clients"]
     strategy = TimedFedAvg(clients, settings["clients_per_round"])
 

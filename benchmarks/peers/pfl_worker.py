@@ -27,7 +27,9 @@ from torch import Tensor, distributed, nn
 class FedAvgWithoutEvaluation(FederatedAveraging):
     def get_next_central_contexts(self, *arguments: Any) -> tuple[Any, PyTorchModel, Metrics]:
         contexts, model, metrics = super().get_next_central_contexts(*arguments)
-        return contexts and tuple(replace(one, do_evaluation=False) for one in contexts), model, metrics
+        if contexts:  # None after the last round
+            contexts = tuple(replace(context, do_evaluation=False) for context in contexts)
+        return contexts, model, metrics
 
 
 class Clock(TrainingProcessCallback):
@@ -76,7 +78,10 @@ def main(path: str) -> None:
     torch.manual_seed(0)
     np.random.seed(0)  # noqa: NPY002 - pfl seeds itself from the global generator
     workload = Workload.read(path)
-    settings, train, network, clock = workload.settings, workload.settings["train"], workload.model(), Clock()
+    settings = workload.settings
+    train = settings["train"]
+    network = workload.model()
+    clock = Clock()
     FedAvgWithoutEvaluation().run(
         NNAlgorithmParams(
             central_num_iterations=settings["rounds"],
