@@ -88,7 +88,7 @@ PATHS = {
     ),
     "stacked_panel": FastPath(
         "lp_ft",
-        {"simulation.score_task.panel_scores": lambda *given: [{} for _ in given[3]]},
+        {"evaluation.score_task.panel_scores": lambda *given: [{} for _ in given[3]]},
         {"algorithm": "local", "data.partition.clients": 10, "data.subsample": {"train": 200, "test": 1000}}
         | ONE_COHORT,
         scores=True,

@@ -14,10 +14,9 @@ from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.tables import labels_table
-from rayfl.report.canvas import save_image, styled
-from rayfl.report.labels import short
+from rayfl.report.figures import save_image, styled
 from rayfl.report.plots.label_map import label_map
-from rayfl.report.table import ResultTable
+from rayfl.report.table import ResultTable, short
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import needs_of
 from rayfl.runner.footprint import Footprint, require_room, tried_state

@@ -9,6 +9,7 @@ A folder records the defaults that differed from these when it was made, and kee
 import inspect
 import json
 from collections.abc import Iterator, Mapping
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -102,6 +103,7 @@ def _recorded_default(kind: type[Options], key: str, recorded: ChangedDefaults) 
     return _first_default(kind, key)
 
 
+@cache
 def _owners(kind: type[Options], key: str) -> list[str]:
     """The built-in classes that declare the key, nearest first. None if a class of the user's does."""
     owners = [owner for owner in kind.__mro__ if _declares(owner, key)]

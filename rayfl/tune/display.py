@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rayfl.report.study_table import shown, study_table, winners_table
+from rayfl.report.study_table import format_value, study_table, winners_table
 from rayfl.report.terminal import Display
 from rayfl.storage.sweep_folder import SweepFolder, SweepResult
 from rayfl.tune.planning import Trial
@@ -31,7 +31,7 @@ class SweepDisplay(Display):
         self._bars.update(self._bar, completed=ended, total=expected)
         if trial:
             score, metric = queue.score(trial), queue.sweep.metric
-            outcome = trial.status if score is None else f"{metric} {shown(metric, score)}"
+            outcome = trial.status if score is None else f"{metric} {format_value(metric, score)}"
             self._console.print(f"{trial}: {outcome}", style="dim", soft_wrap=True)
 
     def conclude_sweep(self, result: SweepResult) -> None:
