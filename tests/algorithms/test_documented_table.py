@@ -1,7 +1,4 @@
-"""The table in docs/methods.md says what each algorithm does when it runs."""
-
-import re
-from pathlib import Path
+"""The tables in docs/methods.md say what each algorithm does when it runs."""
 
 import pytest
 import yaml
@@ -11,16 +8,18 @@ from rayfl.core.uploads import Totals
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.rounds import conclude
 from tests.backbones import adapting
+from tests.doc_pages import quoted, read_page, section, tables_in
 from tests.support import ON_ADAPTERS, Simulation, small
 
-DOCS = Path(__file__).parents[2] / "docs"
-TABLE = (
-    (DOCS / "methods.md").read_text("utf-8").partition("|---|---|---|---|---|---|\n")[2].partition("\n\n")[0]
+PAGE = read_page("docs/methods.md")
+[OVERVIEW], [OPTIONS], [TRAFFIC] = (
+    tables_in(section(PAGE, heading))
+    for heading in ("Algorithms", "Options of the algorithms", "What each algorithm sends and keeps")
 )
-ROWS = {
-    name.strip(" `"): [cell.strip() for cell in cells]
-    for name, *cells in (line.split("|")[1:-1] for line in TABLE.splitlines())
-}
+PAPERS = {name.strip("`"): paper for name, _, paper in OVERVIEW}
+ROWS = {name.strip("`"): cells for name, *cells in TRAFFIC}
+# The families whose options are on a page of their own, by the start of their names.
+OWN_PAGES = {"fedpft": "fedpft", "fedpews": "fedpews", "feddpa": "feddpa", "fedlora": "feddpa"}
 TINY = {
     "data.partition.clients": 2,
     "data.source.samples": 24,
@@ -29,17 +28,26 @@ TINY = {
 }
 
 
-def quoted(cell):
-    return set(re.findall(r"`(\w+)`", cell))
+def test_they_have_every_algorithm():
+    assert list(PAPERS) == list(ROWS) == list(ALGORITHMS.entries)
 
 
-def test_it_has_every_algorithm():
-    assert list(ROWS) == list(ALGORITHMS.entries)
+@pytest.mark.parametrize("name", ALGORITHMS.entries)
+def test_the_paper_and_the_options_are_true(name):
+    entry = ALGORITHMS.entries[name]
+    assert PAPERS[name] == vars(entry).get("paper", "None")
+    defaults = {key: field.default for key, field in entry.model_fields.items()}
+    defaults = {key: value for key, value in defaults.items() if key not in ("name", "weighting", "server")}
+    if pages := [page for family, page in OWN_PAGES.items() if name.startswith(family)]:
+        assert defaults.keys() <= quoted(read_page(f"docs/{pages[0]}.md"))
+    else:
+        rows = [row for row in OPTIONS if row[0] == f"`{name}`"]
+        assert {option.strip("`"): yaml.safe_load(value) for _, option, value, _ in rows} == defaults
 
 
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_is_true(name, monkeypatch, backbones):
-    shared, private, options, engine, paper = ROWS[name]
+    shared, private, engine = ROWS[name]
     entry, uploads, add = ALGORITHMS.entries[name], {}, Totals.add
 
     def noting(totals, client, key, upload):
@@ -60,13 +68,4 @@ def test_a_row_is_true(name, monkeypatch, backbones):
     assert sent == (set(layout.select(*groups)) if groups else set(layout.select()) - job.private)
     states = (simulation.client_state(client) for client in simulation.state.clients)
     assert quoted(private) == set(entry.private).union(*states)
-
-    defaults = {key: field.default for key, field in entry.model_fields.items()}
-    defaults = {key: value for key, value in defaults.items() if key not in ("name", "weighting", "server")}
-    if page := re.search(r"\((\w+\.md)\)", options):
-        assert defaults.keys() <= quoted((DOCS / page[1]).read_text("utf-8"))
-    else:
-        assert {
-            key: yaml.safe_load(value) for key, value in re.findall(r"`(\w+)` ([^,]+)", options)
-        } == defaults
-    assert (engine, paper) == (job.engine.name, vars(entry).get("paper", ""))
+    assert engine == job.engine.name
