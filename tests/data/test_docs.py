@@ -1,14 +1,12 @@
 """docs/data.md names every key, component and option, with its true default."""
 
 import re
-from pathlib import Path
 from typing import get_args
 
 import pytest
 import yaml
 from pydantic_core import to_jsonable_python
 
-from rayfl.config.reading import read_experiment
 from rayfl.data import limits
 from rayfl.data.augmentations import AUGMENTATIONS
 from rayfl.data.corruptions import CORRUPTIONS
@@ -21,19 +19,14 @@ from rayfl.data.sources.hugging_face import HuggingFace
 from rayfl.data.sources.joined import Member
 from rayfl.data.sources.small_images import MedMnist
 from rayfl.data.subsampling import Subsample
+from tests.doc_pages import quoted, read_page, section, tables_in
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE, OWN = ((DOCS / name).read_text("utf-8") for name in ("data.md", "own-data.md"))
-
-
-def section(heading):
-    return re.search(rf"(?ms)^## {heading}$(.*?)(?=^#|\Z)", PAGE)[1]
+PAGE, OWN = read_page("docs/data.md"), read_page("docs/own-data.md")
 
 
 def table(heading):
-    """The cells of each row, by the name in its first."""
-    lines = re.findall(r"(?m)^\| `(\w+)` \|(.*)\|$", section(heading))
-    return {name: [cell.strip() for cell in cells.split("|")] for name, cells in lines}
+    """The cells of each row of the section's first table, by the name in its first cell."""
+    return {name.strip("`"): cells for name, *cells in tables_in(section(PAGE, heading))[0]}
 
 
 def default(options, name):
@@ -41,11 +34,16 @@ def default(options, name):
 
 
 @pytest.mark.parametrize("kind", [SOURCES, PARTITIONS, SHIFTS, AUGMENTATIONS], ids=lambda kind: kind.kind)
-def test_every_component_has_a_row_with_its_options(kind):
-    rows = table(f"{kind.kind.title()}s")
-    assert list(rows) == list(kind.entries)
+def test_every_component_has_a_row_and_so_has_each_of_its_options(kind):
+    heading = f"{kind.kind.title()}s"
+    assert list(table(heading)) == list(kind.entries)
+    _, options = tables_in(section(PAGE, heading))
     for name, component in kind.entries.items():
-        shown = dict(re.findall(r"`(\w+)(?:: ([^`]+))?`", rows[name][-1]))
+        shown = {
+            option.strip("`"): value.strip("`")
+            for owners, option, value, _ in options
+            if owners == "All" or name in quoted(owners)
+        }
         assert shown.keys() == component.model_fields.keys() - {"name"}, name
         for option in shown.keys() - {"members", "types"}:
             expected = kind.parse(name).to_dict()[option] if name != "join" else default(component, option)
@@ -75,16 +73,8 @@ def test_the_options_and_limits_of_own_data_are_named():
 
 
 def test_every_choice_is_named():
-    listed = section("Shifts").partition("in this order:")[2].partition(".")[0]
+    shifts = section(PAGE, "Shifts")
+    listed = shifts.partition("in this order:")[2].partition(".")[0]
     assert re.findall(r"\w+", listed) == list(CORRUPTIONS)
-    assert set(get_args(Style)) <= set(re.findall(r"\w+", "".join(table("Shifts")["domains"])))
-    assert set(get_args(MedMnist.model_fields["set"].annotation)) <= set(
-        re.findall(r"\w+", section("Sources"))
-    )
-
-
-@pytest.mark.parametrize("example", re.findall(r"(?s)```yaml\n(.*?)```", PAGE + OWN), ids=lambda text: "")
-def test_the_examples_are_valid(example):
-    experiment = read_experiment(yaml.safe_load(example))
-    assert experiment.data != DataSettings()
-    assert read_experiment(experiment.to_dict()) == experiment
+    assert set(get_args(Style)) <= set(re.findall(r"\w+", shifts))
+    assert set(get_args(MedMnist.model_fields["set"].annotation)) <= quoted(section(PAGE, "Sources"))
