@@ -48,11 +48,10 @@ def test_a_small_form_runs_and_every_full_trial_is_valid(tune, file, backbones):
 
 
 def test_the_pages_example_runs(study):
-    shutil.copy(ROOT / "examples/quickstart.yaml", ".")
+    shutil.copytree(ROOT / "examples", "examples")
     Path("sweep.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", PAGE)[1])
-    warmups = {"methods.fedpews.space.algorithm.warmup_rounds": grid(1)}
-    result = study("sweep.yaml", overrides=SMALL | DIGITS | warmups | {"seeds": [1]})
-    assert rows(result.results, "method", "status") == [("lp_ft", "finished"), ("fedpews", "finished")]
+    result = study("sweep.yaml", overrides=SMALL | DIGITS | {"seeds": [1]})
+    assert rows(result.results, "method", "status") == [("FedProx", "finished"), ("LP-FT", "finished")]
     for column in (*result.trials.column_names, *result.results.column_names):
         assert f"`{column.partition('/')[0]}{'/' if '/' in column else '`'}" in PAGE
 
