@@ -1,5 +1,5 @@
 # FedDPA-F on distilgpt2, with four generated tasks. Needs pip install '.[llm]', and downloads 350 MB once.
-# The table also has FedIT (feddpa_f.shared) and FedLoRA, which are its two adapters by themselves.
+# The table also scores each adapter alone: the shared one is FedIT (feddpa_f.shared), and the local one is FedLoRA.
 data:
   source: {name: word_games, samples: 60}
   split: {val: 0, test: 0.2}

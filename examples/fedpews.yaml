@@ -1,5 +1,5 @@
-# FedPeWS on the paper's interleaved clusters, one class to a client. Needs no download.
-# Expect chance accuracy during the warmup, and a jump after it. Compare with: algorithm=fedavg
+# FedPeWS on the paper's interleaved clusters. Each of the four clients has one class. Needs no download.
+# Accuracy stays near chance during the warmup, and jumps when the warmup ends. To compare, add: algorithm=fedavg
 data:
   source: {name: fedpews_clusters, samples: 3200}
   partition: {name: classes, assign: [[0], [1], [2], [3]]}

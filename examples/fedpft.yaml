@@ -1,5 +1,5 @@
-# FedPFT with half the clients in each round, and four more that join only afterwards. Needs no download.
-# `adapt` trains the prompts alone: it refreshes stale ones, and gives the new clients theirs.
+# FedPFT with half the clients in each round, and four clients that join only after the rounds. Needs no download.
+# `adapt` then trains only the prompts. That refreshes stale prompts, and gives the new clients their own.
 data:
   source: digits
   partition: {name: dirichlet_mix, clients: 20, alpha: 0.5}

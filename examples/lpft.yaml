@@ -1,4 +1,4 @@
-# LP-FT and its rivals, on digits that each client sees through another corruption. Needs no download.
+# LP-FT and eight other personalizers. Each client's digits have a different corruption. Needs no download.
 data:
   source: digits
   partition: {name: iid, clients: 12}

@@ -3,7 +3,7 @@
 data:
   source: cifar10
   partition: {name: dirichlet_mix, clients: 40, alpha: 0.5, samples: 555}
-  split: {val: 0.1}  # leaves 500 to train on
+  split: {val: 0.1}  # leaves 500 of each client's 555 images to train on
 model: resnet8
 algorithm: {name: fedpft, prompts: 10, align_epochs: 4}
 rounds: 1000

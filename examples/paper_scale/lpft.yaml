@@ -1,5 +1,5 @@
 # LP-FT at the paper's size, for GPUs: all of CIFAR-10 over 50 clients, each with its own corruption.
-# The paper fixes the clients and the 15 epochs. The network, rounds and rates are rayfl's choices.
+# The 50 clients and the 15 epochs are the paper's. The network, rounds and learning rates are rayfl's choices.
 data:
   source: cifar10
   partition: {name: iid, clients: 50}
