@@ -1,13 +1,17 @@
-"""The reference pages name everything, and their links lead somewhere."""
+"""The manual names everything, its links lead somewhere, and its lines are short.
+
+test_doc_examples.py runs its examples.
+"""
 
 import re
-from pathlib import Path
 
 import pytest
+import typer
 
 import rayfl
 from rayfl.algorithms import ALGORITHMS
 from rayfl.algorithms.server_optimizers import SERVER_OPTIMIZERS
+from rayfl.cli import app
 from rayfl.config.schema import Evaluation, Runtime
 from rayfl.core.training import Training
 from rayfl.engine.choice import EngineSettings
@@ -17,13 +21,13 @@ from rayfl.models import MODELS
 from rayfl.models.tasks import TASKS
 from rayfl.personalize import PERSONALIZERS
 from rayfl.simulation.conditions import Conditions
-from tests.support import simulate
+from tests.doc_pages import PAGES, ROOT, parse, quoted, read_page, section
 
-ROOT = Path(__file__).parents[1]
+LONGEST_LINE = 120
 
 
 def named_in(*pages):
-    return set(re.findall(r"`(\w+)`", "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)))
+    return quoted("".join(read_page(f"docs/{page}.md") for page in pages))
 
 
 def names(*tables):
@@ -44,16 +48,52 @@ def test_every_key_method_and_option_is_documented():
     assert names(DIAGNOSTICS) | set(METRICS) <= named_in("metrics")
 
 
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md")], ids=lambda page: page.name)
+def flags_of(command):
+    return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+
+
+def test_every_command_has_an_example_and_its_flags():
+    page, group = read_page("docs/commands.md"), typer.main.get_command(app)
+    assert set(re.findall(r"(?m)^## rayfl (\w+)$", page)) == set(group.commands)
+    assert flags_of(group) <= set(re.findall(r"`(--[\w-]+)", section(page, "Commands")))
+    for name, command in group.commands.items():
+        text = section(page, f"rayfl {name}")
+        assert f"```sh\nrayfl {name}" in text
+        assert set(re.findall(r"`(--[\w-]+)", text)) == flags_of(command), name
+
+
+def links_in(text):
+    inline = [child for token in parse(text) for child in token.children or ()]
+    targets = [child.attrGet("href") or child.attrGet("src") for child in inline]
+    return [target for target in targets if target and not target.startswith(("http:", "https:"))]
+
+
+def anchors_in(text):
+    """As GitHub makes them from the headings."""
+    tokens = parse(text)
+    headings = [tokens[n + 1].content for n, token in enumerate(tokens) if token.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for link in links_in(read_page(page)):
+        path, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / path if path else ROOT / page
+        if not target.exists() or (anchor and anchor not in anchors_in(read_page(target))):
+            broken.append(link)
+    assert broken == []
 
 
-def test_the_example_algorithm_runs(tmp_path):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.S)
-    (tmp_path / "own.py").write_text(code)
-    simulation = simulate(algorithm={"name": f"{tmp_path}/own.py:HeadFirst", "head_epochs": 1}, rounds=1)
-    assert {tuple(simulation.private_weights(c)) for c in simulation.state.clients} == {
-        ("head.bias", "head.weight")
-    }
+@pytest.mark.parametrize("page", PAGES)
+def test_lines_of_prose_are_short(page):
+    text = read_page(page)
+    prose = {n for token in parse(text) if token.type == "paragraph_open" for n in range(*token.map)}
+    lines = text.splitlines()
+    assert [n + 1 for n in sorted(prose) if len(lines[n]) > LONGEST_LINE] == []
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    linked = {link.partition("#")[0] for link in links_in(read_page("README.md"))}
+    assert {page for page in PAGES if page.startswith("docs/")} <= linked
