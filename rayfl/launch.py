@@ -9,9 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rayfl.config.defaults import describe_kept, kept_defaults
 from rayfl.config.reading import ExperimentLike, read_experiment
-from rayfl.config.schema import Experiment
 from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import Backend, LocalBackend, needs_of
@@ -19,7 +17,7 @@ from rayfl.runner.callbacks import Callback, Callbacks, load_callbacks
 from rayfl.runner.footprint import Footprint, require_room
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.result import Result, load
-from rayfl.runner.resuming import begin_run, check_folder
+from rayfl.runner.resuming import begin_run, check_folder, prepare_for_folder
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.sweep_folder import SweepResult
 
@@ -46,7 +44,10 @@ def run(
         RunError: The run failed, or (as `DivergenceError`) diverged. Its checkpoints remain.
     """
     with failures_as_run_errors():
-        prepared = _prepare_for(out, read_experiment(experiment, overrides))
+        if out is None:
+            prepared = prepare(read_experiment(experiment, overrides))
+        else:
+            prepared = prepare_for_folder(RunFolder(Path(out).expanduser()), experiment, overrides)
     stem = Path(experiment).stem if isinstance(experiment, str | os.PathLike) else "run"
     path = new_folder(stem) if out is None else Path(out).expanduser()
     try:
@@ -55,15 +56,6 @@ def run(
         if out is None:
             with suppress(OSError):
                 os.removedirs(path)  # only if the run never began, and so left it empty
-
-
-def _prepare_for(out: str | os.PathLike[str] | None, experiment: Experiment) -> Prepared:
-    """A folder keeps the defaults that it was made with, and the run says where today's differ."""
-    recorded = None if out is None else RunFolder(Path(out).expanduser()).recorded_defaults()
-    kept = {} if recorded is None else kept_defaults(experiment, recorded)
-    prepared = prepare(read_experiment(experiment, kept))
-    prepared.notices.extend(describe_kept(kept))
-    return prepared
 
 
 def new_folder(stem: str) -> Path:
@@ -90,7 +82,7 @@ def execute(
     display: Display,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    followers = Callbacks([*load_callbacks(prepared.experiment.runtime.callbacks), *callbacks], display.warn)
+    listeners = Callbacks([*load_callbacks(prepared.experiment.runtime.callbacks), *callbacks], display.warn)
     check_folder(folder, prepared)  # before the lock, which would be a new file in a stranger's folder
     with failures_as_run_errors():
         require_room(prepared, folder.path)
@@ -106,16 +98,16 @@ def execute(
                 begun = True
                 for notice in folder.read_summary().notices:
                     display.notice(notice)
-                followers.tell("on_start", folder.read_config(), folder.path)
+                listeners.tell("on_start", folder.read_config(), folder.path)
                 with closing(backend.run(prepared, folder)) as events:
-                    display.follow(followers.following(events))
+                    display.follow(listeners.following(events))
         except BaseException as error:
             if begun:
-                _record_failure(folder, error, followers, prepared.experiment.report)
+                _record_failure(folder, error, listeners, prepared.experiment.report)
             raise
         result = load(folder.path)
         update_report(result, prepared.experiment.report)
-    followers.tell("on_end", result)
+    listeners.tell("on_end", result)
     display.conclude(result)
     return result
 
@@ -132,7 +124,7 @@ def update_report(result: Result | SweepResult, is_wanted: bool) -> None:
         page.remove_report(result.path)
 
 
-def _record_failure(folder: RunFolder, error: BaseException, followers: Callbacks, report: bool) -> None:
+def _record_failure(folder: RunFolder, error: BaseException, listeners: Callbacks, report: bool) -> None:
     folder.record_failure(error)
     with suppress(OSError):  # a full disk must not hide the first error
         if isinstance(error, Exception):
@@ -140,7 +132,7 @@ def _record_failure(folder: RunFolder, error: BaseException, followers: Callback
         else:
             saved, out = folder.read_summary().rounds, shlex.quote(str(folder.path))
             error.add_note(f"{saved} rounds are saved. To resume, add --out {out}")
-        followers.tell("on_end", load(folder.path))
+        listeners.tell("on_end", load(folder.path))
 
 
 def open_backend(prepared: Prepared) -> AbstractContextManager[Backend]:

@@ -59,11 +59,8 @@ class SubnetworkWarmup(Algorithm):
             return self.warmup_rounds
         return round(rounds * (0.4 if self.warmup_share is None else self.warmup_share))
 
-    def default_ranges(self, searched: Collection[str]) -> dict[str, dict[str, Any]]:
-        ranges = dict(self.search_space)
-        if self.warmup_rounds is not None or "warmup_rounds" in searched:
-            ranges.pop("warmup_share", None)  # two ways to say one thing
-        return ranges
+    def redundant_options(self, searched: Collection[str]) -> Collection[str]:
+        return ["warmup_share"] if self.warmup_rounds is not None or "warmup_rounds" in searched else []
 
     def unused_reason(self, option: str, rounds: int) -> str | None:
         if self.warmup(rounds) or option.startswith(("base", "warmup_")):

@@ -48,7 +48,7 @@ class Checks:
         return self._outcome(_LOOP)
 
     def _outcome(self, changes: Mapping[str, Any] | None = None) -> Tensors:
-        return DryRun(self._prepare(changes)).play().outcome()
+        return DryRun(self._prepare(changes)).run_until().outcome()
 
     def repeats(self) -> str | None:
         name = _difference(self._expected, self._outcome())
@@ -63,7 +63,7 @@ class Checks:
             *(stage.method for stage in dry_run.job.personalizations.values()),
         ]
         before = list(map(attributes, methods))
-        dry_run.play().outcome()
+        dry_run.run_until().outcome()
         for method, old in zip(methods, before, strict=True):
             if changed := [name for name, value in attributes(method).items() if old.get(name) != value]:
                 return f"{method.title} changes self.{changed[0]}, which no other actor would see. {_KEEP}"
@@ -71,7 +71,7 @@ class Checks:
 
     def client_order(self) -> str | None:
         """In a second round, so that clients have states."""
-        ours, theirs = (DryRun(self._prepare(_LOOP)).play(1) for _ in range(2))
+        ours, theirs = (DryRun(self._prepare(_LOOP)).run_until(1) for _ in range(2))
         cohort = tuple(range(ours.job.federation.clients))
         name = _difference(_updates(ours, cohort), _updates(theirs, cohort[::-1]))
         if name is None:
@@ -82,7 +82,7 @@ class Checks:
         )
 
     def actor_count(self) -> str | None:
-        spread = DryRun(*(self._prepare() for _ in range(4))).play().outcome()
+        spread = DryRun(*(self._prepare() for _ in range(4))).run_until().outcome()
         name = _difference(self._expected, spread)
         if name is None:
             return None
@@ -93,9 +93,9 @@ class Checks:
         with tempfile.TemporaryDirectory() as folder:
             checkpoints = Checkpoints(Path(folder))
             first.state.clients = checkpoints.new_store(first.job.federation.clients, 0)
-            checkpoints.save(first.play(ROUNDS - 1).state, first.log)
+            checkpoints.save(first.run_until(ROUNDS - 1).state, first.log)
             second.state, second.log = checkpoints.restore(print) or (second.state, [])
-            name = _difference(self._expected, second.play().outcome())
+            name = _difference(self._expected, second.run_until().outcome())
         if name is None:
             return None
         return f"{name} differs after a resume: something is in no checkpoint. {_KEEP}"
@@ -117,15 +117,29 @@ class Checks:
             "is not the client's own during a fit. Use client.weights and step.weights, or set needs_loop."
         )
 
+    def server_learns(self) -> str | None:
+        dry_run = DryRun(self._prepare())
+        job = dry_run.job
+        shared = [name for name in job.network.layout.parameters() if name not in job.private]
+        if not shared:
+            raise SkippedError("the clients share no weights")
+        weights = dry_run.run_until().state.broadcast.weights
+        if not all(weights[name].equal(job.initial[name]) for name in shared):
+            return None
+        return (
+            f"the global model is unchanged after {ROUNDS} rounds. If you override update, call "
+            "super().update(server) or set server.weights."
+        )
+
     def tiny_clients(self) -> str | None:
-        DryRun(self._prepare(sizes=(1, 2, 1, 3))).play().outcome()
+        DryRun(self._prepare(sizes=(1, 2, 1, 3))).run_until().outcome()
         return None
 
     def batch_norm(self) -> str | None:
         try:
             if not (prepared := self._prepare()).job.network.layout.select("batchnorm"):
                 prepared = self._prepare({"model": {"name": "mlp", "hidden": [16], "norm": "batch"}})
-            job, weights = prepared.job, DryRun(prepared).play().state.broadcast.weights
+            job, weights = prepared.job, DryRun(prepared).run_until().state.broadcast.weights
         except InputError as error:
             raise SkippedError(f"it does not take an MLP with BatchNorm: {error}") from error
         for name in set(job.network.layout.buffers("batchnorm")) & weights.keys():
@@ -162,23 +176,28 @@ class Checks:
         return False
 
     def reduces_to(self, other: str, when: Mapping[str, Any]) -> str | None:
-        ours, label = DryRun(self._prepare(_LOOP | dict(when))).play(), None
+        ours, label = DryRun(self._prepare(_LOOP | dict(when))).run_until(), None
         changes: dict[str, Any] = {"algorithm": other}
         if other in PERSONALIZERS.entries and ours.job.personalizations:
             label, stage = list(ours.job.personalizations.items())[-1]
             common = {name: getattr(stage.method, name) for name in Personalizer.model_fields}
             changes = {"personalize": common | {"name": other, "label": label}}
         kept = {key: value for key, value in when.items() if key.partition(".")[0] not in changes}
-        theirs = DryRun(self._prepare(_LOOP | kept | changes)).play()
-        name = _difference(ours.models(label), theirs.models(label), 1e-4)
+        theirs = DryRun(self._prepare(_LOOP | kept | changes)).run_until()
+        expected = theirs.models(label)
+        found = {name: tensor for name, tensor in ours.models(label).items() if name in expected}
+        name = _difference(found, expected, 1e-4)
         if name is None:
             return None
-        return f"{name} is not that of {other}."
+        if name not in found or found[name].shape != expected[name].shape:
+            return f"{other} has the tensor {name}, but your method removes or replaces it."
+        gap = (found[name].double() - expected[name].double()).abs().max()
+        return f"{name} is not that of {other}: an entry differs by {gap:.2g}."
 
     def on_ray(self) -> str | None:
         if self._experiment.runtime.backend == "local":
             raise SkippedError("runtime.backend is local")
-        expected, prepared = DryRun(self._prepare()).play(), self._prepare({"runtime.actors": 1})
+        expected, prepared = DryRun(self._prepare()).run_until(), self._prepare({"runtime.actors": 1})
         with tempfile.TemporaryDirectory() as path, open_backend(prepared) as backend:
             begin_run(folder := RunFolder(Path(path)), prepared)
             list(backend.run(prepared, folder))

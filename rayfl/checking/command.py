@@ -27,7 +27,7 @@ def check(
         small = SmallExperiment(read_experiment(experiment, overrides))
         display.line("Check", "on a small copy of the experiment")
         display.introduce(prepared := small.prepare())
-        DryRun(prepared).play().outcome()  # a method that cannot run at all gets just its own error
+        DryRun(prepared).run_until().outcome()  # a method that cannot run at all gets just its own error
     display.line("", "")
     for verdict in verdicts(small, reduces_to, when):
         display.line(verdict.status, ": ".join(filter(None, (verdict.check, verdict.reason))))
@@ -46,6 +46,7 @@ def verdicts(small: SmallExperiment, reduces_to: str | None, when: Mapping[str, 
         "Actor count": checks.actor_count,
         "Resume": checks.resume,
         "Both engines": checks.engines,
+        "The server learns": checks.server_learns,
         "Tiny clients": checks.tiny_clients,
         "BatchNorm": checks.batch_norm,
         "Every option matters": checks.options,

@@ -91,7 +91,7 @@ class DryRun:
         for task in tasks:
             yield from next(self._turns).map([task], copy.deepcopy(broadcast))
 
-    def play(self, until: int = ROUNDS) -> "DryRun":
+    def run_until(self, until: int = ROUNDS) -> "DryRun":
         with repeatable(self.job):
             while self.state.round < until:
                 self.log.append(run_round(self.job, self.state, self).row)
@@ -100,16 +100,25 @@ class DryRun:
         return self
 
     def models(self, label: str | None) -> Tensors:
-        """Those of the first two clients, under a personalizer or the algorithm itself."""
+        """Those of the first two clients, under a personalizer or the algorithm itself.
+
+        A tensor has the name that it had in the user's model, before any method added layers.
+        """
         cohort = tuple(range(min(2, self.job.federation.clients)))
+        original = {new: old for old, new in self.prepared.tensor_names.items()}
+        if label is not None:
+            renamed = self.job.personalizations[label].names
+            original = {new: original.get(old, old) for old, new in renamed.items()}
 
         def task(worker: Worker, broadcast: Broadcast) -> Tensors:
             [made] = personalize(worker, broadcast, [cohort], self.state.saved_by(cohort), label)
             weights = {}
             for model in made.models:
+                client = self.job.federation.names[model.client.index]
                 with made.deployed(model):
-                    weights[f"client {model.client.index}"] = copied(model.weights)
-            return flatten(weights)
+                    for name, tensor in copied(model.weights).items():
+                        weights[f"{original.get(name, name)} of client {client}"] = tensor
+            return weights
 
         with repeatable(self.job):
             [tensors] = self.map([task], self.state.broadcast)

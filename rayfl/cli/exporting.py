@@ -77,9 +77,16 @@ def _write_model(restored: Restored, path: Path) -> list[str]:
         return [f"{'Load':<10}torch.export.load(FILE).module()"]
     if suffix == ".safetensors":
         save_file(copied(module.state_dict()), path)
-        return [f"{'Load':<10}model.load_state_dict(safetensors.torch.load_file(FILE))"]
-    torch.save(dict(module.state_dict()), path)
-    return [f"{'Load':<10}model.load_state_dict(torch.load(FILE))"]
+        lines = [f"{'Load':<10}model.load_state_dict(safetensors.torch.load_file(FILE))"]
+    else:
+        torch.save(dict(module.state_dict()), path)
+        lines = [f"{'Load':<10}model.load_state_dict(torch.load(FILE))"]
+    if added := [name for name, _ in module.named_parameters() if name not in restored.prepared.tensor_names]:
+        lines.append(
+            f"The method has added or renamed layers, as in {added[0]}, so your class needs the same ones. "
+            "A .pt2 file loads without any class."
+        )
+    return lines
 
 
 def _program(module: nn.Module, restored: Restored) -> torch.export.ExportedProgram:

@@ -19,7 +19,7 @@ from rayfl.report.plots.label_map import label_map
 from rayfl.report.table import ResultTable, short
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import needs_of
-from rayfl.runner.footprint import Footprint, require_room, tried_state
+from rayfl.runner.footprint import Footprint, measured_state_bytes, require_room
 from rayfl.runner.machine import free_disk, usable_cpus, usable_memory
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.resources import plan_resources
@@ -35,7 +35,7 @@ def inspect(
     """A run that would be refused for lack of room is refused here too, after all else is shown."""
     with failures_as_run_errors():
         prepared, display = prepare(read_experiment(experiment, overrides)), Display(quiet=False)
-        footprint = Footprint.of(prepared, tried_state(prepared.job))
+        footprint = Footprint.of(prepared, measured_state_bytes(prepared.job))
     federation = prepared.job.federation
     if plot:
         if not federation.classes:

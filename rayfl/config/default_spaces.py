@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rayfl.config.defaults import SEARCH_SPACE, ChangedDefaults, recorded_default
 from rayfl.config.schema import Experiment
 from rayfl.config.space import Range, Space
 from rayfl.config.sweep_schema import Sweep
@@ -15,20 +16,22 @@ DEFAULT = "default"
 _RATE_FACTOR = 10
 
 
-def default_space(experiment: Experiment, searched: Collection[str]) -> Space:
+def default_space(
+    experiment: Experiment, searched: Collection[str], defaults: ChangedDefaults | None
+) -> Space:
     space: Space = {}
     if experiment.rounds:
         space |= _around("train.lr", experiment.train.lr)
-        space |= _declared("algorithm", experiment.algorithm, searched)
+        space |= _declared("algorithm", experiment.algorithm, searched, defaults)
     for method in experiment.personalize:
         if method.epochs:
             if method.trains:
                 space |= _around("personalize.lr", method.lr)
-            space |= _declared("personalize", method, searched)
+            space |= _declared("personalize", method, searched, defaults)
     return space
 
 
-def take_defaults(methods: dict[str, Any]) -> set[str]:
+def pop_default_spaces(methods: dict[str, Any]) -> set[str]:
     """The labels of the methods that ask for the default space, which is taken out of them."""
     labels = {
         k for k, method in methods.items() if isinstance(method, Mapping) and method.get("space") == DEFAULT
@@ -44,7 +47,7 @@ def with_default_space(
     if sweep.trials is None:
         raise InputError("the default space is drawn at random, so say how many `trials` to run")
     method, searched = sweep.methods[label], sweep.space_of(label)
-    space = default_space(experiment, searched)
+    space = default_space(experiment, searched, sweep.defaults)
     fixed = [method.model_copy(update={"set": overrides})]
     if is_written_out:
         fixed.append(method)
@@ -65,7 +68,12 @@ def _around(key: str, rate: float) -> Space:
     return {key: Range(loguniform=ends)} if rate else {}
 
 
-def _declared(section: str, method: Method, searched: Collection[str]) -> Space:
+def _declared(
+    section: str, method: Method, searched: Collection[str], defaults: ChangedDefaults | None
+) -> Space:
+    ranges = (
+        method.search_space if defaults is None else recorded_default(type(method), SEARCH_SPACE, defaults)
+    )
     own = [key.removeprefix(f"{section}.") for key in searched if key.startswith(f"{section}.")]
-    ranges = method.default_ranges(own)
-    return {f"{section}.{key}": Range.model_validate(values) for key, values in ranges.items()}
+    redundant = method.redundant_options(own)
+    return {f"{section}.{key}": Range.model_validate(ranges[key]) for key in ranges if key not in redundant}

@@ -1,7 +1,8 @@
 """The default that each key had when it was first released, so that a release can add keys and change them.
 
-first_defaults.json lists the keys under the class that declares them. Its part `release 1` never changes. A
-new key gets a line under `later`. A line stays as it is when the key's default changes.
+first_defaults.json lists the keys under the class that declares them, with each method's `search_space`. Its
+part `release 1` never changes. A new key, or a new class, gets a line under `later`. A changed default gets
+no line, and nor does a released class that begins to override a default which it inherited.
 
 A folder records the defaults that differed from these when it was made, and keeps them for good.
 """
@@ -11,7 +12,7 @@ import json
 from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
@@ -20,7 +21,10 @@ from rayfl.core.options import Options
 # Defaults by `Class.key`, for the keys whose default is not their first one.
 ChangedDefaults = Mapping[str, Any]
 
+T = TypeVar("T", bound=Options)
+
 REQUIRED = "(required)"  # in place of a default
+SEARCH_SPACE = "search_space"  # no key of a method, but a default like one
 _LISTED = json.loads(files(__package__).joinpath("first_defaults.json").read_bytes())
 
 
@@ -33,23 +37,31 @@ def changed_defaults() -> dict[str, Any]:
     }
 
 
-def kept_defaults(options: Options, recorded: ChangedDefaults, prefix: str = "") -> dict[str, Any]:
-    """Overrides for the keys that the user left out, and whose default has changed since `recorded`."""
-    kind, overrides = type(options), {}
+def with_kept_defaults(options: T, recorded: ChangedDefaults, prefix: str = "") -> tuple[T, dict[str, Any]]:
+    """The settings as they were meant when `recorded` was made; and what that changed, by dotted key."""
+    kind, changed, kept = type(options), {}, {}
     for key in kind.model_fields:
-        if key not in options.model_fields_set:
-            former = _recorded_default(kind, key, recorded)
-            if former not in (current_default(kind, key), REQUIRED):
-                overrides[prefix + key] = former
-                continue
-        value = getattr(options, key)
-        if isinstance(value, Options):
-            overrides |= kept_defaults(value, recorded, f"{prefix}{key}.")
-        elif isinstance(value, tuple):
-            for position, item in enumerate(value):
-                if isinstance(item, Options):
-                    overrides |= kept_defaults(item, recorded, f"{prefix}{key}.{position}.")
-    return overrides
+        former = recorded_default(kind, key, recorded)
+        if key not in options.model_fields_set and former not in (current_default(kind, key), REQUIRED):
+            value, inside = former, {prefix + key: former}
+        else:
+            value, inside = _kept_inside(getattr(options, key), recorded, f"{prefix}{key}.")
+        if inside:
+            changed[key] = value
+            kept |= inside
+    if not changed:
+        return options, {}
+    given = {key: value for key, value in options if key in options.model_fields_set}
+    return kind.model_validate(given | changed), kept
+
+
+def _kept_inside(value: Any, recorded: ChangedDefaults, prefix: str) -> tuple[Any, dict[str, Any]]:
+    if isinstance(value, Options):
+        return with_kept_defaults(value, recorded, prefix)
+    if not isinstance(value, tuple):
+        return value, {}
+    found = [_kept_inside(item, recorded, f"{prefix}{position}.") for position, item in enumerate(value)]
+    return tuple(item for item, _ in found), {key: old for _, kept in found for key, old in kept.items()}
 
 
 def describe_kept(kept: Mapping[str, Any]) -> list[str]:
@@ -70,6 +82,8 @@ def is_later_and_off(options: Options, key: str) -> bool:
 
 def current_default(kind: type[Options], key: str) -> Any:
     """As it would be written in a file."""
+    if key == SEARCH_SPACE:
+        return getattr(kind, key)
     field = kind.model_fields[key]
     if field.is_required():
         return REQUIRED
@@ -82,7 +96,9 @@ def current_default(kind: type[Options], key: str) -> Any:
 def declared_keys(kind: type[Options] = Options) -> Iterator[tuple[type[Options], str]]:
     """Each key of rayfl's own settings and components, with the class that declares it."""
     for subclass in filter(_is_built_in, kind.__subclasses__()):
-        yield from ((subclass, key) for key in subclass.model_fields if _declares(subclass, key))
+        yield from (
+            (subclass, key) for key in (*subclass.model_fields, SEARCH_SPACE) if _declares(subclass, key)
+        )
         yield from declared_keys(subclass)
 
 
@@ -94,7 +110,8 @@ def _first_default(kind: type[Options], key: str) -> Any:
     return current_default(kind, key)
 
 
-def _recorded_default(kind: type[Options], key: str, recorded: ChangedDefaults) -> Any:
+def recorded_default(kind: type[Options], key: str, recorded: ChangedDefaults) -> Any:
+    """The default in a folder that has recorded these changes."""
     for owner in _owners(kind, key):
         if f"{owner}.{key}" in recorded:
             return recorded[f"{owner}.{key}"]
@@ -105,13 +122,13 @@ def _recorded_default(kind: type[Options], key: str, recorded: ChangedDefaults) 
 
 @cache
 def _owners(kind: type[Options], key: str) -> list[str]:
-    """The built-in classes that declare the key, nearest first. None if a class of the user's does."""
+    """The built-in classes that declare the key, nearest first. Empty if a user's class declares it."""
     owners = [owner for owner in kind.__mro__ if _declares(owner, key)]
     return [owner.__name__ for owner in owners] if all(map(_is_built_in, owners)) else []
 
 
 def _declares(kind: type, key: str) -> bool:
-    return key in inspect.get_annotations(kind)
+    return key in (vars(kind) if key == SEARCH_SPACE else inspect.get_annotations(kind))
 
 
 def _is_built_in(kind: type) -> bool:

@@ -2,14 +2,14 @@
 
 An experiment's identity is its settings, with hashes of the data and the code that it reads. A key that was
 added after release 1 counts only when it is switched on, so adding one changes no stored hash. Once it is on,
-it counts as changing the rounds, unless it is listed here as changing less.
+it counts as changing the rounds, unless it lies in one of the sections that are named here.
 
 Folders are named by these hashes, so the order and the form of what is hashed are part of the stored format.
 """
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from rayfl.config.sweep_schema import Sweep
 from rayfl.core.options import Options
 from rayfl.core.tensors import digest
 from rayfl.core.user_code import is_reference, source_digest
+from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.labels import ScoredModel
 from rayfl.models.foundation.frozen import FrozenWeight
 from rayfl.models.network import Network
@@ -27,7 +28,7 @@ from rayfl.storage.run_state import short_hash
 Settings = dict[str, Any]
 
 _CHANGE_NO_RESULT = ("runtime", "report")
-_CHANGE_NO_ROUND = ("personalize", "eval")
+_CHANGE_NO_ROUND = ("personalize", "eval")  # each hash below places these two itself
 # A resume may change these. Whether it may change `rounds` has a rule of its own.
 _FREE_ON_RESUME = (*_CHANGE_NO_RESULT, *_CHANGE_NO_ROUND, "rounds", "format")
 # The hashes place these keys of `eval` one by one. Any other is added to all of them.
@@ -102,6 +103,17 @@ class Identity:
             if (_without_folders(name), value) not in known
         ]
 
+    def with_stored_engine(self, asked: EngineSettings, stored: Settings) -> "Identity":
+        """With what `asked` leaves open resolved as in `stored`, since the rule may have changed."""
+        left_open = ["name"] if asked.name == "auto" else []
+        if asked.cohort_size is None:
+            left_open.append("cohort_size")
+            if asked.personal_cohort_size is None:
+                left_open.append("personal_cohort_size")
+        resolved = {key: value for key, value in stored.get("engine", {}).items() if key in left_open}
+        engine = self.experiment.engine.model_copy(update=resolved)
+        return replace(self, experiment=self.experiment.model_copy(update={"engine": engine}))
+
     def _other_eval_keys(self) -> list[object]:
         return [item for item in canonical(self.experiment.eval).items() if item[0] not in _PLACED_EVAL_KEYS]
 
@@ -130,8 +142,8 @@ def settings_changes(stored: Settings, experiment: Experiment, files_may_move: b
 
 def sweep_changes(stored: Settings, before: Experiment, sweep: Sweep, experiment: Experiment) -> list[str]:
     """A line for each difference that keeps `sweep` out of the folder of `stored`, which ran `before`."""
-    asked = sweep.to_dict()
-    changes = [line for key in _SEARCH_KEYS for line in differences(stored.get(key), asked[key], key)]
+    asked = _without_later_keys(sweep.to_dict(), sweep, stored)
+    changes = [line for key in _SEARCH_KEYS for line in differences(stored.get(key), asked.get(key), key)]
     return changes + settings_changes(before.to_dict(), experiment)
 
 
@@ -177,7 +189,7 @@ def _references(node: Any) -> Iterator[str]:
 
 
 def _without_later_keys(written: Any, value: Any, stored: Any) -> Any:
-    """`written` is `value` as plain data. A later key that is off stays only where `stored` has it too."""
+    """Drop later keys that are off from `written`, the plain form of `value`, unless `stored` has them."""
     if isinstance(value, tuple) and isinstance(written, list):
         is_alike = isinstance(stored, list) and len(stored) == len(written)
         return list(map(_without_later_keys, written, value, stored if is_alike else [None] * len(written)))

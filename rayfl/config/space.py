@@ -90,14 +90,22 @@ class Range(Options):
             numbers = [v for v in self.values if isinstance(v, int | float) and not isinstance(v, bool)]
             if len(numbers) < 2:
                 return None
-            return "lower" if value == min(numbers) else "upper" if value == max(numbers) else None
+            is_low, is_high = value == min(numbers), value == max(numbers)
+        else:
+            place = self._place(value)
+            is_low, is_high = place <= _EDGE, place >= 1 - _EDGE
+        if is_low:
+            return "lower"
+        return "upper" if is_high else None
+
+    def _place(self, value: float) -> float:
+        """Where the value lies between the ends, from 0 to 1."""
         assert self.ends
         low, high = self.ends
         if self.randint:
             high -= 1  # its upper end is left out
         scale = math.log if self.loguniform else float
-        place = (scale(value) - scale(low)) / (scale(high) - scale(low)) if high > low else 0.5
-        return "lower" if place <= _EDGE else "upper" if place >= 1 - _EDGE else None
+        return (scale(value) - scale(low)) / (scale(high) - scale(low)) if high > low else 0.5
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rayfl.algorithms import ALGORITHMS
-from rayfl.config.default_spaces import DEFAULT, take_defaults, with_default_space
+from rayfl.config.default_spaces import DEFAULT, pop_default_spaces, with_default_space
 from rayfl.config.defaults import ChangedDefaults
 from rayfl.config.messages import explained
 from rayfl.config.overrides import apply_overrides, apply_sweep_override, dotted, sweep_path
 from rayfl.config.paths import anchor_paths, anchor_sweep_paths
-from rayfl.config.reading import read_experiment, read_settings
+from rayfl.config.reading import read_experiment, read_for_folder, read_settings
 from rayfl.config.schema import Experiment
 from rayfl.config.space import Point
 from rayfl.config.sweep_schema import Sweep, SweepLike, SweepMethod
@@ -48,7 +48,10 @@ def read_sweep(
     changes = _sorted_overrides(overrides or {})
 
     written, asked = content.pop("experiment", None), changes.sweep.pop("experiment", None)
-    settings = _settings(written, base, origin) if asked is None else _settings(asked, Path.cwd(), "")
+    if asked is None:
+        settings = _settings(written, base, origin, defaults)
+    else:
+        settings = _settings(asked, Path.cwd(), "", defaults)
     settings = anchor_paths(apply_overrides(settings, changes.experiment), Path.cwd())
     content = anchor_sweep_paths(content, base)
     if isinstance(storage := content.get("storage"), str) and "://" not in storage:
@@ -94,7 +97,7 @@ def trial_experiment(
             raise InputError(
                 f"{keys[0]}: the experiment has several personalizers. Set `personalize` to one."
             )
-    experiment = read_experiment(anchor_paths(apply_overrides(settings, changes), base), defaults=defaults)
+    experiment, _ = read_for_folder(anchor_paths(apply_overrides(settings, changes), base), None, defaults)
     if len(experiment.personalize) > 1:
         raise InputError("a trial has at most one personalizer. Make each a method of its own.")
     return experiment
@@ -143,13 +146,13 @@ def _with_own_overrides(content: Plain, overrides: Plain, origin: str) -> tuple[
 
 def _with_method_overrides(methods: Plain, overrides: Plain) -> tuple[Plain, set[str]]:
     """The changed methods, and the labels of those that ask for the default space."""
-    with_default = take_defaults(methods)
+    with_default = pop_default_spaces(methods)
     for key, value in overrides.items():
         _, label, *inside = sweep_path(key, methods)
         if inside in ([], ["space"]):  # its space is replaced
             with_default.discard(label)
         methods = apply_sweep_override({"methods": methods}, key, value)["methods"]
-        with_default |= take_defaults(methods)
+        with_default |= pop_default_spaces(methods)
     return methods, with_default
 
 
@@ -162,7 +165,9 @@ def _validated(content: Plain, settings: Plain, origin: str, overridden: Iterabl
         return Sweep.model_validate(content | {"experiment": settings})
 
 
-def _settings(experiment: Any, base: Path, origin: str) -> Plain:
+def _settings(experiment: Any, base: Path, origin: str, defaults: ChangedDefaults | None) -> Plain:
+    if isinstance(experiment, Experiment):
+        experiment, _ = read_for_folder(experiment, None, defaults)
     if isinstance(experiment, str | Path):
         return read_settings(base / os.path.expanduser(experiment), base)  # noqa: PTH111
     if not isinstance(experiment, Mapping | Experiment | None):

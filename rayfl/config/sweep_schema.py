@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
-from rayfl.config.defaults import ChangedDefaults, kept_defaults
+from rayfl.config.defaults import ChangedDefaults, with_kept_defaults
 from rayfl.config.overrides import dotted
 from rayfl.config.space import Space, grid_size
 from rayfl.core.errors import InputError, suggest
@@ -125,8 +125,7 @@ class Sweep(Options):
         return self._defaults
 
     def with_defaults(self, recorded: ChangedDefaults) -> "Sweep":
-        kept = kept_defaults(self, recorded)
-        sweep = Sweep.model_validate(self.to_dict() | kept) if kept else self.model_copy()
+        sweep = with_kept_defaults(self, recorded)[0].model_copy()
         sweep._defaults = recorded
         return sweep
 

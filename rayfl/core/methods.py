@@ -53,11 +53,11 @@ class Method(Component):
         A class has the hooks that it defines or inherits from another method. A method that wraps another one
         overrides this, to answer for the hooks that it only passes on.
         """
-        return next(kind for kind in type(self).__mro__ if name in vars(kind)).__module__ != __name__
+        return getattr(getattr(self, name), "__module__", None) != __name__
 
-    def default_ranges(self, searched: Collection[str]) -> dict[str, dict[str, Any]]:
-        """What `space: default` adds to a sweep that searches these options already."""
-        return self.search_space
+    def redundant_options(self, searched: Collection[str]) -> Collection[str]:
+        """The options that `space: default` skips, because one that is set or searched covers them."""
+        return ()
 
     def unused_reason(self, option: str, rounds: int) -> str | None:
         """Why a run of this length would never read the option. A sweep then refuses to search it."""

@@ -81,6 +81,10 @@ class Model:
 
     def group(self, name: str, *parts: nn.Module | Tensor) -> None:
         """Make the tensors of `parts` a group of their own, outside the body and the head."""
+        if any(isinstance(part, str) for part in parts):
+            raise InputError(
+                f"model.group({name!r}, ...) takes the modules or tensors themselves, not their names"
+            )
         self.groups.setdefault(name, []).extend(parts)
 
     def replace(self, name: str, layer: nn.Module) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from pydantic import PydanticUserError
+
 from rayfl.core.errors import InputError, failures_as_run_errors, suggest
 
 _REFERENCE = re.compile(r"(?P<home>.+\.py|[A-Za-z_][\w.]*):(?P<object>[A-Za-z_]\w*)")
@@ -124,11 +126,23 @@ def _load_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))  # for the files beside it
     try:
         with failures_as_run_errors():
-            exec(code, vars(module))
+            _execute(code, module)
     finally:
         sys.path.remove(str(path.parent))
     _remember({name, *sys.modules.keys() - before})
     return module
+
+
+def _execute(code: CodeType, module: ModuleType) -> None:
+    try:
+        exec(code, vars(module))
+    except PydanticUserError as error:
+        if error.code not in ("model-field-missing-annotation", "model-field-overridden"):
+            raise
+        raise InputError(
+            f"{module.__file__}: an option needs a type annotation, as in `mu: float = 0.1`. "
+            f"{error.message.partition('. ')[0]}."
+        ) from error
 
 
 def _remember(names: set[str]) -> None:

@@ -120,7 +120,7 @@ def private_ray_while(
 
 
 def _after_launching(meanwhile: Callable[[], object]) -> AbstractContextManager[object]:
-    """Not on a thread, since Ray forks as it launches."""
+    """Run `meanwhile` once Ray has launched its processes. A thread would not do, because Ray forks."""
     if (launch := getattr(node.Node, "start_ray_processes", None)) is None:
         return nullcontext()
 

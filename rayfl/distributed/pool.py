@@ -117,7 +117,7 @@ class ActorPool:
         return ready[0] if ready else None
 
     def _collect(self, result: Any, finished: dict[int, Any]) -> list[_Request]:
-        """The request, if it has to be sent again."""
+        """Collect a result. If its actor has died, return the request, to be sent again."""
         slot, request, _ = self._running.pop(result)
         try:
             with own_errors():

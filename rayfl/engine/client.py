@@ -280,6 +280,14 @@ class EngineClient(Client):
         return batches[: math.ceil(round(len(batches) * self._context.stragglers.get(self.index, 1), 9))]
 
     def _send(self, key: str, kind: UploadKind, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
+        if not isinstance(tensors, Mapping):
+            raise TypeError(
+                f'send_{kind} takes a dict of tensors, as in send_{kind}({key!r}, {{"value": tensor}})'
+            )
+        device = self._engine.device
+        tensors = {
+            n: t if isinstance(t, Tensor) else torch.tensor(t, device=device) for n, t in tensors.items()
+        }
         # The method may go on to change its tensors. The weights never change in place, so need no copy.
         own = {name: t if self._held.has(name, t) else t.detach().clone() for name, t in tensors.items()}
         if isinstance(weight, dict):

@@ -1,6 +1,6 @@
 """What scoring finds, as arrays with a row for each client. An entry that was not measured is NaN."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,15 +63,13 @@ class ScoreRecord:
         return {name: values for name, values in columns.items() if values is not None}
 
     @classmethod
-    def from_columns(cls, columns: ScoreColumns) -> "ScoreRecord":
+    def from_columns(cls, columns: ScoreColumns, diagnostics: Iterable[str]) -> "ScoreRecord":
         record = cls(diverged=columns.get("diverged"), digests=columns.get("digest"))
-        for group in dict.fromkeys(name.partition("/")[0] for name in columns if "/" in name):
-            found = columns_under(columns, group)
-            if group in ("val", "test"):
+        for split in ("val", "test"):
+            if found := columns_under(columns, split):
                 metrics = columns_under(found, "metric")
-                record.splits[group] = SplitScores(found["own"], found["loss"], metrics, found.get("cross"))
-            else:
-                record.diagnostics[group] = found
+                record.splits[split] = SplitScores(found["own"], found["loss"], metrics, found.get("cross"))
+        record.diagnostics = {name: columns_under(columns, name) for name in diagnostics}
         return record
 
 

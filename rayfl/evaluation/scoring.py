@@ -58,7 +58,8 @@ class Scoring:
 
     def load(self, path: Path) -> None:
         columns = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
-        self.record, self._is_done = ScoreRecord.from_columns(columns), columns["done"]
+        self.record = ScoreRecord.from_columns(columns, [diagnostic.name for diagnostic in self._diagnostics])
+        self._is_done = columns["done"]
 
     def advance(self, state: RunState, executor: Executor) -> Iterator[None]:
         """Score the clients that are still missing, pausing after each task. `state` does not change."""

@@ -66,7 +66,7 @@ class Footprint:
         )
 
 
-def tried_state(job: Job) -> int:
+def measured_state_bytes(job: Job) -> int:
     """The size of a client's state, from letting one take a single step in each of its fits."""
     with repeatable(job):
         worker = Worker(job, torch.device("cpu"))
@@ -84,7 +84,9 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
     room = free_disk(folder) + sum(path.stat().st_size for path in folder.glob("checkpoints/**/*.*"))
     if footprint is None:
         most = Footprint.of(prepared, _LARGEST_STATE * size_in_bytes(job.initial))
-        footprint = Footprint.of(prepared, tried_state(job) if job.rounds and most.disk > room else None)
+        footprint = Footprint.of(
+            prepared, measured_state_bytes(job) if job.rounds and most.disk > room else None
+        )
     if footprint.disk > room:
         raise InputError(
             f"the run needs about {decimal(footprint.disk)} of disk, but {folder} has {decimal(room)}. "

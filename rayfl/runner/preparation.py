@@ -19,7 +19,7 @@ from rayfl.engine.choice import choose_engine
 from rayfl.engine.cohort.support import unsupported_reason
 from rayfl.models.building import build_network, prepare_method
 from rayfl.models.tasks import Task
-from rayfl.runner.validation import check_batch_size, check_diagnostic, check_task
+from rayfl.runner.validation import check_batch_size, check_diagnostic, check_private_groups, check_task
 from rayfl.simulation.devices import using_threads
 from rayfl.simulation.job import Job, Personalization
 from rayfl.simulation.participation import PooledSampler, UniformSampler
@@ -31,6 +31,7 @@ class Prepared:
     job: Job
     engine_reason: str
     notices: list[str]
+    tensor_names: dict[str, str]  # of the model's own tensors, in the network that the algorithm has prepared
 
     @property
     def experiment(self) -> Experiment:
@@ -57,8 +58,11 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
     )
     network = build_network(experiment.model, examples, classes, experiment.seed, task)
     check_task(network, examples, y)
-    algorithm, network, _ = prepare_method(experiment.algorithm, network, examples, classes, experiment.seed)
+    algorithm, network, names = prepare_method(
+        experiment.algorithm, network, examples, classes, experiment.seed
+    )
     setup = Setup(network.layout, experiment.train, experiment.rounds, federation.clients)
+    check_private_groups(algorithm)
     algorithm.check(setup)
     check_batch_size("train", setup)
     for diagnostic in experiment.eval.diagnostics:
@@ -91,7 +95,7 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
         algorithm.accept(method)
         job.personalizations[method.title] = _personalization(method, job, examples, notices)
     identity = Identity.of(experiment.model_copy(update={"engine": engine}), data_digest, network)
-    return Prepared(identity, job, reason, notices)
+    return Prepared(identity, job, reason, notices, names)
 
 
 def build_data(experiment: Experiment) -> tuple[Federation, str]:

@@ -1,6 +1,7 @@
 """Brings one of a finished run's models back. A personalized one is not stored, so it is computed again."""
 
 import copy
+import shlex
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from rayfl.config.reading import read_experiment
+from rayfl.config.reading import read_for_folder
 from rayfl.core.errors import InputError, indented, suggest
 from rayfl.core.tensors import digest
 from rayfl.evaluation.labels import ScoredModel
@@ -41,9 +42,13 @@ def restore_model(
             f"the run in {folder.path} has not finished: it is {summary.status}. Resume it first."
         )
     # The stored settings leave out only the keys that are at their first default.
-    prepared = prepare(read_experiment(folder.trained_config, overrides, defaults={}))
+    experiment, _ = read_for_folder(folder.trained_config, overrides, defaults={})
+    prepared = prepare(experiment)
     if changes := prepared.identity.changes_from(folder.read_trained_config(), summary.inputs):
-        raise InputError(f"{folder.path} was trained with something else:{indented(changes)}")
+        raise InputError(
+            f"{folder.path} was trained with something else:{indented(changes)}\n"
+            "Restore the earlier data or code, or name a copy of it in an override."
+        )
     model, job = _chosen_model(prepared, client, method), prepared.job
     label = model.label
     with repeatable(job):
@@ -79,7 +84,11 @@ def _chosen_model(prepared: Prepared, client: str | int | None, method: str | No
         return shared_first[-1] if method is None else models[method]
     model = shared_first[0]
     if method not in (None, model.label) or (prepared.job.has_personal_models and not model.is_shared):
-        raise InputError(f"under {method or model.label} each client has its own model. Say which client's.")
+        example = prepared.job.federation.names[0]
+        raise InputError(
+            f"under {method or model.label} each client has its own model. Say which client's, as in "
+            f"--client {shlex.quote(example)}, or client={str(example)!r} in Python."
+        )
     return model
 
 

@@ -1,11 +1,39 @@
 """Decides whether an experiment may write to a folder, and readies the folder for it."""
 
-from rayfl.config.defaults import changed_defaults
-from rayfl.config.identity import canonical, differences
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rayfl.config.defaults import changed_defaults, describe_kept
+from rayfl.config.identity import canonical, differences, settings_changes
+from rayfl.config.reading import ExperimentLike, read_for_folder
 from rayfl.core.errors import InputError, indented
-from rayfl.runner.preparation import Prepared
+from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.summary import Summary, versions
+
+
+def prepare_for_folder(
+    folder: RunFolder, given: ExperimentLike, overrides: Mapping[str, Any] | None
+) -> Prepared:
+    """What the experiment leaves to defaults or to the engine's rule stays as the folder was made."""
+    experiment, kept = read_for_folder(given, overrides, folder.recorded_defaults())
+    data = build_data(experiment)
+    prepared, notices = prepare(experiment, data), describe_kept(kept)
+    if folder.checkpoints.paths():
+        stored = folder.read_trained_config()
+        former = prepared.identity.with_stored_engine(experiment.engine, stored).experiment
+        if former.engine != prepared.experiment.engine and not settings_changes(
+            stored, former, files_may_move=True
+        ):
+            today, then = prepared.experiment.engine.to_dict(), former.engine.to_dict()
+            notices += [
+                f"engine.{key} stays {value}, which is what this folder was made with."
+                for key, value in then.items()
+                if value != today[key]
+            ]
+            prepared = replace(prepare(former, data), engine_reason="as this folder was made")
+    return replace(prepared, notices=prepared.notices + notices)
 
 
 def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:

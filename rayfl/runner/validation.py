@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rayfl.core.errors import InputError
-from rayfl.core.methods import Setup
+from rayfl.core.methods import Algorithm, Setup
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.metrics import METRICS
 from rayfl.models.network import Network
@@ -35,6 +35,11 @@ def check_diagnostic(diagnostic: Diagnostic, network: Network) -> None:
             f"the diagnostic {diagnostic.name} needs {diagnostic.needs}, which {network.task.title} lacks"
         )
     diagnostic.check(network)
+
+
+def check_private_groups(algorithm: Algorithm) -> None:
+    if isinstance(algorithm.private, str) and len(algorithm.private) > 1:
+        raise InputError(f'{algorithm.title}.private must be a tuple. Write ("{algorithm.private}",)')
 
 
 def check_batch_size(key: str, setup: Setup) -> None:

@@ -2,6 +2,8 @@
 
     each client's uploads -> the steps' client halves -> the aggregator -> the steps' server halves
 
+An algorithm's closing phase passes through them too. It uploads no `weights` unless the algorithm sends them.
+
 Steps and aggregators keep nothing on themselves. What must last goes into `client.state`, `server.state` or
 `server.broadcast`, which are committed and checkpointed with the round.
 """

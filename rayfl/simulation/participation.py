@@ -20,7 +20,7 @@ class Group:
     clients: Array
     broadcast: Broadcast
     stragglers: dict[int, float] = field(default_factory=dict)  # the share of its steps that each takes
-    rows: dict[int, Array] = field(default_factory=dict)  # for clients that train on others than their own
+    rows: dict[int, Array] = field(default_factory=dict)  # to train on, in place of a client's own
 
 
 @dataclass(frozen=True)

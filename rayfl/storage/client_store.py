@@ -44,7 +44,7 @@ class ClientStore(Mapping[int, Tensors]):
 
     @property
     def needs_checkpoint(self) -> bool:
-        """Whether more has spilled since the last checkpoint than all the states take: one would free it."""
+        """Whether more bytes have spilled than all the states take. A checkpoint frees the outdated ones."""
         spilled = self._segments.unsealed_bytes if self._segments else 0
         return spilled > max(self.largest * len(self._places), _LEAST_SPILLED_BYTES)
 
@@ -125,7 +125,7 @@ class ClientStore(Mapping[int, Tensors]):
             self.memory -= sum(memory_of(self._drafts.pop(client)) for client in drafts)
 
     def _excess(self, states: Mapping[int, Tensors]) -> list[int]:
-        """The first few, without which the rest would fit the budget."""
+        """The oldest clients, which must spill so that the other states fit the budget."""
         clients, memory = [], self.memory
         for client, tensors in states.items():
             if memory <= self._budget:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rayfl.config.defaults import changed_defaults, describe_kept, kept_defaults
+from rayfl.config.defaults import changed_defaults, describe_kept, with_kept_defaults
+from rayfl.config.overrides import dotted
 from rayfl.config.sweep_reading import trial_experiment
 from rayfl.config.sweep_schema import Sweep
 from rayfl.evaluation.metrics import OWN_METRICS
@@ -14,6 +15,7 @@ from rayfl.tune.trial_queue import TrialQueue
 def cautions(queue: TrialQueue) -> list[str]:
     sweep, base = queue.sweep, queue.planner.base
     found = [f"{label}: {text}" for label in sweep.methods for text in _of_search(queue, label)]
+    found += [text for label in sweep.methods for text in _of_inheritance(queue, label)]
     runs = [run for runs in queue.runs.values() for run in runs]
     trials = [trial for trials in queue.trials.values() for trial in trials]
     if runs and any(trial.point for trial in trials) and base.seed in sweep.seeds:
@@ -29,6 +31,18 @@ def cautions(queue: TrialQueue) -> list[str]:
     return list(dict.fromkeys([*found, *_of_defaults(sweep, [*trials, *runs])]))
 
 
+def _of_inheritance(queue: TrialQueue, label: str) -> Iterator[str]:
+    """A baseline that sets only its algorithm still gets the experiment's personalizer."""
+    chosen = {*dotted(queue.sweep.methods[label].set), *queue.sweep.space_of(label)}
+    if "algorithm" in chosen and "personalize" not in chosen and len(queue.planner.base.personalize) == 1:
+        title = queue.planner.base.personalize[0].title
+        if title.casefold() not in label.casefold():
+            yield (
+                f"{label}: its scores are after the experiment's personalizer, {title}. "
+                "For the algorithm alone, also set personalize: null."
+            )
+
+
 def _of_defaults(sweep: Sweep, trials: list[Trial]) -> Iterator[str]:
     """Where the folder keeps a default that has changed since."""
     if sweep.defaults is None or sweep.defaults == changed_defaults():
@@ -38,7 +52,7 @@ def _of_defaults(sweep: Sweep, trials: list[Trial]) -> Iterator[str]:
             today = trial_experiment(
                 sweep.experiment, sweep.methods[trial.label].set | trial.point, Path.cwd()
             )
-            yield from describe_kept(kept_defaults(today, sweep.defaults))
+            yield from describe_kept(with_kept_defaults(today, sweep.defaults)[1])
 
 
 def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:
@@ -58,4 +72,6 @@ def _had_no_effect(key: str, trials: list[Trial]) -> bool:
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(repr(trial.point | {key: None}), []).append(trial)
-    return len(groups) < len(trials) and all(t.bits == g[0].bits for g in groups.values() for t in g)
+    return len(groups) < len(trials) and all(
+        t.fingerprints == g[0].fingerprints for g in groups.values() for t in g
+    )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rayfl.config.defaults import changed_defaults
-from rayfl.config.reading import read_experiment
+from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Runtime
 from rayfl.config.sweep_reading import read_sweep
 from rayfl.config.sweep_schema import Sweep, SweepLike
@@ -56,17 +56,18 @@ def _run_sweep(
     given: SweepLike, out: Out, overrides: Mapping[str, Any] | None, display: SweepDisplay, is_study: bool
 ) -> SweepResult:
     with failures_as_run_errors():
-        recorded = None if out is None else SweepFolder(Path(out).expanduser()).recorded_defaults()
+        path = None if out is None else Path(out).expanduser()
+        recorded = None if path is None else SweepFolder(path).recorded_defaults()
         sweep = read_sweep(given, overrides, recorded)
-        planner = Planner(sweep)
+        planner = Planner(sweep, path)
         load_callbacks(planner.base.runtime.callbacks)  # a wrong name is refused before any trial
-        if out is not None:  # before the lock, which would be a new file in a stranger's folder
-            check_folder(SweepFolder(Path(out).expanduser()), sweep, planner.base)
+        if path is not None:  # before the lock, which would be a new file in a stranger's folder
+            check_folder(SweepFolder(path), sweep, planner.base)
         threads = max(experiment.engine.threads for experiment in check_trials(sweep, planner, is_study))
     stem = "sweep" if isinstance(given, Mapping) else Path(given).stem
 
     with _runner(sweep, planner.base.runtime, threads) as (place, run):
-        folder = SweepFolder(new_folder(stem) if out is None else Path(out).expanduser())
+        folder = SweepFolder(path or new_folder(stem))
         with folder.locked():
             check_folder(folder, sweep, planner.base)  # another command may have taken it since
             sweep, earlier = _continued(folder, sweep, is_study)
@@ -118,10 +119,8 @@ def _continued(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep
     if not folder.config.exists():
         return sweep, EarlierSweep()
     stored = folder.read_config()
-    earlier = EarlierSweep(
-        folder.read_summary().kind == "study",
-        read_experiment(stored["experiment"], defaults=sweep.defaults).rounds,
-    )
+    before, _ = read_for_folder(stored["experiment"], None, sweep.defaults)
+    earlier = EarlierSweep(folder.read_summary().kind == "study", before.rounds)
     if earlier.is_study and not is_study:
         baseline = stored["baseline"] if stored["baseline"] in sweep.methods else None
         kept = {"seeds": tuple(stored["seeds"]), "columns": tuple(stored["columns"]), "baseline": baseline}

@@ -14,7 +14,7 @@ class SweepDisplay(Display):
     @contextmanager
     def following(self, queue: TrialQueue, place: str, folder: SweepFolder) -> Iterator[None]:
         sweep = queue.sweep
-        self.line("Methods", ", ".join(sweep.methods))
+        self.line("Methods", ", ".join(_described(queue, label) for label in sweep.methods))
         if any(queue.trials.values()):
             self.line(
                 "Search",
@@ -42,3 +42,10 @@ class SweepDisplay(Display):
         for notice in result.summary["notices"]:
             self.notice(notice)
         self.report_line(result.path)
+
+
+def _described(queue: TrialQueue, label: str) -> str:
+    """A label sets nothing, so say what stands behind it."""
+    trials = [*queue.trials[label], *queue.runs.get(label, ())]
+    stages = " or ".join(dict.fromkeys(trial.stages for trial in trials if trial.experiment))
+    return label if stages in ("", label) else f"{label} ({stages})"

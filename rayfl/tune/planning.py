@@ -1,12 +1,13 @@
 """Turns a method's values into a trial, and reads what became of it."""
 
+import glob
 import json
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from rayfl.config.reading import read_experiment
+from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Experiment
 from rayfl.config.space import Point, describe
 from rayfl.config.sweep_reading import experiment_of
@@ -50,20 +51,26 @@ class Trial:
         return f"{self.label} with {describe(self.point)}" if self.point else self.label
 
     @property
+    def stages(self) -> str:
+        """What it runs, as in `fedavg + ft`."""
+        assert self.experiment
+        return " + ".join(one.title for one in (self.experiment.algorithm, *self.experiment.personalize))
+
+    @property
     def results(self) -> dict[str, float]:
         if self.status != "finished" or not (self.summary and self.experiment):
             return {}
         return final_results(self.experiment, self.summary)
 
     @property
-    def bits(self) -> tuple[str | None, str | None]:
-        """The fingerprints of its federated stage and of its personalizer."""
+    def fingerprints(self) -> tuple[str | None, str | None]:
+        """Of its federated stage and of its personalizer."""
         if not self.summary:
             return None, None
         return self.summary.fingerprint, next(iter(self.summary.fingerprints.values()), None)
 
     def read_back(self, retry: bool = True) -> None:
-        """Take the outcome from the folder. One that did not end stays pending, as may one that failed."""
+        """Read the folder. An unfinished trial stays pending, and with `retry` so does a failed one."""
         assert self.folder
         if (folder := RunFolder(self.folder)).summary.exists():
             self.summary = summary = folder.read_summary()
@@ -85,26 +92,29 @@ class Trial:
 
 
 class Planner:
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, folder: Path | None = None) -> None:
+        """`folder` is the sweep's, if it may hold trials already."""
         self._sweep = sweep
+        self._folder = folder
+        self._stored_settings = cache(_stored_settings)
         self._federation = lru_cache(maxsize=2)(_build)
         self._trials: dict[str, Trial] = {}
         self._code: dict[str, str] = {}  # the digests of the user's files, as first seen
-        self.base = read_experiment(sweep.experiment, defaults=sweep.defaults)
+        self.base, _ = read_for_folder(sweep.experiment, None, sweep.defaults)
 
     def trial(self, label: str, point: Point, seed: int | None = None) -> Trial:
         key = json.dumps([label, point, seed], default=repr)
         if key not in self._trials:
             self._trials[key] = trial = Trial(label, point, seed)
+            stem = f"trials/{file_name(label)}" if seed is None else f"runs/{file_name(label)}-seed{seed}"
             try:
-                prepared = self.prepare(self.experiment(label, point, seed))
+                prepared = self._prepare_as_stored(self.experiment(label, point, seed), stem)
                 if seed is None:
                     self._check_metric(prepared)
             except InputError as error:
                 trial.status, trial.error = "failed", str(error)
                 return trial
-            name = file_name(label) + ("" if seed is None else f"-seed{seed}")
-            trial.name = f"{'trials' if seed is None else 'runs'}/{name}-{prepared.identity.trial_key()}"
+            trial.name = f"{stem}-{prepared.identity.trial_key()}"
             trial.experiment, trial.stage = prepared.experiment, prepared.identity.stage_key()
             trial.data, trial.splits = (
                 prepared.identity.inputs["data"],
@@ -134,11 +144,29 @@ class Planner:
                 )
         return prepared
 
+    def _prepare_as_stored(self, experiment: Experiment, stem: str) -> Prepared:
+        """A trial that is stored under another resolution of its engine keeps that one."""
+        prepared = self.prepare(experiment)
+        if self._folder is None or (self._folder / f"{stem}-{prepared.identity.trial_key()}").exists():
+            return prepared
+        for stored in self._stored_settings(self._folder / stem):
+            former = prepared.identity.with_stored_engine(experiment.engine, stored)
+            if (self._folder / f"{stem}-{former.trial_key()}").exists():
+                return self.prepare(former.experiment)
+        return prepared
+
     def _check_metric(self, prepared: Prepared) -> None:
         require_validation_data(prepared)
         known = prepared.experiment.metrics
         if (name := self._sweep.metric.removeprefix("val/")) not in known:
             raise InputError(f"metric: the experiment measures no {name!r}. {suggest(name, known)}")
+
+
+def _stored_settings(stem: Path) -> list[dict[str, Any]]:
+    """Of the run folders whose names begin with `stem`, the settings of one for each engine."""
+    folders = map(RunFolder, sorted(stem.parent.glob(f"{glob.escape(stem.name)}-*")))
+    found = [folder.read_trained_config() for folder in folders if folder.trained_config.exists()]
+    return list({repr(settings.get("engine")): settings for settings in found}.values())
 
 
 def require_validation_data(prepared: Prepared) -> None:

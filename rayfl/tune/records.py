@@ -69,7 +69,7 @@ def write_results(folder: SweepFolder, queue: TrialQueue) -> None:
 
 
 def _outcome(folder: SweepFolder, trial: Trial) -> dict[str, Any]:
-    federated, personalized = trial.bits
+    federated, personalized = trial.fingerprints
     return {
         "status": trial.status,
         "error": trial.error,
@@ -93,5 +93,8 @@ def _values(trials: list[Trial], key: str) -> pa.Array:
     """Numbers as numbers, and anything else as text. Empty for a trial that does not search the key."""
     if all(type(trial.point.get(key, 0)) in (int, float) for trial in trials):
         return pa.array([trial.point.get(key) for trial in trials])
-    values = [trial.point.get(key, ...) for trial in trials]
-    return pa.array([None if v is ... else v if isinstance(v, str) else json.dumps(v) for v in values])
+    return pa.array([_as_text(trial.point[key]) if key in trial.point else None for trial in trials])
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -3,7 +3,7 @@
 from rayfl.algorithms import ALGORITHMS
 from rayfl.config.identity import sweep_changes
 from rayfl.config.overrides import dotted
-from rayfl.config.reading import read_experiment
+from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Experiment
 from rayfl.config.space import describe
 from rayfl.config.sweep_reading import experiment_of
@@ -27,7 +27,7 @@ def check_folder(folder: SweepFolder, sweep: Sweep, experiment: Experiment) -> N
     if not folder.config.exists():
         return  # it died while creating the folder
     stored = folder.read_config()
-    before = read_experiment(stored["experiment"], defaults=summary.changed_defaults)
+    before, _ = read_for_folder(stored["experiment"], None, summary.changed_defaults)
     if changes := sweep_changes(stored, before, sweep, experiment):
         raise InputError(f"{folder.path} holds a different sweep:{indented(changes)}\nChoose another --out.")
 
@@ -66,7 +66,7 @@ def _experiment(sweep: Sweep, trial: Trial) -> Experiment:
 
 
 def _check_label(sweep: Sweep, label: str, experiment: Experiment) -> None:
-    """`fedprox: {}` would put FedAvg's scores under FedProx's name."""
+    """Refuse a label that names a method which it does not run, as in `fedprox: {}`."""
     chosen = {
         key.removesuffix(".name") for key in (*dotted(sweep.methods[label].set), *sweep.space_of(label))
     }

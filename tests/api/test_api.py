@@ -5,14 +5,13 @@ the packages whose import paths it had shown to users. No line of either is ever
 """
 
 import ast
-import re
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import rayfl
-from tests.api.snapshot import PUBLIC, accepts, broken, current, documented
+from tests.api.snapshot import PUBLIC, accepts, broken, current, documented, members
 
 ROOT = Path(__file__).parents[2]
 
@@ -66,8 +65,9 @@ def test_a_signature_may_only_gain_options(old, new, is_compatible):
 
 
 def test_the_reference_names_every_export_and_what_a_method_is_handed():
-    handed = r"rayfl\.(?:Client|Step|Server|Result|SweepResult|Model|Setup|Layout|Callback)\.(\w+)"
-    assert {*rayfl.__all__, *re.findall(handed, PUBLIC.read_text())} - documented() == set()
+    handed = [rayfl.Client, rayfl.Step, rayfl.Server, rayfl.Model, rayfl.Setup]
+    handed += [rayfl.Result, rayfl.SweepResult, rayfl.Callback]
+    assert {*rayfl.__all__, *(name for kind in handed for name in members(kind))} - documented() == set()
 
 
 def test_no_two_classes_share_a_name():

@@ -1,6 +1,8 @@
 import pytest
+from torch import nn
 
 import rayfl
+from rayfl.checking.checks import Checks
 from rayfl.checking.command import check, verdicts
 from rayfl.checking.dry_run import SmallExperiment
 from tests.support import MLP, small
@@ -137,3 +139,25 @@ def test_the_command_fails_with_the_cause(own, capsys):
     assert "passed    Resume\n" in capsys.readouterr().out
     with pytest.raises(rayfl.RunError, match=r"self\.last cannot be set.*client\.state"):
         check(small(MLP, algorithm=f"{own}:Assigning"), {}, None, {})
+
+
+class Wrapping(rayfl.FedAvg):
+    def prepare(self, model):
+        model.before_head(nn.Identity())
+
+
+class OnlyLogging(rayfl.FedAvg):
+    def update(self, server):
+        server.log["participants_again"] = len(server.participants)
+
+
+def test_a_layer_before_the_head_does_not_hide_a_reduction():
+    checks = Checks(SmallExperiment(small(MLP, algorithm=f"{__name__}:Wrapping")))
+    assert checks.reduces_to("fedavg", {}) is None
+    assert "of client" in checks.reduces_to("fedprox", {"algorithm.weighting": "uniform"})
+    assert checks.server_learns() is None
+
+
+def test_an_update_that_forgets_the_mean_is_found():
+    checks = Checks(SmallExperiment(small(MLP, algorithm=f"{__name__}:OnlyLogging")))
+    assert "super().update(server)" in checks.server_learns()

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import rayfl
+from rayfl.cli import exporting
 from rayfl.cli.exporting import export
 from rayfl.config.reading import read_experiment
 from rayfl.engine.cohort.engine import CohortEngine
@@ -166,3 +167,9 @@ def test_a_personalizer_may_have_a_label_that_ends_like_the_shared_models(run):
     plain, odd = (result.model(0, label).head.weight for label in ("a", "a.shared"))
     assert odd.equal(plain)
     assert not odd.equal(result.model().head.weight)
+
+
+@pytest.mark.parametrize(("algorithm", "is_changed"), [("fedper", False), ("fedpft", True)])
+def test_a_state_dict_with_other_layers_than_the_users_class_says_so(algorithm, is_changed, run, tmp_path):
+    lines = exporting.export(run(small(algorithm=algorithm, rounds=0)).path, tmp_path / "a.pt", "0", None, {})
+    assert any("added or renamed layers" in line for line in lines) == is_changed

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import rayfl
 from rayfl.cli import app
 from rayfl.core.tensors import size_in_bytes
-from rayfl.runner.footprint import Footprint, tried_state
+from rayfl.runner.footprint import Footprint, measured_state_bytes
 from rayfl.runner.machine import usable_cpus, usable_memory
 from rayfl.runner.preparation import prepare
 from rayfl.storage.yaml_files import dump_yaml
@@ -56,7 +56,7 @@ def test_a_plot_of_an_unknown_kind_is_refused(inspect):
 def test_the_estimate_of_a_state_is_its_real_size(algorithm):
     simulation = simulate(algorithm=algorithm)
     real = max(map(size_in_bytes, simulation.state.clients.values()), default=0)
-    assert tried_state(simulation.job) == real
+    assert measured_state_bytes(simulation.job) == real
 
 
 def test_a_run_too_large_for_the_disk_is_refused_with_the_estimate(run, inspect, tmp_path, monkeypatch):

@@ -12,12 +12,15 @@ import pytest
 from pydantic import Field
 
 import rayfl
+from rayfl.algorithms import FedProx
 from rayfl.config import defaults
 from rayfl.config.identity import canonical
-from rayfl.config.reading import read_experiment
+from rayfl.config.reading import read_for_folder
+from rayfl.config.sweep_reading import read_sweep
 from rayfl.core.options import Component, Options, Registry
 from rayfl.runner.preparation import prepare
 from tests.support import ENVIRONMENT, MLP, small
+from tests.tune.support import EXPERIMENT, plan
 
 ROOT = Path(__file__).parents[2]
 FT = {"name": "ft", "epochs": 1}
@@ -57,10 +60,14 @@ def test_a_change_reaches_just_the_hashes_of_what_it_affects(change, affected):
 
 
 def test_every_key_has_its_first_default_listed():
-    """A new key needs a line under `later`. A line stays as it is when its key's default changes."""
+    """A new key needs a line under `later`. A changed default needs none, even in a subclass."""
     listed = json.loads((ROOT / "rayfl/config/first_defaults.json").read_bytes())
-    known = {(owner, key) for part in listed.values() for owner in part for key in part[owner]}
-    assert {(kind.__name__, key) for kind, key in defaults.declared_keys()} == known
+    released, needed = listed["release 1"], set()
+    for kind, key in defaults.declared_keys():
+        was_inherited = any(key in released.get(base.__name__, ()) for base in kind.__mro__[1:])
+        if kind.__name__ not in released or key in released[kind.__name__] or not was_inherited:
+            needed.add((kind.__name__, key))
+    assert {(owner, key) for part in listed.values() for owner in part for key in part[owner]} == needed
 
 
 def test_the_options_of_a_users_class_always_count():
@@ -94,10 +101,52 @@ def test_a_later_section_or_component_counts_only_when_it_is_on(monkeypatch):
 def test_a_recorded_default_fills_only_the_keys_that_were_left_out():
     recorded = {"Training.lr": 0.7, "Personalizer.epochs": 2, "Adam.beta2": 0.5}
     given = {"algorithm": "fedadam", "personalize": ["ft", {"name": "lp", "epochs": 9}, "adapt"]}
-    experiment = read_experiment(given, defaults=recorded)
+    experiment, kept = read_for_folder(given, None, recorded)
     assert (experiment.train.lr, experiment.algorithm.server.beta2) == (0.7, 0.5)
     assert [method.epochs for method in experiment.personalize] == [2, 9, 5]  # adapt has its own default
-    assert read_experiment({"train": {"lr": 0.05}}, defaults=recorded).train.lr == 0.05
+    assert kept == {"train.lr": 0.7, "algorithm.server.beta2": 0.5, "personalize.0.epochs": 2}
+    assert read_for_folder({"train": {"lr": 0.05}}, None, recorded)[0].train.lr == 0.05
+
+
+def test_python_objects_keep_recorded_defaults_too():
+    class Mine(rayfl.FedAvg):
+        pass
+
+    recorded = {"Training.lr": 0.7, "FedAvg.weighting": "uniform"}
+    experiment, _ = read_for_folder({"algorithm": Mine()}, None, recorded)
+    assert (type(experiment.algorithm), experiment.algorithm.weighting) == (Mine, "uniform")
+    assert read_for_folder(rayfl.Experiment(), {"rounds": 3}, recorded)[0].train.lr == 0.7
+    assert read_sweep({"experiment": rayfl.Experiment()}, None, recorded).experiment["train"]["lr"] == 0.7
+
+
+def test_a_stored_study_keeps_its_default_space(tmp_path, monkeypatch):
+    sweep = plan(methods=["fedprox"], space="default", trials=2, seeds=[1])
+    before = rayfl.study(sweep, tmp_path / "old", quiet=True)
+    monkeypatch.setattr(FedProx, "search_space", {"mu": {"choice": [7, 8]}})
+    assert rayfl.study(sweep, tmp_path / "old", quiet=True).trials == before.trials
+    new = rayfl.sweep(sweep, tmp_path / "new", quiet=True)
+    assert set(new.trials["config/algorithm.mu"].to_pylist()) <= {7, 8}
+    assert rayfl.sweep(sweep, tmp_path / "new", quiet=True).trials == new.trials
+
+
+def test_stored_runs_and_studies_keep_their_engine_when_its_rule_changes(tmp_path, monkeypatch):
+    experiment = EXPERIMENT | {"engine": "auto", "personalize": FT}
+    sweep = {"experiment": experiment, "space": {"train.lr": {"grid": [0.1, 0.2]}}, "seeds": [1]}
+    study = rayfl.study(sweep, tmp_path / "study", quiet=True)
+    whole = rayfl.run(experiment, tmp_path / "whole", quiet=True)
+    rayfl.run(experiment, tmp_path / "run", overrides={"rounds": 1}, quiet=True)
+
+    monkeypatch.setattr("rayfl.engine.choice._LARGEST_COHORT", 1)
+    assert rayfl.run(experiment, tmp_path / "new", quiet=True).config["engine"] != whole.config["engine"]
+    resumed = rayfl.run(experiment, tmp_path / "run", quiet=True)
+    assert (resumed.fingerprint, resumed.config) == (whole.fingerprint, whole.config)
+    assert (
+        "engine.cohort_size stays 2, which is what this folder was made with." in resumed.summary["notices"]
+    )
+    again = rayfl.study(sweep, tmp_path / "study", quiet=True)
+    assert (again.trials, again.results) == (study.trials, study.results)
+    with pytest.raises(rayfl.InputError, match=r"engine\.cohort_size: 2 -> 3"):
+        rayfl.run(experiment, tmp_path / "run", overrides={"engine.cohort_size": 3}, quiet=True)
 
 
 # What a later release might do to the source: file, old text, new text.
@@ -112,6 +161,7 @@ NEW_KEYS = [
 NEW_DEFAULTS = [
     ("core/training.py", "weight_decay: NonNegativeFloat = 0.0", "weight_decay: NonNegativeFloat = 0.01"),
     ("core/methods.py", "momentum: float = Field(0.9,", "momentum: float = Field(0.5,"),
+    ("personalize/ft.py", "    update_statistics: bool", "    lr: float = 0.5\n{old}"),
     ("config/schema.py", "panel: int = Field(100,", "panel: int = Field(2,"),
 ]
 IN_THE_LATER_RELEASE = """
@@ -134,7 +184,8 @@ def work(start, *arguments, **overrides):
 
 # The file as its author wrote it, without the keys that were left to their defaults.
 written = read_mapping(Path("run/config.yaml"))
-del written["train"]["weight_decay"], written["personalize"][0]["momentum"], written["eval"]["panel"]
+del written["train"]["weight_decay"], written["eval"]["panel"]
+del written["personalize"][0]["momentum"], written["personalize"][0]["lr"]
 found = {
     "source": rayfl.__file__,
     "study": work(rayfl.study, "study/sweep.yaml", "study"),

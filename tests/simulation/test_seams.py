@@ -11,7 +11,7 @@ from rayfl.core.uploads import Upload
 from rayfl.simulation.aggregation import Aggregator, UpdateStep
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.simulation.participation import Group, Sampler, Selection
-from rayfl.simulation.rounds import first_state
+from rayfl.simulation.rounds import conclude, first_state
 from tests.support import MLP, Simulation, assert_close, assert_same_bits, small
 
 engines = pytest.mark.parametrize("engine", ["cohort", "loop"])
@@ -130,3 +130,17 @@ class Recording(rayfl.FedAvg):
     def train(self, client):
         client.state["start"] = client.weights["head.bias"]
         client.fit()
+
+
+def test_a_closing_phase_passes_through_the_steps_too():
+    class Counting(UpdateStep):
+        def on_client(self, client, uploads, start):
+            return uploads | {"keys": Upload("sum", dict.fromkeys(uploads, torch.tensor(1)))}
+
+        def on_server(self, server):
+            server.state["keys"] = server.received["keys"]
+
+    simulation = simulation_with({"algorithm": "ccvr"}, update_steps=(Counting(),)).play()
+    assert simulation.state.server == {"keys/weights": 5}
+    conclude(simulation.job, simulation.state, simulation.executor)
+    assert simulation.state.server == {"keys/moments": 7}

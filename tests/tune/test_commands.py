@@ -319,3 +319,14 @@ def test_labels_stay_text_in_the_terminal_and_in_file_names(tmp_path, capsys, mo
     assert rows(result.results, "method") == list(result.config["methods"]) == labels
     assert {Path(folder).parent.name for folder in rows(result.results, "folder")} == {"runs"}
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_baseline_that_inherits_the_personalizer_is_pointed_out(capsys):
+    methods = {
+        "Plain": {"set": {"algorithm": "fedavg", "personalize": None}},
+        "Avg": {"set": {"algorithm": "fedavg"}},
+    }
+    given = plan({"personalize": {"name": "lp", "epochs": 1}}, methods=methods, seeds=[1])
+    [notice] = rayfl.study(given, "out").summary["notices"]
+    assert notice.startswith("Avg: its scores are after the experiment's personalizer, lp.")
+    assert "Plain (fedavg), Avg (fedavg + lp)" in capsys.readouterr().out

@@ -107,3 +107,4 @@ class MetricDiagnostic(Diagnostic):
 
 
 Metrics = MetricDiagnostic  # its name in release 1
+Sheet = ScoreColumns  # its name in release 1
