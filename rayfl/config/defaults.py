@@ -39,7 +39,9 @@ def changed_defaults() -> dict[str, Any]:
 
 def with_kept_defaults(options: T, recorded: ChangedDefaults, prefix: str = "") -> tuple[T, dict[str, Any]]:
     """The settings as they were meant when `recorded` was made; and what that changed, by dotted key."""
-    kind, changed, kept = type(options), {}, {}
+    kind = type(options)
+    changed: dict[str, Any] = {}
+    kept: dict[str, Any] = {}
     for key in kind.model_fields:
         former = recorded_default(kind, key, recorded)
         if key not in options.model_fields_set and former not in (current_default(kind, key), REQUIRED):
