@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 from functools import cache, partial
 from itertools import count
@@ -21,6 +22,7 @@ torch.set_num_threads(1)  # the tests run side by side, and threads that wait fo
 
 
 def pytest_runtest_setup(item):
+    gc.freeze()  # or every full collection would look through all of PyTorch's objects again
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs a GPU")
 

@@ -32,6 +32,7 @@ def outcome(result):
     return result.fingerprint, result.summary["fingerprints"], result.results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["cohort", "loop"])
 def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, engine, run, two_actors):
     changes = (RANDOM, overrides(name), {"engine.name": engine, "personalize": {"name": "ft", "epochs": 1}})
@@ -60,6 +61,7 @@ def test_the_engines_agree_to_rounding(name):
     np.testing.assert_allclose(*losses, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_it_learns(name):
     rounds = 30 if name == "moon" else 10
     simulation = simulate(overrides(name), {"data.source.separation": 12, "train.epochs": 2}, rounds=rounds)

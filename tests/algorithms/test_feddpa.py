@@ -42,6 +42,7 @@ def outcome(result):
     return result.fingerprint, result.summary["fingerprints"], result.results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [*((name, "vit") for name in ON_ADAPTERS), ("feddpa_t", "gpt2")])
 def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, kind, run, two_actors, backbones):
     changes = adapting(backbones(kind)), {"algorithm": name, "eval.diagnostics": "mixing"}
@@ -53,6 +54,7 @@ def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, kind, run
     assert resumed.rounds["seconds"][0] == begun.rounds["seconds"][0]  # not trained again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ON_ADAPTERS, "local", "centralized"])
 def test_it_learns(name, images, run):
     changes = {"data.source.separation": 12, "train.epochs": 3, "train.lr": 0.03, "data.source.samples": 160}

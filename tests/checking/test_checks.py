@@ -121,6 +121,7 @@ def test_a_personalizer_is_checked_too(own):
     assert failed["Every option matters"].startswith("personalize.0.unused changed nothing")
 
 
+@pytest.mark.slow
 def test_a_sound_method_passes_on_ray_and_reduces_only_when_it_should(own, shared_ray):
     sound = {"algorithm": f"{own}:Sound"}
     passed = found("passed", sound, {"runtime.backend": "ray"}, reduces_to="fedavg", when={"algorithm.mu": 0})
@@ -128,6 +129,7 @@ def test_a_sound_method_passes_on_ray_and_reduces_only_when_it_should(own, share
     assert list(found("FAILED", sound, reduces_to="fedavg")) == ["Reduces to fedavg"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["scaffold", "fedpews", "fedpft", "centralized"])
 def test_built_in_methods_pass(algorithm):
     assert found("FAILED", {"algorithm": algorithm, "personalize": {"name": "lss_ft", "epochs": 1}}) == {}

@@ -17,7 +17,10 @@ from rayfl.config.reading import read_experiment
 from rayfl.storage.yaml_files import dump_yaml
 from tests.support import ENVIRONMENT, RANDOM, command, contents, small
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="inspects other processes' sockets")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="inspects other processes' sockets"),
+    pytest.mark.slow,
+]
 
 # Waits in the middle of round 3, for as long as the file `hold` exists.
 ALGORITHM = """

@@ -13,7 +13,7 @@ from rayfl.storage.yaml_files import dump_yaml
 from tests.clusters.support import Cluster, linux_only, wait_until
 from tests.support import RANDOM, command, small
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 ROUNDS, CLIENTS, RUNS = 24, 12, 7
 # Each client notes how far the run has got. It waits if that is well past the moment of the next kill.

@@ -14,7 +14,7 @@ from rayfl.storage.yaml_files import dump_yaml
 from tests.clusters.support import CLUSTERS, Tree, confined, linux_only, short_folder, wait_until
 from tests.support import RANDOM, small
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 # Waits in the middle of round 3, for as long as the file `hold` exists.
 ALGORITHM = """

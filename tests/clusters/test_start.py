@@ -9,7 +9,7 @@ import pytest
 
 from tests.clusters.support import CLUSTERS, confined, linux_only
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 NODE = """
 import os, pathlib, sys

@@ -16,7 +16,7 @@ from rayfl.storage.yaml_files import dump_yaml
 from tests.clusters.support import Cluster, linux_only, wait_until
 from tests.support import ENVIRONMENT, command
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 # Notes which node trains, and waits until both nodes have trained something.
 ALGORITHM = """

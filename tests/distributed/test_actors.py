@@ -18,6 +18,8 @@ from rayfl.runner.resources import Needs, ResourcePlan
 from rayfl.storage.folder import RunFolder
 from tests.support import MLP, RANDOM, small
 
+pytestmark = pytest.mark.slow
+
 OWN = """
 import os, signal, threading, time
 from pathlib import Path
@@ -229,7 +231,6 @@ def test_the_users_files_run_on_the_callers_ray_which_is_left_as_it_was(run, sha
     assert living_actors() <= actors
 
 
-@pytest.mark.slow
 def test_ten_runs_leave_no_actor_behind(shared_ray, own, tmp_path):
     """Every other one fails, in its second round."""
     before, ever = living_actors(), len(ray._private.state.actors())

@@ -6,6 +6,7 @@ import rayfl
 from rayfl.distributed.connection import connected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("address", ["127.0.0.1:{port}", "127.0.0.1"])
 def test_an_address_with_no_ray_is_refused(address, shared_ray, monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: False)

@@ -22,6 +22,7 @@ def features(simulation, client, weights):
     return network.module.eval().body(x).detach(), y
 
 
+@pytest.mark.slow
 def test_diagnostics_change_nothing_and_are_the_same_on_actors(run, two_actors):
     changes = RANDOM | {"algorithm": "fedpft", "personalize": FT, "eval.every": 2}
     options = {"mismatch": {"epochs": 2, "curve": True}}

@@ -16,6 +16,7 @@ def method(name, epochs=2):
     return {"name": name, "epochs": epochs} | ({"lp_epochs": epochs // 2} if name == "lp_ft" else {})
 
 
+@pytest.mark.slow
 def test_one_fingerprint_in_process_on_actors_and_alone(run, two_actors):
     experiment = small(RANDOM, algorithm="fedper", rounds=1, personalize=[method(name) for name in NAMES])
     here, there = run(experiment), run(experiment, on=two_actors)
@@ -60,6 +61,7 @@ def test_it_fits_the_clients_training_data(name, personalized):
     assert after < 0.95 * loss()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
 def test_each_follows_any_algorithm_or_is_refused(algorithm):
     changes = {"data.partition.clients": 2, "data.source.samples": 24, "clients_per_round": 2, "rounds": 1}

@@ -52,6 +52,7 @@ def test_a_callback_sees_each_round_once_and_a_broken_one_costs_nothing(tmp_path
     assert kept.ends[-1] == "diverged"
 
 
+@pytest.mark.slow
 def test_a_named_callback_follows_a_run_on_actors_and_each_trial_of_a_sweep(run, two_actors, tmp_path):
     (tmp_path / "noting.py").write_text(NOTING)
     experiment = small(MLP, {"runtime.callbacks": f"{tmp_path}/noting.py:Noting"})

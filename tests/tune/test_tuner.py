@@ -24,6 +24,8 @@ from rayfl.tune.tuner import AshaForEachMethod
 from tests.support import command
 from tests.tune.support import DIVERGING, EXPERIMENT, RATES, ROOT, grid, outcomes, plan, rows
 
+pytestmark = pytest.mark.slow
+
 ON_RAY = {"runtime.backend": "ray"}
 
 

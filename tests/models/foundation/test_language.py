@@ -172,6 +172,7 @@ def test_without_the_extra_it_says_what_to_install(backbones, monkeypatch):
         prepare(experiment)
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_learns_an_answers_form(run):
     backbone = "distilbert/distilgpt2"
     try:
