@@ -39,9 +39,6 @@ from rayfl.data.sources.published import Published
 from rayfl.tune.searches import random_points
 from tests.doc_pages import PAGES, ROOT, blocks_in, read_page
 
-# These pages start Ray, or take more than about 15 seconds.
-SLOW_PAGES = {"docs/commands.md", "docs/feddpa.md", "docs/lpft.md", "docs/reports.md", "docs/tuning.md"}
-
 # The commands that no test can run, by how they begin, and why. `check_without_running` checks what it can.
 NOT_RUN = {
     "make ": "it installs rayfl, or runs the tests or the benchmarks",
@@ -318,18 +315,13 @@ def run_examples(tmp_path, monkeypatch, backbones):
     return run_examples
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=pytest.mark.slow) if page in SLOW_PAGES else page
-        for page in PAGES
-        if page != "docs/tutorial.md"  # it has a test of its own
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "docs/tutorial.md"])
 def test_the_examples_run(page, run_examples):
     run_examples(read_page(page))
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_from_a_csv_file_to_a_studys_table(run_examples):
     outputs = run_examples(read_page("docs/tutorial.md"), rounds=5, seeds=2)
     assert len(Path("method.py").read_text().splitlines()) < 30

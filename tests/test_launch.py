@@ -109,6 +109,7 @@ def test_code_that_uses_the_global_generators_is_repeatable_too(run):
     assert run(small(algorithm=Careless()), out=begun.path).fingerprint == whole.fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -137,6 +138,7 @@ def test_a_personalizer_that_diverges_is_named_or_leaves_its_clients_their_start
     assert any("7 clients diverged under ft" in notice for notice in result.summary["notices"])
 
 
+@pytest.mark.slow
 def test_without_a_report_an_outdated_one_goes_and_the_command_makes_it_later(tmp_path, capsys):
     def run(**overrides):
         return rayfl.run(SMALL | MLP, tmp_path, overrides=overrides)

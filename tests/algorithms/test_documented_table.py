@@ -45,6 +45,7 @@ def test_the_paper_and_the_options_are_true(name):
         assert {option.strip("`"): yaml.safe_load(value) for _, option, value, _ in rows} == defaults
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_is_true(name, monkeypatch, backbones):
     shared, private, engine = ROWS[name]

@@ -47,6 +47,7 @@ def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, engine, r
     assert resumed.rounds["round"].to_pylist() == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_engines_agree_to_rounding(name):
     changes = {"data.augment": "flip"} | overrides(name)
     cohort, loop = (

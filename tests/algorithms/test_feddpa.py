@@ -17,6 +17,8 @@ from rayfl.storage.checkpoints import Checkpoints
 from tests.backbones import adapting
 from tests.support import ON_ADAPTERS, Simulation, assert_close, assert_same_bits, simulate, small
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def images(backbones):
@@ -42,7 +44,6 @@ def outcome(result):
     return result.fingerprint, result.summary["fingerprints"], result.results
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind"), [*((name, "vit") for name in ON_ADAPTERS), ("feddpa_t", "gpt2")])
 def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, kind, run, two_actors, backbones):
     changes = adapting(backbones(kind)), {"algorithm": name, "eval.diagnostics": "mixing"}
@@ -54,7 +55,6 @@ def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, kind, run
     assert resumed.rounds["seconds"][0] == begun.rounds["seconds"][0]  # not trained again
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ON_ADAPTERS, "local", "centralized"])
 def test_it_learns(name, images, run):
     changes = {"data.source.separation": 12, "train.epochs": 3, "train.lr": 0.03, "data.source.samples": 160}

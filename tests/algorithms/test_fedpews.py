@@ -162,6 +162,7 @@ def test_neurons_kept_in_each_layer(options, kept):
     assert [int(part.sum()) for part in z.split([32, 64, 128, 32])] == kept
 
 
+@pytest.mark.slow
 def test_a_residual_network_resumes_in_mid_warmup(run):
     changes = {
         "model": {"name": "resnet8", "width": 4},

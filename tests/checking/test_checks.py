@@ -90,6 +90,7 @@ def found(status, *changes, reduces_to=None, when=None):
     return {verdict.check: verdict.reason for verdict in results if verdict.status == status}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:std")
 @pytest.mark.parametrize(
     ("name", "failures", "reason"),

@@ -58,6 +58,7 @@ def invoke(tmp_path, monkeypatch):
     signal.signal(signal.SIGTERM, handler)
 
 
+@pytest.mark.slow
 def test_the_demo_writes_a_new_folder_under_runs_and_ends_with_a_table(invoke):
     outcome = invoke("demo runtime.backend=local rounds=2 personalize=lp personalize.label='[/b]'")
     [folder] = Path("runs").iterdir()

@@ -40,6 +40,7 @@ def logged(result, method, client):
     return [row["score"], row["loss"]]
 
 
+@pytest.mark.slow
 def test_plain_pytorch_gives_the_scores_that_the_run_logged(run, tmp_path):
     result = run(small(RANDOM, personalize=[{"name": "ft", "epochs": 2}, {"name": "lora", "epochs": 2}]))
     choices = {"fedavg": (None, None), "ft": ("3", "ft"), "lora": ("3", None)}
@@ -94,6 +95,7 @@ def test_other_bits_than_the_runs_are_warned_of(run, monkeypatch):
         result.model(0)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_peft_loads_a_vision_models_adapters(run, backbones, tmp_path):
     import peft

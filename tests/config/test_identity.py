@@ -204,6 +204,7 @@ json.dump(found, sys.stdout)
 """
 
 
+@pytest.mark.slow
 def test_a_release_with_new_keys_and_defaults_retrains_nothing_that_release_1_stored(tmp_path):
     source = shutil.copytree(ROOT / "rayfl", tmp_path / "rayfl")
     for file, old, new in NEW_KEYS + NEW_DEFAULTS:

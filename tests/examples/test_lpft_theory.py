@@ -21,6 +21,7 @@ def test_only_ft_moves_the_body():
     assert moved == pytest.approx([0.3 * 2 * np.sqrt(3), 0])
 
 
+@pytest.mark.slow
 def test_it_draws_a_figure(tmp_path):
     draw(tmp_path / "theory.png")
     assert (tmp_path / "theory.png").read_bytes().startswith(b"\x89PNG")

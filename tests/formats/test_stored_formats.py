@@ -36,7 +36,9 @@ def test_a_run_opens_gives_its_models_and_goes_on(stored, trained_rounds):
     assert result.rounds["round"].to_pylist() == [1, 2]
     assert not result.model(0, "ditto").head.weight.equal(result.model().head.weight)
 
-    longer = rayfl.run(stored / "run/config.yaml", stored / "run", overrides={"rounds": 3}, quiet=True)
+    longer = rayfl.run(
+        stored / "run/config.yaml", stored / "run", overrides={"rounds": 3, "report": False}, quiet=True
+    )
     assert (longer.status, trained_rounds) == ("finished", {3})
     assert longer.rounds["train_loss"].to_pylist()[:2] == result.rounds["train_loss"].to_pylist()
 
@@ -45,5 +47,7 @@ def test_a_study_opens_and_has_nothing_left_to_train(stored, trained_rounds):
     result = rayfl.load_sweep(stored / "study")
     before = result.results["fingerprint"].to_pylist()
     assert (result.trials.num_rows, len(before)) == (2, 1)
-    again = rayfl.study(stored / "study/sweep.yaml", stored / "study", quiet=True)
+    again = rayfl.study(
+        stored / "study/sweep.yaml", stored / "study", overrides={"report": False}, quiet=True
+    )
     assert (again.results["fingerprint"].to_pylist(), trained_rounds) == (before, set())

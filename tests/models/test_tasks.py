@@ -83,6 +83,7 @@ def prices(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_regression_learns_on_any_scale_and_reports_in_the_labels_units(prices, tmp_path, capsys):
     experiment = small(prices, rounds=8, personalize={"name": "ft", "epochs": 1}, report=True)
     result = rayfl.run(experiment, tmp_path / "out")

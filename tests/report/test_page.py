@@ -17,6 +17,8 @@ from rayfl.report.study_table import study_table
 from tests.report.support import BASE, METHODS, Page, copy_of, plots_of, runs_of, tables_of
 from tests.support import contents, small
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def report(monkeypatch, tmp_path):

@@ -167,6 +167,7 @@ def flip_last_byte(content):
     return content[:-1] + bytes([content[-1] ^ 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda content: b"", lambda content: content[:-9], flip_last_byte])
 def test_damaged_checkpoints_and_scores_are_made_again(damage, run, trained_rounds):
     experiment = small({"runtime.checkpoint_seconds": 0}, algorithm="scaffold", personalize=FT)

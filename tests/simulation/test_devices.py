@@ -30,6 +30,7 @@ def test_samples_that_stay_on_the_device_are_the_same():
     assert_same_bits(federation.on(torch.device("cpu")).samples(*batch), federation.samples(*batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["cohort", "loop"])
 @pytest.mark.parametrize("algorithm", ["fedavg", "fedpews", "fedpft"])
 def test_bfloat16_trains_nearly_the_same_float32_weights(engine, algorithm):

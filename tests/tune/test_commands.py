@@ -14,6 +14,8 @@ from rayfl.storage.sweep_folder import SweepFolder
 from rayfl.tune.trial_queue import TrialQueue
 from tests.tune.support import DIVERGING, LABELS, PROBES, RATES, grid, outcomes, plan, rows
 
+pytestmark = pytest.mark.slow
+
 
 def table(result):
     return (result.path / "table.md").read_text()

@@ -17,6 +17,7 @@ FILES = sorted((ROOT / "tuning").glob("*.yaml"))
 PAGE = (ROOT / "docs/tuning.md").read_text("utf-8")
 
 SMALL = {"runtime.backend": "local", "rounds": 2, "trials": 1, "model.hidden": [8], "engine": "loop"}
+SMALL |= {"report": False}
 DIGITS = {"data.partition.clients": 3, "train.batch_size": 256}
 CLUSTERS = {"data.source.samples": 160, "algorithm.warmup_rounds": 1}
 SMALLER = {
@@ -29,11 +30,12 @@ SMALLER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_small_form_runs_and_every_full_trial_is_valid(tune, file, backbones):
     if file.stem == "feddpa":
         smaller = {"model.backbone": str(backbones("gpt2")), "data.source.samples": 10, "rounds": 1}
-        result = tune(file, overrides=smaller | {"runtime.backend": "local", "trials": 1})
+        result = tune(file, overrides=smaller | {"runtime.backend": "local", "trials": 1, "report": False})
     else:
         result = tune(file, overrides=SMALL | SMALLER[file.stem])
     assert set(rows(result.trials, "status")) == {"finished"}
@@ -47,6 +49,7 @@ def test_a_small_form_runs_and_every_full_trial_is_valid(tune, file, backbones):
     assert "# To scale up:" in file.read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_pages_example_runs(study):
     shutil.copytree(ROOT / "examples", "examples")
     Path("sweep.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", PAGE)[1])

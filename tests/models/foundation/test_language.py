@@ -16,6 +16,8 @@ from rayfl.runner.preparation import prepare
 from tests.backbones import adapting
 from tests.support import assert_close, small
 
+pytestmark = pytest.mark.slow
+
 ROWS = [0, 13, 26, 39, 40]  # of several tasks and lengths
 
 
@@ -172,7 +174,6 @@ def test_without_the_extra_it_says_what_to_install(backbones, monkeypatch):
         prepare(experiment)
 
 
-@pytest.mark.slow
 def test_a_pretrained_model_learns_an_answers_form(run):
     backbone = "distilbert/distilgpt2"
     try:
