@@ -20,7 +20,7 @@ from rayfl.report.table import ResultTable, short
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import needs_of
 from rayfl.runner.footprint import Footprint, measured_state_bytes, require_room
-from rayfl.runner.machine import free_disk, usable_cpus, usable_memory
+from rayfl.core.machine import free_disk, usable_cpus, usable_memory
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.resources import plan_resources
 from rayfl.simulation.devices import gpu_count

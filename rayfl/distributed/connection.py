@@ -19,7 +19,7 @@ from ray._private import node, ray_constants, services
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from rayfl.core.errors import InputError
-from rayfl.runner.machine import usable_cpus
+from rayfl.core.machine import usable_cpus
 
 _CONNECT_SECONDS = 10
 

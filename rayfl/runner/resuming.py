@@ -61,13 +61,13 @@ def begin_run(folder: RunFolder, prepared: Prepared) -> None:
         engine=prepared.job.engine.name,
         clients=federation.clients,
         classes=list(federation.classes),
-        notices=list(prepared.notices),
         inputs=prepared.identity.inputs,
         changed_defaults=before.changed_defaults if before else changed_defaults(),
         versions=versions(),
         rounds=before.rounds if before else 0,
         hardware=before.hardware if before else {},
     )
+    summary.add_notices(prepared.notices)
     if before and before.rounds and before.versions != summary.versions:
         changed = ", ".join(differences(before.versions, summary.versions, "version"))
         summary.notices.append(

@@ -2,12 +2,14 @@
 
 import os
 import platform
+from collections.abc import Iterable
 from importlib.metadata import version
 from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel
 
+from rayfl.core.notices import Caution
 from rayfl.storage.files import FORMAT
 
 Status = Literal["running", "finished", "diverged", "failed", "interrupted"]
@@ -28,10 +30,22 @@ class Summary(BaseModel):
     clients: int
     classes: list[str]
     notices: list[str] = []
+    cautions: list[str] = []  # those of the notices that report something suspect
     inputs: dict[str, str]
     changed_defaults: dict[str, Any] = {}  # when the folder was made; see config/defaults.py
     versions: dict[str, str]
     hardware: dict[str, Any] = {}
+
+    def add_notices(self, notices: Iterable[str]) -> None:
+        for notice in notices:
+            if notice not in self.notices:
+                self.notices.append(str(notice))
+                if isinstance(notice, Caution):
+                    self.cautions.append(str(notice))
+
+    def marked_notices(self) -> list[str]:
+        """The notices, with each caution as a `Caution`."""
+        return [Caution(notice) if notice in self.cautions else notice for notice in self.notices]
 
 
 def versions() -> dict[str, str]:
