@@ -37,11 +37,15 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
         owner = owner[group_of_row]
     split = _splits(groups, owner[first_rows], settings)[group_of_row]
 
-    # Only rows that a client holds are kept. Test rows come last, so that they do not renumber the others.
-    held = np.flatnonzero(owner >= 0)
-    held = held[np.argsort(dataset.split[held] == TEST, kind="stable")]
-    dataset = dataset.take(held)
-    owner, split = owner[held], split[held]
+    # The source's test rows come last, so that they do not renumber the others, and last of all those that no
+    # client holds. Any other row that no client holds is dropped.
+    is_central = dataset.split == TEST
+    held = owner >= 0
+    blocks = (held & ~is_central, held & is_central, ~held & is_central)
+    kept = np.concatenate([np.flatnonzero(block) for block in blocks])
+    central = np.argsort(kept)[is_central[np.sort(kept)]]
+    dataset = dataset.take(kept)
+    owner, split = owner[kept], split[kept]
 
     x = dataset.x
     encoding = None
@@ -59,6 +63,8 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
         name: _rows_by_client(np.where(split == code, owner, -1), len(names))
         for code, name in enumerate(SPLITS)
     }
+    if settings.shift and len(central):
+        dataset, central = _with_central_apart(dataset, central, int(held.sum()))
     for place, shift in enumerate(settings.shift):
         dataset = _shifted(dataset, splits, shift, (settings.seed, "shift", place))
     scale, offset = _scaling(dataset.x, settings.normalize)
@@ -73,6 +79,7 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
         settings.augment,
         encoding,
         dataset.notes,
+        central=central,
     )
 
 
@@ -90,9 +97,12 @@ def _natural_owners(dataset: Dataset, whole: Dataset) -> tuple[Array, Array]:
         return dataset.member, np.array(dataset.members)
     assert dataset.client is not None
     assert whole.client is not None
-    ids, _ = unique_values(whole.client)
+    ids, _ = unique_values(whole.client[whole.has_client()])
     order = np.argsort(ids)
-    return order[np.searchsorted(ids[order], dataset.client)], ids.astype(str)
+    owner = np.full(len(dataset.y), -1, np.int64)
+    owned = dataset.has_client()
+    owner[owned] = order[np.searchsorted(ids[order], dataset.client[owned])]
+    return owner, ids.astype(str)
 
 
 def _partitioned_owners(dataset: Dataset, partition: Partition, seed: int) -> tuple[Array, Array]:
@@ -123,7 +133,7 @@ def _splits(dataset: Dataset, owner: Array, settings: DataSettings) -> Array:
     members = np.zeros(len(split), np.int64) if dataset.member is None else dataset.member
     random = generator(settings.seed, "split")
     for member in np.unique(members):
-        rows = members == member
+        rows = (members == member) & dataset.has_client()
         val = 0 if (split[rows] == VAL).any() else settings.split.val
         test = 0 if (split[rows] == TEST).any() else settings.split.test
         pool = rows & (split == TRAIN) & (owner >= 0)
@@ -137,9 +147,18 @@ def _rows_by_client(owner: Array, clients: int) -> Rows:
     return Rows(numbers, np.searchsorted(owner[numbers], np.arange(clients + 1)))
 
 
+def _with_central_apart(dataset: Dataset, central: Array, held: int) -> tuple[Dataset, Array]:
+    """The clients' `held` rows, followed by copies of the central rows, which no shift will change."""
+    return dataset.take(np.concatenate([np.arange(held), central])), held + np.arange(len(central))
+
+
 def _shifted(dataset: Dataset, splits: dict[str, Rows], shift: Shift, key: tuple[int | str, ...]) -> Dataset:
-    dataset = shift.prepare(dataset)
-    x, y = dataset.x.copy(), dataset.y.copy()
+    """Central rows follow `prepare`, which may change shapes and classes, but have no effect on it."""
+    held = sum(len(rows.numbers) for rows in splits.values())
+    own = shift.prepare(dataset.take(slice(held)))
+    dataset = shift.prepare(dataset) if held < len(dataset.y) else own
+    x = np.ascontiguousarray(np.concatenate([own.x, dataset.x[held:]]))
+    y = np.concatenate([own.y, dataset.y[held:]])
     for name, split in splits.items():
         for client in np.flatnonzero(split.sizes()).tolist():
             shifted_client = ShiftedClient(

@@ -42,6 +42,7 @@ class Dataset:
     members: tuple[str, ...] = ()
     group: Array | None = None  # rows with the same number go to the same client and split
     notes: tuple[str, ...] = ()
+    unowned: Array | None = None  # whether a row is from a val or test file that names no clients
 
     @classmethod
     def of(cls, train: Part, val: Part | None = None, test: Part | None = None) -> "Dataset":
@@ -60,7 +61,7 @@ class Dataset:
             y = np.concatenate([numeric_labels(part) for part in parts])
         else:
             y, classes = _class_indices(parts, split)
-        client = None if parts[0].client is None else concatenate_column(parts, "client")
+        client, unowned = _clients(parts)
         return cls(
             x,
             y,
@@ -72,14 +73,23 @@ class Dataset:
             notes=(
                 *dict.fromkeys(note for part in parts for note in part.notes),
                 *_label_and_client_notices(classes, client, len(y)),
+                *(
+                    _unowned_notice(code, part)
+                    for code, part in coded
+                    if client is not None and part.client is None
+                ),
             ),
+            unowned=unowned,
         )
 
     def require_classes(self, key: str) -> None:
         if not self.classes:
             raise InputError(f"{key} needs classes, but the labels of a regression are numbers")
 
-    def take(self, rows: Array) -> "Dataset":
+    def has_client(self) -> Array:
+        return np.ones(len(self.y), bool) if self.unowned is None else ~self.unowned
+
+    def take(self, rows: Array | slice) -> "Dataset":
         columns = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, **{name: column[rows] for name, column in columns.items()})  # type: ignore[arg-type]
 
@@ -151,6 +161,27 @@ def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, .
     # Labels that only test rows have come last, so that they do not renumber the other classes.
     order = np.argsort(np.bincount(codes[split != TEST], minlength=len(values)) == 0, kind="stable")
     return np.argsort(order)[codes], tuple(map(str, values[order]))
+
+
+def _clients(parts: list[Part]) -> tuple[Array | None, Array | None]:
+    """Each row's client, and which rows have none. Those get the first row's id, which stands for nothing."""
+    if parts[0].client is None:
+        return None, None
+    ids = concatenate_column([part for part in parts if part.client is not None], "client")
+    unowned = np.repeat([part.client is None for part in parts], [len(part.x) for part in parts])
+    if not unowned.any():
+        return ids, None
+    client = np.full(len(unowned), ids[0], ids.dtype)
+    client[~unowned] = ids
+    return client, unowned
+
+
+def _unowned_notice(split: int, part: Part) -> str:
+    use = "are the central test set" if split == TEST else "are not used"
+    return (
+        f"{part.origin} names no clients, so its {len(part.x):,} rows {use}. Each client's {SPLITS[split]} "
+        "rows are held out of its own rows, by data.split."
+    )
 
 
 def _label_and_client_notices(classes: tuple[str, ...], client: Array | None, rows: int) -> list[str]:

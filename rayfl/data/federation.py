@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,9 @@ class Federation:
     notes: tuple[str, ...] = ()  # notices about how the source was read
     answers: Array | None = None  # each sample's answer as text; set once `x` holds int32 tokens
     resident: Tensor | None = None  # a copy of `x`, on the device that trains
+    # The row numbers of the source's own test set, in its order and with no client's shift. Rows that no
+    # client holds lie at the end of `x`.
+    central: Array = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @property
     def clients(self) -> int:
@@ -93,13 +96,20 @@ class Federation:
         return pairs // classes, pairs % classes, counts
 
     def digest(self) -> str:
-        """A hash of the samples and of who holds them."""
-        result = hashlib.sha256(str(self.x.shape).encode())
-        x = np.frombuffer(json.dumps(self.x.tolist()).encode(), np.uint8) if self.is_text else self.x
-        arrays = [x, self.y]
-        for rows in self.splits.values():
-            arrays += [rows.numbers, rows.offsets]
-        for array in arrays:
+        """A hash of the clients' samples and of who holds them. Rows that only `central` has are left out."""
+        held = sum(len(rows.numbers) for rows in self.splits.values())
+        owners = [array for rows in self.splits.values() for array in (rows.numbers, rows.offsets)]
+        return self._hash(self.x[:held], self.y[:held], *owners)
+
+    def central_digest(self) -> str:
+        """A hash of the samples and labels of the source's own test set."""
+        return self._hash(self.x[self.central], self.y[self.central])
+
+    def _hash(self, x: Array, *others: Array) -> str:
+        result = hashlib.sha256(str(x.shape).encode())
+        if self.is_text:
+            x = np.frombuffer(json.dumps(x.tolist()).encode(), np.uint8)
+        for array in (x, *others):
             result.update(np.ascontiguousarray(array).data)
         return result.hexdigest()
 

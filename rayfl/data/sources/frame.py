@@ -52,7 +52,7 @@ class Frame:
                 raise InputError(f"{self.origin} has the columns {found[0]!r} and {found[1]!r}. Rename one.")
             return found[0]
 
-        given = replace(self.columns, label=self.columns.label or "label")
+        given = replace(self.columns.among(present), label=self.columns.label or "label")
         names: dict[str, Any] = {key: find(key, name) for key, name in _role_columns(given).items()}
         taken = set(names.values())
         for key in ("input", "categorical", "ignore"):

@@ -97,6 +97,9 @@ def _read_samples(dataset: Any, columns: Columns, origin: str) -> dict[str, list
             item = {"x": item[0], "y": item[1]}
         if not isinstance(item, Mapping):
             raise InputError(f"{origin}: row {row} must be (x, y), or a dict if it has further parts")
+        if row == 0:
+            columns = columns.among(list(map(str, item)))
+            lists = {name: [] for _, name in columns.named()}
         if lists.keys() - item.keys():
             columns.require(list(map(str, item)), f"{origin}: row {row}")
         for name, values in lists.items():
@@ -137,7 +140,7 @@ def _array(values: Any, origin: str) -> Array:
 
 
 def named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Part:
-    columns = _with_defaults(columns)
+    columns = _with_defaults(columns).among(list(map(str, arrays)))
     columns.require(list(map(str, arrays)), origin)
 
     def array(name: str) -> Array:

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component
-from rayfl.data.dataset import Dataset
+from rayfl.data.dataset import TRAIN, Dataset
 from rayfl.data.images import Size
 from rayfl.data.limits import require_memory
 from rayfl.data.parts import Part
+from rayfl.data.wording import matching_names
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Columns:
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     targets: bool = False  # whether the label is a number to predict, and not a class
+    needs_client: bool = True  # false for a val or test file, which may lack the column `client`
 
     def named(self) -> list[tuple[str, str]]:
         """Pairs of a setting and a column that it names, such as `("label", "outcome")`."""
@@ -37,6 +39,12 @@ class Columns:
 
     def first_named(self) -> str | None:
         return next((key for key, _ in self.named()), None)
+
+    def among(self, present: Collection[str]) -> "Columns":
+        """These columns, without `client` if that may be missing and is."""
+        if self.client and not self.needs_client and not matching_names(self.client, present):
+            return replace(self, client=None)
+        return self
 
     def require(self, present: Collection[str], origin: str) -> None:
         if leaked := [name for name in self.input if name in (self.label, self.split)]:
@@ -57,7 +65,7 @@ def read_parts(
         raise InputError(f"data.split names a column, but {origin} is already split")
     parts = []
     for split, read in readers:
-        part = read(columns)
+        part = read(replace(columns, needs_client=split == TRAIN))
         parts.append((split, part))
         columns = replace(columns, input=columns.input or part.inputs, ignore=())
         require_memory(sum(part.x.nbytes for _, part in parts), origin)
