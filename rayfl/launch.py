@@ -16,6 +16,7 @@ from rayfl.runner.backends import Backend, LocalBackend, needs_of
 from rayfl.runner.callbacks import Callback, Callbacks, load_callbacks
 from rayfl.runner.footprint import Footprint, require_room
 from rayfl.runner.preparation import Prepared, prepare
+from rayfl.runner.rehearsal import rehearse
 from rayfl.runner.result import Result, load
 from rayfl.runner.resuming import begin_run, check_folder, prepare_for_folder
 from rayfl.storage.folder import RunFolder
@@ -48,6 +49,7 @@ def run(
             prepared = prepare(read_experiment(experiment, overrides))
         else:
             prepared = prepare_for_folder(RunFolder(Path(out).expanduser()), experiment, overrides)
+        prepared = rehearse(prepared)
     stem = Path(experiment).stem if isinstance(experiment, str | os.PathLike) else "run"
     path = new_folder(stem) if out is None else Path(out).expanduser()
     try:
@@ -96,7 +98,7 @@ def execute(
                 display.line("Folder", folder.path)
                 begin_run(folder, prepared)
                 begun = True
-                for notice in folder.read_summary().notices:
+                for notice in folder.read_summary().marked_notices():
                     display.notice(notice)
                 listeners.tell("on_start", folder.read_config(), folder.path)
                 with closing(backend.run(prepared, folder)) as events:

@@ -8,6 +8,7 @@ The result is one dense model. Clients have `base`'s weights, where the paper co
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal, cast
 
 import numpy as np
@@ -20,7 +21,7 @@ from rayfl.algorithms.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from rayfl.algorithms.fedprox import FedProx
 from rayfl.core.client import Client, Step
 from rayfl.core.errors import InputError
-from rayfl.core.methods import Algorithm, Setup
+from rayfl.core.methods import Algorithm, Personalizer, Setup
 from rayfl.core.model import Model
 from rayfl.core.options import Registry, one_or_many
 from rayfl.core.server import Server
@@ -51,7 +52,15 @@ class SubnetworkWarmup(Algorithm):
     gate: Literal["auto", "weights", "activations"] = "auto"
     _neurons: Neurons = PrivateAttr()
 
+    def has_hook(self, name: str) -> bool:
+        if name in ("conclude", "conclude_server", "deployed"):
+            is_passed_on = getattr(type(self), name) is getattr(SubnetworkWarmup, name)
+            return self.base.has_hook(name) or not is_passed_on
+        return super().has_hook(name)
+
     def prepare(self, model: Model) -> None:
+        vars(self)["base"] = self.base.model_copy()  # what `prepare` notes belongs to this run alone
+        self.base.prepare(model)
         self._neurons = find_neurons(model.module, model.shapes[""], self.dense, self.mask_streams)
 
     def warmup(self, rounds: int) -> int:
@@ -81,7 +90,23 @@ class SubnetworkWarmup(Algorithm):
             raise InputError(
                 f"algorithm.base: {self.base.name} keeps a part private, but {self.name} trains one model"
             )
+        if self.base.pools_data:
+            raise InputError(
+                f"algorithm.base: {self.base.name} pools the data, so it has no clients to warm up"
+            )
         self.base.check(setup)
+
+    def accept(self, personalizer: Personalizer) -> None:
+        self.base.accept(personalizer)
+
+    def conclude(self, client: Client) -> None:
+        self.base.conclude(client)
+
+    def conclude_server(self, server: Server) -> None:
+        self.base.conclude_server(server)
+
+    def deployed(self, client: Client) -> AbstractContextManager[None]:
+        return self.base.deployed(client)
 
     def start(self, server: Server) -> None:
         self.base.start(server)

@@ -5,15 +5,19 @@ added after release 1 counts only when it is switched on, so adding one changes 
 it counts as changing the rounds, unless it lies in one of the sections that are named here.
 
 Folders are named by these hashes, so the order and the form of what is hashed are part of the stored format.
+What the run built (build_record.py) is in no hash. Each folder holds that record, and it is compared there.
 """
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from rayfl.config.build_record import NAMES, ROUNDS, SCORES, conflicts
 from rayfl.config.defaults import is_later_and_off
+from rayfl.config.length_dependence import dependence_on_length
+from rayfl.config.paths import is_same_file
 from rayfl.config.schema import Experiment
 from rayfl.config.sweep_schema import Sweep
 from rayfl.core.options import Options
@@ -21,11 +25,14 @@ from rayfl.core.tensors import digest
 from rayfl.core.user_code import is_reference, source_digest
 from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.labels import ScoredModel
+from rayfl.evaluation.metrics import SAMPLE_MEANS
 from rayfl.models.foundation.frozen import FrozenWeight
 from rayfl.models.network import Network
 from rayfl.storage.run_state import short_hash
+from rayfl.storage.summary import BuildRecord
 
 Settings = dict[str, Any]
+RecordByKey = Callable[[str], BuildRecord]  # empty where there is no folder
 
 _CHANGE_NO_RESULT = ("runtime", "report")
 _CHANGE_NO_ROUND = ("personalize", "eval")  # each hash below places these two itself
@@ -43,16 +50,21 @@ class Identity:
     experiment: Experiment  # with its engine resolved
     inputs: dict[str, str]  # hashes of what the rounds read from outside the experiment
     personalizer_code: dict[str, dict[str, str]]  # likewise for each personalizer, by its label
+    built: BuildRecord = field(default_factory=dict)
+    # Above 0 where a sweep's folder has the same settings and inputs already, but built something else.
+    stage_variant: int = 0
+    trial_variant: int = 0
 
     @classmethod
-    def of(cls, experiment: Experiment, data_digest: str, network: Network) -> "Identity":
+    def of(cls, experiment: Experiment, data_digest: str, network: Network, built: BuildRecord) -> "Identity":
         inputs = {"data": data_digest}
         # No checkpoint holds a backbone, so a resumed run must meet the same one again.
         if frozen := {name: t for name, t in network.tensors().items() if isinstance(t, FrozenWeight)}:
             inputs["backbone"] = digest(dict(frozen)).hex()
         for part in (experiment.task, experiment.model, experiment.algorithm):
             inputs |= _code_digests(part)
-        return cls(experiment, inputs, {one.title: _code_digests(one) for one in experiment.personalize})
+        personalizer_code = {one.title: _code_digests(one) for one in experiment.personalize}
+        return cls(experiment, inputs, personalizer_code, built)
 
     @property
     def code(self) -> dict[str, str]:
@@ -70,7 +82,7 @@ class Identity:
         del settings["engine"]["personal_cohort_size"]
         settings["eval"] = [evaluation.every, list(map(canonical, evaluation.during_rounds))]
         settings["eval"] += self._other_eval_keys()
-        return _hash([settings, self.inputs])
+        return _hash([settings, self.inputs], self.stage_variant)
 
     def scores_key(self, fingerprint: str | None, model: ScoredModel) -> str:
         """A hash of all that determines a model's scores. `fingerprint` is the federated stage's."""
@@ -82,6 +94,8 @@ class Identity:
             if method.title == model.personalizer:
                 parts += [canonical(method) | {"label": None}, self.personalizer_code[method.title]]
                 parts.append(experiment.engine.personal_cohort_size)
+        if not SAMPLE_MEANS.issuperset(experiment.task.metrics):
+            parts.append("with outputs")  # which release 1 did not store, and pooled scores may need
         return _hash(parts + self._other_eval_keys())
 
     def trial_key(self) -> str:
@@ -90,18 +104,28 @@ class Identity:
         parts = [self.stage_key(), settings["personalize"], settings["eval"], self.personalizer_code]
         if self.experiment.personalize:
             parts.append(self.experiment.engine.personal_cohort_size)
-        return _hash(parts)
+        return _hash(parts, self.trial_variant)
 
-    def changes_from(self, stored: Settings, inputs: Mapping[str, str]) -> list[str]:
+    def apart_from(self, of_stage: RecordByKey, of_trial: RecordByKey) -> "Identity":
+        """The first variant whose keys name no folder of a sweep that built something else."""
+        identity = replace(self, stage_variant=0, trial_variant=0)
+        while conflicts(of_stage(identity.stage_key()), self.built, ROUNDS):
+            identity = replace(identity, stage_variant=identity.stage_variant + 1)
+        while conflicts(of_trial(identity.trial_key()), self.built, ROUNDS, SCORES, NAMES):
+            identity = replace(identity, trial_variant=identity.trial_variant + 1)
+        return identity
+
+    def changes_from(self, stored: Settings, inputs: Mapping[str, str], built: BuildRecord) -> list[str]:
         """Why a run with these settings and inputs cannot be continued. Its data and code may have moved."""
         if changes := settings_changes(stored, self.experiment, files_may_move=True):
             return changes
         known = {(_without_folders(name), value) for name, value in inputs.items()}
-        return [
+        changes = [
             f"{name}: its contents have changed"
             for name, value in self.inputs.items()
             if (_without_folders(name), value) not in known
         ]
+        return changes or [f"{thing} changed" for thing in conflicts(built, self.built, ROUNDS)]
 
     def with_stored_engine(self, asked: EngineSettings, stored: Settings) -> "Identity":
         """With what `asked` leaves open resolved as in `stored`, since the rule may have changed."""
@@ -126,6 +150,7 @@ def canonical(options: Options) -> Settings:
 def settings_changes(stored: Settings, experiment: Experiment, files_may_move: bool = False) -> list[str]:
     """A line for each difference that stops `experiment` from continuing the rounds of `stored`."""
     asked = _without_later_keys(experiment.to_dict(), experiment, stored)
+    stored = _with_moved_options(stored, asked)
     if files_may_move:
         stored, asked = _without_folders(stored), _without_folders(asked)
     stored, asked = _without_scoring(stored, experiment), _without_scoring(asked, experiment)
@@ -170,8 +195,8 @@ def differences(old: Any, new: Any, key: str) -> Iterator[str]:
         yield f"{key}: {'null' if old is None else old} -> {'null' if new is None else new}"
 
 
-def _hash(parts: object) -> str:
-    return short_hash(json.dumps(parts).encode())
+def _hash(parts: object, variant: int = 0) -> str:
+    return short_hash(json.dumps([parts, variant] if variant else parts).encode())
 
 
 def _code_digests(options: Options) -> dict[str, str]:
@@ -214,6 +239,21 @@ def _without_folders(node: Any, key: str = "name") -> Any:
     return Path(node).name if is_file else node
 
 
+def _with_moved_options(stored: Any, asked: Any, is_own: bool = False) -> Any:
+    """`stored`, with the path that `asked` has for each file that an option of the user's own code names."""
+    if isinstance(stored, dict) and isinstance(asked, dict):
+        is_own = is_own or is_reference(str(stored.get("name")))
+        return {
+            key: value if key == "name" else _with_moved_options(value, asked.get(key), is_own)
+            for key, value in stored.items()
+        }
+    if isinstance(stored, list) and isinstance(asked, list) and len(stored) == len(asked):
+        return [_with_moved_options(*pair, is_own) for pair in zip(stored, asked, strict=True)]
+    if is_own and isinstance(stored, str) and isinstance(asked, str) and is_same_file(stored, asked):
+        return asked
+    return stored
+
+
 def _without_scoring(settings: Settings, experiment: Experiment) -> Settings:
     """Settings without the options of the task, the model and the engine that no round reads."""
     task, model = (
@@ -230,8 +270,4 @@ def _why_rounds_are_fixed(stored: Any, experiment: Experiment) -> str | None:
         return None
     if not isinstance(stored, int) or experiment.rounds < stored:
         return "it may only grow"
-    if experiment.train.schedule and experiment.train.schedule.depends_on_rounds:
-        return "train.schedule depends on it"
-    if experiment.algorithm.warmup(stored) != experiment.algorithm.warmup(experiment.rounds):
-        return "the warmup depends on it"
-    return None
+    return dependence_on_length(experiment, stored)

@@ -1,5 +1,6 @@
 """Makes the paths in settings absolute, so that they mean the same from any folder."""
 
+import filecmp
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from rayfl.data.sources.python import as_source
 
 # Where a source may stand: a member of a join is one, or has one. Positions in lists are not keys.
 _SOURCE_KEY = re.compile(r"data\.source(\.members(\.source)?)*(?P<option>\.name|\.root)?")
+_OPTION_KEY = re.compile(r"(model|algorithm|task|personalize|data\.(source|partition|shift|augment))\..+")
+_NEVER_PATHS = ("name", "label", "head", "backbone", "dense")
 
 
 def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
@@ -44,7 +47,31 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
     if source and text not in SOURCES.entries:
         looks_like_a_path = "/" in text or Path(text).suffix or (base / text).exists()
         return absolute(text) if looks_like_a_path else text
+    # Only the file's presence shows that an option of the user's own code is a path.
+    is_option = _OPTION_KEY.fullmatch(".".join(map(str, keys))) and keys[-1] not in _NEVER_PATHS
+    if is_option and _is_relative_path(text) and os.path.exists(absolute(text)):  # noqa: PTH110 (never raises)
+        return absolute(text)
     return text
+
+
+def is_same_file(stored: str, asked: str) -> bool:
+    """Whether an option names the file that it named before, which may have moved or been copied.
+
+    Release 1 stored such a path as it was written.
+    """
+    if stored == asked or not (Path(asked).is_absolute() and os.path.exists(asked)):  # noqa: PTH110
+        return False
+    if not Path(stored).is_absolute():
+        parts = [part for part in Path(stored).parts if part not in ("..", "~")]
+        return bool(parts) and list(Path(asked).parts[-len(parts) :]) == parts
+    if Path(stored).name != Path(asked).name:
+        return False
+    return not Path(stored).exists() or (Path(stored).is_file() and filecmp.cmp(stored, asked, shallow=False))
+
+
+def _is_relative_path(text: str) -> bool:
+    """A bare word is not taken for one, even if a folder has that name."""
+    return not Path(text).is_absolute() and ("/" in text or bool(Path(text).suffix))
 
 
 def anchor_sweep_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:

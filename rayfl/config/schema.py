@@ -159,7 +159,8 @@ class Experiment(Options):
     def metrics(self) -> list[str]:
         """All that its results may hold."""
         measured = (name for diagnostic in self.eval.diagnostics for name in diagnostic.metrics)
-        return [*METRICS, *self.task.metrics[1:], *measured]
+        further = self.task.metrics[1:]
+        return [*METRICS, *further, *(f"pooled_{name}" for name in further), *measured]
 
     def participants(self, clients: int) -> int:
         """How many of `clients` take part in a round."""

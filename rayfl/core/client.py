@@ -142,6 +142,10 @@ class Client(ABC):
     def send_weights(self, *groups: str, weight: float) -> None:
         """Upload the shared tensors of `groups` (default: all) as they are now, and none after `train`."""
 
+    def send_no_weights(self) -> None:
+        """Upload no weights in this round, for a method that sends its update in a form of its own."""
+        self.send_mean("weights", {})
+
     @abstractmethod
     def send_mean(self, key: str, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
         """Upload into a weighted mean. A weight per tensor broadcasts against it, and 0 leaves an entry out.

@@ -131,7 +131,7 @@ class Algorithm(Method):
 
     @property
     def concludes(self) -> bool:
-        return self.has_hook("conclude")
+        return self.has_hook("conclude") or self.has_hook("conclude_server")
 
 
 class Personalizer(Method):

@@ -4,8 +4,10 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,10 +73,15 @@ def flatten(state: State) -> Tensors:
             raise TypeError(f"the keys of state {key!r} must be text, not {odd[0]!r}")
         members = {f"{key}/{n}": v for n, v in value.items()} if isinstance(value, Mapping) else {key: value}
         for name, member in members.items():
-            if not isinstance(member, Tensor | int | float):
+            if not isinstance(member, Tensor | Real | np.bool):
                 raise TypeError(f"state {name!r} must be a tensor or a number, not {type(member).__name__}")
-            flat[name] = torch.as_tensor(member)
+            flat[name] = as_tensor(member)
     return flat
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A Python float keeps its 64 bits. With no dimensions, it still leaves a float32 vector float32."""
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
 def unflatten(flat: Tensors) -> State:
@@ -94,10 +101,14 @@ def copied(tensors: Tensors, device: torch.device | str = "cpu") -> Tensors:
     Kernels can round differently with a tensor's alignment and strides, and a sum over a dict with
     its order. Copies erase all three, whether a tensor came from memory, Ray or a checkpoint.
     """
-    return {
-        name: tensors[name].detach().to(device, copy=True, memory_format=torch.contiguous_format)
-        for name in sorted(tensors)
-    }
+    device = torch.device(device)
+    return {name: _copy(tensors[name], device) for name in sorted(tensors)}
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.dtype == torch.float64 and device.type == "mps":
+        device = torch.device("cpu")  # Apple's GPU has no such type, and can use a number from the CPU
+    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def as_vector(tensors: Tensors) -> Tensor:

@@ -5,18 +5,21 @@ import hashlib
 import importlib
 import re
 import sys
-import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from pydantic import PydanticUserError
 
-from rayfl.core.errors import InputError, failures_as_run_errors, suggest
+from rayfl.core.errors import InputError, RunError, failures_as_run_errors, suggest
+from rayfl.core.user_imports import ImportScope
+from rayfl.core.user_modules import Sources, source_of, sources_used_by
 
 _REFERENCE = re.compile(r"(?P<home>.+\.py|[A-Za-z_][\w.]*):(?P<object>[A-Za-z_]\w*)")
 _PREFIX = "rayfl_user_"
-_loaded: dict[str, ModuleType] = {}
+_loaded: dict[str, tuple[ModuleType, ImportScope]] = {}  # by the part of a reference before its colon
 
 
 def is_reference(name: str) -> bool:
@@ -25,11 +28,30 @@ def is_reference(name: str) -> bool:
 
 def load_object(reference: str) -> Any:
     home, _, name = reference.rpartition(":")
-    module = _load_file(Path(home)) if home.endswith(".py") else _import(home)
+    module, _ = _load(home)
     if not hasattr(module, name):
         defined = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{home} does not define {name!r}. {suggest(name, defined)}")
     return getattr(module, name)
+
+
+@contextmanager
+def imports_of(reference: str) -> Iterator[None]:
+    """For a call of the object, so that an import inside it finds what one at the top of its file would."""
+    with _load(reference.rpartition(":")[0])[1].entered():
+        yield
+
+
+def sources_of(reference: str, in_use: type | None = None) -> Sources:
+    """All the user's modules that the object's module uses, as they were run. A file's own has no name.
+
+    `in_use` is the object itself. If the user's program passed it in, its module may be older than the file.
+    """
+    home, _, name = reference.rpartition(":")
+    if in_use and getattr(sys.modules.get(home), name, None) is in_use:
+        return sources_used_by({home: sys.modules[home]})
+    _, scope = _load(home)
+    return {"" if name.startswith(_PREFIX) else name: source for name, source in scope.sources.items()}
 
 
 def source_digest(reference: str) -> str:
@@ -83,53 +105,77 @@ def _imported_by(path: Path, root: Path) -> list[Path]:
 
 def forget_files() -> None:
     """The next use of one of the user's files runs it again."""
-    for name in [name for name in _loaded if name.startswith(_PREFIX)]:
-        del _loaded[name]
+    for home in [home for home in _loaded if home.endswith(".py")]:
+        del _loaded[home]
 
 
 def modules_to_ship() -> list[ModuleType]:
     """The user's modules that are not installed, and so cannot be imported on another node."""
-    return [module for name, module in _loaded.items() if sys.modules.get(name) is module]
+    names = {name for _, scope in _loaded.values() for name in scope.modules} - {"__main__"}
+    return [sys.modules[name] for name in sorted(names) if source_of(sys.modules.get(name))]
+
+
+def _load(home: str) -> tuple[ModuleType, ImportScope]:
+    """It is loaded again if it, or any module that it uses, has been edited."""
+    if home.endswith(".py"):
+        path = Path(home).resolve()
+        if not path.is_file():
+            raise InputError(
+                f"there is no file {home}. Paths in an experiment file are relative to that file."
+            )
+        if str(path) not in _loaded or not _loaded[str(path)][1].is_current:
+            _loaded[str(path)] = _in_scope(ImportScope(path.parent), lambda: _run_file(path))
+        return _loaded[str(path)]
+    if home in _loaded:
+        module, scope = _loaded[home]
+        file = getattr(module, "__file__", None)  # a notebook has none, and may have imported more since
+        if file and file == getattr(sys.modules.get(home), "__file__", None) and scope.is_current:
+            return module, scope
+    _loaded[home] = _in_scope(ImportScope(), lambda: _import(home))
+    return _loaded[home]
+
+
+def _in_scope(scope: ImportScope, load: Callable[[], ModuleType]) -> tuple[ModuleType, ImportScope]:
+    importlib.invalidate_caches()  # a helper may be a new file
+
+    def attempt() -> ModuleType:
+        scope.modules.clear()
+        with scope.entered(), failures_as_run_errors():
+            module = load()
+            scope.modules[module.__name__] = module
+        return module
+
+    try:
+        module = attempt()
+    except RunError:
+        if not scope.met_wrong_module:
+            raise
+    if scope.met_wrong_module:  # the scope now knows the folders that the code adds
+        module = attempt()
+    return module, scope
 
 
 def _import(name: str) -> ModuleType:
-    before = set(sys.modules)
-    with failures_as_run_errors():
-        try:
-            module = importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if error.name and (name + ".").startswith(error.name + "."):
-                raise InputError(
-                    f"there is no module {name!r}. Install it, or name a file: ./{name}.py:OBJECT"
-                ) from error
-            raise
-    _remember({name, *sys.modules.keys() - before})
-    return module
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and (name + ".").startswith(error.name + "."):
+            raise InputError(
+                f"there is no module {name!r}. Install it, or name a file: ./{name}.py:OBJECT"
+            ) from error
+        raise
 
 
-def _load_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}. Paths in an experiment file are relative to that file.")
-    path = path.resolve()
+def _run_file(path: Path) -> ModuleType:
     source = path.read_bytes()
-    # The name follows the contents, so that an edited file is loaded again.
     name = f"{_PREFIX}{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
-    if name in _loaded:
-        return _loaded[name]
     try:
         code = compile(source, path, "exec")
     except SyntaxError as error:
         raise InputError(f"{path}, line {error.lineno}: {error.msg}") from error
-    before = set(sys.modules)
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    sys.path.insert(0, str(path.parent))  # for the files beside it
-    try:
-        with failures_as_run_errors():
-            _execute(code, module)
-    finally:
-        sys.path.remove(str(path.parent))
-    _remember({name, *sys.modules.keys() - before})
+    _execute(code, module)
     return module
 
 
@@ -143,13 +189,3 @@ def _execute(code: CodeType, module: ModuleType) -> None:
             f"{module.__file__}: an option needs a type annotation, as in `mu: float = 0.1`. "
             f"{error.message.partition('. ')[0]}."
         ) from error
-
-
-def _remember(names: set[str]) -> None:
-    installed = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
-    for name in names - {"__main__"}:
-        file = vars(sys.modules[name]).get("__file__")
-        if not file or not file.endswith(".py") or {"site-packages", "dist-packages"} & set(Path(file).parts):
-            continue
-        if Path(file).is_file() and not any(map(Path(file).is_relative_to, installed)):
-            _loaded[name] = sys.modules[name]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rayfl.core.client import AfterStep, Client, Correction, Loss, Output
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator, seed_of, seed_torch
-from rayfl.core.tensors import State, Tensors, flatten, unflatten
+from rayfl.core.tensors import State, Tensors, as_tensor, copied, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.core.uploads import Totals, Upload, UploadKind
 from rayfl.data.dataset import Array
@@ -50,6 +50,7 @@ class RoundContext:
     keeps_epochs: bool = False  # whether clients note their weights after every epoch
     observers: Sequence[RoundObserver] = ()
     stragglers: Mapping[int, float] = field(default_factory=dict)  # the share of its steps that each takes
+    step_limit: int | None = None  # of each fit
 
 
 class EngineClient(Client):
@@ -277,17 +278,16 @@ class EngineClient(Client):
         return epoch(rows, batch_size, self._engine.federation.draws, random)
 
     def _done_in_time(self, batches: list[Batch]) -> list[Batch]:
-        return batches[: math.ceil(round(len(batches) * self._context.stragglers.get(self.index, 1), 9))]
+        steps = math.ceil(round(len(batches) * self._context.stragglers.get(self.index, 1), 9))
+        return batches[:steps][: self._context.step_limit]
 
     def _send(self, key: str, kind: UploadKind, tensors: Tensors, weight: float | Tensors = 1.0) -> None:
         if not isinstance(tensors, Mapping):
             raise TypeError(
                 f'send_{kind} takes a dict of tensors, as in send_{kind}({key!r}, {{"value": tensor}})'
             )
-        device = self._engine.device
-        tensors = {
-            n: t if isinstance(t, Tensor) else torch.tensor(t, device=device) for n, t in tensors.items()
-        }
+        numbers = {name: as_tensor(value) for name, value in tensors.items() if not isinstance(value, Tensor)}
+        tensors = {**tensors, **copied(numbers, self._engine.device)}
         # The method may go on to change its tensors. The weights never change in place, so need no copy.
         own = {name: t if self._held.has(name, t) else t.detach().clone() for name, t in tensors.items()}
         if isinstance(weight, dict):

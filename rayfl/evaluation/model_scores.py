@@ -29,6 +29,7 @@ class HeldOutRows:
         self._rows = [federation.splits[split].of(client) for client in clients]
         self._outputs: tuple[Tensor, Tensor] | None = None
         self._compared: tuple[Any, Any] | None = None
+        self._all_are_sample_means = True  # of the metrics so far
 
     @torch.no_grad()
     def metric(self, name: str) -> Array:
@@ -40,14 +41,21 @@ class HeldOutRows:
             network.set_mode(EVALUATION)
             self._compared = network.task.metric_arguments(network.module, self)
         output, y = self.outputs() if name == "losses" else self._compared
-        return by_client(getattr(network.task, name), output, y, self._sizes)
+        values, is_sample_mean = by_client(getattr(network.task, name), output, y, self._sizes)
+        self._all_are_sample_means &= is_sample_mean
+        return values
 
     def score(self) -> Array:
         return self.metric(self._network.task.metrics[0])
 
     def scores(self) -> SplitScores:
         own, loss = self.score(), self.metric("losses")
-        return SplitScores(own, loss, {name: self.metric(name) for name in self._network.task.metrics[1:]})
+        scores = SplitScores(own, loss, {name: self.metric(name) for name in self._network.task.metrics[1:]})
+        if not self._all_are_sample_means and self._compared is self._outputs:
+            output = self.outputs()[0]
+            parts = output.to(torch.promote_types(output.dtype, torch.float32)).split(self._sizes.tolist())
+            scores.outputs = {row: part.numpy().copy() for row, part in enumerate(parts) if len(part)}
+        return scores
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         if self._outputs is None:
@@ -96,16 +104,16 @@ def choose_panel(clients: int, size: int, seed: int) -> Array:
     return np.sort(generator(seed, "panel").choice(clients, min(size, clients), replace=False))
 
 
-def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> Array:
-    """A metric that gives a value for each sample is called just once."""
+def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> tuple[Array, bool]:
+    """Each client's value, and whether the metric gives one for each sample. Then it is called just once."""
     values = torch.as_tensor(metric(output, y)).double().numpy()
     if values.shape == (len(y),):
         owner = np.repeat(np.arange(len(sizes)), sizes)
-        return np.bincount(owner, values, len(sizes)) / np.where(sizes, sizes, np.nan)
+        return np.bincount(owner, values, len(sizes)) / np.where(sizes, sizes, np.nan), True
     if values.ndim:
         raise RunError(
             f"the task's {metric.__name__} must give one number, or one for each of the {len(y)} samples, "
             f"not the shape {values.shape}"
         )
     parts = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
-    return np.array([float(metric(output[p], y[p])) if p.stop > p.start else np.nan for p in parts])
+    return np.array([float(metric(output[p], y[p])) if p.stop > p.start else np.nan for p in parts]), False

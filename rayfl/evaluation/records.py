@@ -20,6 +20,8 @@ class SplitScores:
     loss: Array
     metrics: ScoreColumns = field(default_factory=dict)  # the task's further ones
     cross: Array | None = None  # each model's score on each client of the panel, if the models differ
+    # By row, the model's output for the client's own data, if a metric is no mean over samples.
+    outputs: dict[int, Array] = field(default_factory=dict)
 
 
 @dataclass
@@ -42,6 +44,7 @@ class ScoreRecord:
             old.own = _placed(old.own, new.own, positions, length)
             old.loss = _placed(old.loss, new.loss, positions, length)
             old.cross = placed(old.cross, new.cross)
+            old.outputs |= {positions[row]: output for row, output in new.outputs.items()}
             _place_columns(old.metrics, new.metrics, positions, length)
         for name, columns in part.diagnostics.items():
             _place_columns(self.diagnostics.setdefault(name, {}), columns, positions, length)
@@ -49,7 +52,7 @@ class ScoreRecord:
         self.digests = placed(self.digests, part.digests)
 
     def to_columns(self) -> ScoreColumns:
-        """The arrays under the names that they are stored by."""
+        """The arrays that have a row for each client, under the names that they are stored by."""
         columns = {"diverged": self.diverged, "digest": self.digests}
         for split, scores in self.splits.items():
             columns |= {

@@ -10,6 +10,7 @@ import torch
 from rayfl.data.dataset import Array
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.metrics import Scores
+from rayfl.evaluation.pooling import OwnOutputs
 from rayfl.evaluation.records import ScoreColumns, ScoreRecord, columns_under
 from rayfl.evaluation.score_task import ScoreTask
 from rayfl.simulation.executor import Executor
@@ -49,17 +50,31 @@ class Scoring:
         return int(self._is_done.sum())
 
     @property
-    def diverged(self) -> int:
-        return 0 if self.record.diverged is None else int(self.record.diverged.sum())
+    def has_one_model(self) -> bool:
+        """Whether all clients are scored with the shared model."""
+        return self._has_one_model
+
+    @property
+    def diverged(self) -> Array:
+        """The names of the clients that diverged as they made their models."""
+        names, diverged = self._job.federation.names, self.record.diverged
+        return names[:0] if diverged is None else names[diverged]
 
     def save(self, path: Path) -> None:
         columns = self.record.to_columns() | {"done": self._is_done, "panel": self._panel}
+        for split, scores in self.record.splits.items():
+            if outputs := [scores.outputs[client] for client in sorted(scores.outputs)]:
+                columns[f"outputs/{split}"] = np.concatenate(outputs)
         save_tensors(path, {name: torch.from_numpy(array) for name, array in columns.items()})
 
     def load(self, path: Path) -> None:
         columns = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
         self.record = ScoreRecord.from_columns(columns, [diagnostic.name for diagnostic in self._diagnostics])
         self._is_done = columns["done"]
+        for split, outputs in columns_under(columns, "outputs").items():
+            sizes = self._job.federation.splits[split].sizes() * self._is_done
+            parts = np.split(outputs, sizes.cumsum()[:-1])
+            self.record.splits[split].outputs = {c: part for c, part in enumerate(parts) if len(part)}
 
     def advance(self, state: RunState, executor: Executor) -> Iterator[None]:
         """Score the clients that are still missing, pausing after each task. `state` does not change."""
@@ -95,15 +110,19 @@ class Scoring:
         """By split. The metrics count the clients that took part in training."""
         federation, scores = self._job.federation, {}
         for split in federation.held_out:
-            found = self.record.splits[split]
+            found, rows = self.record.splits[split], federation.splits[split]
+            outputs = OwnOutputs(self._job.network.task, found.outputs, rows, federation.y)
             scores[split] = Scores(
                 own=found.own,
                 loss=found.loss,
-                samples=federation.splits[split].sizes(),
+                samples=rows.sizes(),
                 panel=self._panel,
                 cross=found.own[None, self._panel] if found.cross is None else found.cross,
                 counted=~self._job.is_new,
                 further=dict(sorted(found.metrics.items())) | self._diagnostic_metrics(split),
+                task_metrics=self._job.network.task.metrics,
+                untrained=None if self._has_one_model else federation.train.sizes() == 0,
+                outputs=outputs if found.outputs else None,
             )
         return scores
 

@@ -56,5 +56,5 @@ def panel_scores(
                 labels.append(y)
             y = torch.cat(labels).cpu()
             for row, output in zip(scores[split], torch.cat(outputs, 1).cpu(), strict=True):
-                row[some] = by_client(metric, output, y, sizes[some])
+                row[some] = by_client(metric, output, y, sizes[some])[0]
     return [{split: rows[model] for split, rows in scores.items()} for model in range(len(models))]

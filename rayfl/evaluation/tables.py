@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.metrics import Scores
 from rayfl.simulation.job import Job
@@ -29,7 +30,7 @@ def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
                 "client": federation.names,
                 "split": pa.repeat(split, federation.clients),
                 "samples": values.samples,
-                **{name: pa.array(column, from_pandas=True) for name, column in measured.items()},
+                **{name: _or_null(column, values.has_model) for name, column in measured.items()},
                 "train_samples": federation.train.sizes(),
                 "visits": state.visits,
                 "staleness": pa.array(state.round - state.last_visit, mask=state.visits == 0),
@@ -37,6 +38,10 @@ def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
             }
             parts.append(pa.table(columns))
     return pa.concat_tables(parts, promote_options="default")
+
+
+def _or_null(column: Array, is_known: Array) -> pa.Array:
+    return pa.array(np.where(is_known, column, np.nan), from_pandas=True)
 
 
 def matrix_table(scores: ScoresByLabel, federation: Federation) -> pa.Table | None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.core.model import Shape
-from rayfl.core.user_code import load_object
+from rayfl.core.user_code import imports_of, load_object
 from rayfl.models.architecture import Architecture
 
 _OFFERED = ("input_shape", "classes")
@@ -37,7 +37,7 @@ class UserModel(Architecture):
         return self
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
-        with failures_as_run_errors():
+        with failures_as_run_errors(), imports_of(self.name):
             module = load_object(self.name)(**self._arguments(shape, classes))
         if not isinstance(module, nn.Module):
             raise InputError(f"model: {self.name} must return an nn.Module, not {type(module).__name__}")

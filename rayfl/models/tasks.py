@@ -153,6 +153,13 @@ class Regression(Task):
         """Against the variance of all the training labels, so that it is defined for any client."""
         return 1 - self._errors(output, y).square()
 
+    def client_r2(self, output: Tensor, y: Tensor) -> float:
+        """Against the variance of the labels that are scored. NaN if they are all the same."""
+        variance = float((y.double() / self._std).var(correction=0))
+        return (
+            1 - float(self._errors(output, y).double().square().mean()) / variance if variance else math.nan
+        )
+
     def rmse(self, output: Tensor, y: Tensor) -> Tensor:
         return self._std * self._errors(output, y).square().mean().sqrt()
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from rayfl.core.notices import Caution, prefixed
 from rayfl.report import page_tables as tables
 from rayfl.report import plots
 from rayfl.report.figures import Plot
@@ -13,7 +14,16 @@ from rayfl.report.plots.heat_maps import heat_maps
 from rayfl.report.plots.parameters import parameters
 from rayfl.report.plots.scores import differences
 from rayfl.report.study_table import study_table, winners_table
-from rayfl.report.table import ADAPTER_COLUMNS, COLUMNS, ResultTable, matrix_tables, result_table
+from rayfl.report.table import (
+    ADAPTER_COLUMNS,
+    CENTRAL,
+    COLUMNS,
+    ResultTable,
+    matrix_tables,
+    pooled_table,
+    result_table,
+    table_notes,
+)
 from rayfl.runner.result import Result
 from rayfl.storage.sweep_folder import SweepResult
 from rayfl.storage.yaml_files import dump_yaml
@@ -22,7 +32,8 @@ _MEANINGS = {
     **dict(COLUMNS.values()),
     **dict(ADAPTER_COLUMNS.values()),
     "Worst tenth": "Local, over the tenth of clients with the lowest",
-    "Pooled": "Local, with clients weighted by their samples",
+    "Pooled": "each client's model on its own data, scored on all those rows together",
+    CENTRAL[0]: CENTRAL[1],
     "Overall": "every model on every client's data",
     "New clients": "Local, for clients that took no part in the rounds",
 }
@@ -51,6 +62,14 @@ class Contents:
     provenance: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)  # by file
 
+    @property
+    def cautions(self) -> list[str]:
+        return [text for text in self.notices if isinstance(text, Caution)]
+
+    @property
+    def routine_notices(self) -> list[str]:
+        return [text for text in self.notices if not isinstance(text, Caution)]
+
 
 def contents_of(folders: Sequence[RunOrSweep]) -> Contents:
     report = load_report_data(folders)
@@ -61,7 +80,7 @@ def contents_of(folders: Sequence[RunOrSweep]) -> Contents:
         file = "config.yaml" if isinstance(folder, Result) else "sweep.yaml"
         page.settings[f"{name}/{file}"] = dump_yaml(folder.config)
         prefix = f"{name}: " if len(folders) > 1 else ""
-        page.notices += [prefix + text for text in _notices(folder)]
+        page.notices += [prefixed(prefix, text) for text in _notices(folder)]
     page.provenance = _provenance(folders, report)
     if len(folders) > 1:
         _add_comparison(page, folders)
@@ -84,6 +103,7 @@ def _add_run(page: Contents, run: Result) -> None:
     )
     splits = [split for split in SPLITS if any(split in splits for splits in run.results.values())]
     shown = [result_table(run, split) for split in splits]
+    shown += [table for split in splits for table in pooled_table(run, split)]
     matrices = list(matrix_tables(run, splits[0])) if splits else []
     note = _heading_note(shown, page.report)
     if shown and run.config["new_clients"]:
@@ -140,7 +160,7 @@ def _add_comparison(page: Contents, folders: Sequence[RunOrSweep]) -> None:
     page.status = ""
     page.title = " · ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
     if len({run.data_digest for run in report.runs}) > 1:
-        page.notices.append("The methods were not all scored on the same data.")
+        page.notices.append(Caution("The methods were not all scored on the same data."))
     if any(kind_of(folder) == "sweep" for folder in folders):
         page.notices.append("A sweep is among the folders, so all scores are on validation data.")
     shown = [tables.scores_table(report), tables.folders_table(folders)]
@@ -155,9 +175,10 @@ def _drawn(functions: Sequence[plots.PlotFunction], report: ReportData) -> Itera
 
 
 def _notices(folder: RunOrSweep) -> Iterator[str]:
-    yield from folder.summary["notices"]
+    cautions = folder.summary.get("cautions", ())
+    yield from (Caution(text) if text in cautions else text for text in folder.summary["notices"])
     if folder.status != "finished" and not folder.summary.get("error"):
-        yield f"This {kind_of(folder)} has not finished. The page shows what it has stored so far."
+        yield Caution(f"This {kind_of(folder)} has not finished. The page shows what it has stored so far.")
     if isinstance(folder, SweepResult) and kind_of(folder) == "study":
         finished = [row for row in folder.results.to_pylist() if row["status"] == "finished"]
         if gone := sum(not (folder.path / row["folder"]).is_dir() for row in finished):
@@ -178,6 +199,7 @@ def _heading_note(shown: list[ResultTable], report: ReportData) -> str:
         run = report.runs[0]
         if run.result.summary["clients"] > run.panel:
             parts.append(f"Global and Worst use a fixed panel of {run.panel} clients.")
+    parts += dict.fromkeys(note for run in report.runs for note in table_notes(run.result))
     return " ".join(parts)
 
 

@@ -99,6 +99,11 @@ class ReportedMethod:
         return any(self.name in run.labels[1:] for run in self.runs)
 
     @property
+    def is_shared_model(self) -> bool:
+        """Whether it is an algorithm's shared model, without any client's own part."""
+        return any(run.has_shared_model and self.name == shared_label(run.labels[0]) for run in self.runs)
+
+    @property
     def before_personalization(self) -> "ReportedMethod":
         """The algorithm of the same runs."""
         return replace(self, name=self.runs[0].labels[0], runs=self.scored_runs)

@@ -10,12 +10,13 @@ from rayfl.report.loading import RunOrSweep, kind_of, load_report_data, names_of
 from rayfl.report.methods import SPLIT_NAMES, ReportData, ReportedMethod
 from rayfl.report.plots.search_space import space_of, value_text
 from rayfl.report.study_table import format_cell, format_statuses, format_value
-from rayfl.report.table import ResultTable, score_columns
+from rayfl.report.table import CENTRAL, ResultTable, score_columns
 from rayfl.storage.sweep_folder import SweepResult
 
 _SCORES = {
     "worst_tenth": "Worst tenth",
     "pooled": "Pooled",
+    "central": CENTRAL[0],
     "new/local": "New clients",
 }
 _DIAGNOSTICS = {

@@ -1,11 +1,11 @@
 """The tables of a run's results, and the wording that the terminal, the page and the figures share."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rayfl.evaluation.metrics import SHARES
+from rayfl.evaluation.metrics import SAMPLE_MEANS, SHARES, metric_title
 from rayfl.runner.result import Result
 from rayfl.storage.summary import Results
 
@@ -17,13 +17,15 @@ COLUMNS = {
     "worst": ("Worst", "each model's lowest score on another client"),
     "c_std": ("C-Std", "the standard deviation of Local across clients"),
 }
-# The same, in the words of the papers on federated foundation models.
+# Only where the source has a test set, and the method a shared model.
+CENTRAL = ("Central", "the shared model on the source's whole test set")
+# `COLUMNS`, in the words of the papers on federated foundation models.
 ADAPTER_COLUMNS = {
     "local": ("Personalization", "Local, each client's model on its own task"),
     "overall": ("Test-time", "test-time personalization, or Overall: each client's model on all the tasks"),
     "global": ("Other tasks", "Global, each client's model on the other clients' tasks"),
 }
-_TITLES = {"auroc": "AUROC", "f1": "F1", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "rouge1": "ROUGE-1"}
+_SPLIT_TITLES = {"test": "Test", "val": "Validation"}
 _MATRIX_CLIENTS = 10  # the most for which the cross-client matrix is shown as a table
 
 
@@ -46,11 +48,6 @@ def short(label: object, limit: int = 40) -> str:
     return f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
 
 
-def metric_title(name: str) -> str:
-    """The metric's name as it is written in the middle of a sentence."""
-    return _TITLES.get(name, name.replace("_", " "))
-
-
 def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -67,17 +64,37 @@ def score_columns(config: dict[str, Any]) -> dict[str, str]:
 
 
 def result_table(run: Result, split: str) -> ResultTable:
-    def cell(name: str, value: float | None) -> str:
-        if value is None or name in SHARES:
-            return _percent(value)
-        return f"{value:.4g}"
-
     columns = score_columns(run.config)
-    rows = [
-        [label, *(cell(n, scores[split].get(n)) for n in columns)] for label, scores in run.results.items()
-    ]
-    title = f"{'Test' if split == 'test' else 'Validation'} {score_title(run.config)} (%)"
+    if any("central" in splits.get(split, ()) for splits in run.results.values()):
+        columns = {"central": CENTRAL[0]} | columns
+    rows = [[label, *_cells(splits.get(split, {}), columns)] for label, splits in run.results.items()]
+    title = f"{_SPLIT_TITLES[split]} {score_title(run.config)} (%)"
     return ResultTable(title, ["Method", *columns.values()], rows)
+
+
+def pooled_table(run: Result, split: str) -> Iterator[ResultTable]:
+    """Where a metric is no mean over samples, its mean over the clients can be far from its pooled value."""
+    first, *further = names = run.config["task"]["metrics"]
+    if SAMPLE_MEANS.issuperset(names) or not run.summary["built"]:  # release 1 did not pool the rows
+        return
+    rows = []
+    for label, splits in run.results.items():
+        for kind, rows_of in (("pooled", "all clients'"), ("central", "the source's")):
+            if kind in (scores := splits.get(split, {})):
+                rows.append([label, rows_of, *_cells(scores, [kind, *(f"{kind}_{n}" for n in further)])])
+    if rows:
+        headings = ["Method", "Rows", *(capitalized(metric_title(name)) for name in (first, *further))]
+        yield ResultTable(f"{_SPLIT_TITLES[split]} scores, on all rows together", headings, rows)
+
+
+def table_notes(run: Result) -> Iterator[str]:
+    """What a heading does not say."""
+    if run.config["task"]["name"] == "regression" and "r2" in run.config["task"]["metrics"]:
+        yield "R² is against the variance of all the training labels, not against each client's own."
+
+
+def _cells(scores: dict[str, float], names: Iterable[str]) -> list[str]:
+    return [_percent(scores.get(n)) if n not in scores or n in SHARES else f"{scores[n]:.4g}" for n in names]
 
 
 def matrix_tables(run: Result, split: str) -> Iterator[ResultTable]:

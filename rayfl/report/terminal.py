@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rayfl.report.table import ResultTable, main_split, matrix_tables, result_table
+from rayfl.core.notices import Caution
+from rayfl.report.table import ResultTable, main_split, matrix_tables, pooled_table, result_table, table_notes
 from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
 from rayfl.runner.result import Result
@@ -20,18 +21,24 @@ from rayfl.storage.folder import RunFolder
 class Display:
     def __init__(self, quiet: bool) -> None:
         self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
+        self._cautions: set[str] = set()  # those that have been shown
 
     def line(self, topic: str, text: object) -> None:
         self._console.print(Text.assemble((f"{topic:<10}", "bold"), str(text)), soft_wrap=True)
 
     def notice(self, text: str) -> None:
-        self._console.print(text, style="yellow", soft_wrap=True)
+        if isinstance(text, Caution):
+            self._cautions.add(text)
+            shown = Text.assemble((f"{'CAUTION':<10}", "bold yellow"), (str(text), "yellow"))
+        else:
+            shown = Text(text, style="dim")
+        self._console.print(shown, soft_wrap=True)
 
     def warn(self, text: str) -> None:
         """A notice that no file records, so it is given even when all else is quiet."""
         if self._console.quiet:
             warnings.warn(text, stacklevel=2)
-        self.notice(text)
+        self.notice(Caution(text))
 
     def entries(self, rows: Iterable[tuple[str, str]]) -> None:
         grid = Table.grid(padding=(0, 2))
@@ -102,7 +109,19 @@ class Display:
 
     def conclude(self, result: Result) -> None:
         split = main_split(result.results)
-        for table in (*matrix_tables(result, split), result_table(result, split)):
+        for table in (
+            *matrix_tables(result, split),
+            result_table(result, split),
+            *pooled_table(result, split),
+        ):
             self.table(table)
+        for note in table_notes(result):
+            self.notice(note)
+        earlier = len(self._cautions.intersection(result.summary["cautions"]))
+        for text in result.summary["cautions"]:
+            if text not in self._cautions:
+                self.notice(Caution(text))
+        if earlier:
+            self.notice(Caution("These scores are subject to the cautions above the table."))
         self.report_line(result.path)
         self.line("Bits", f"fingerprint {result.fingerprint}")

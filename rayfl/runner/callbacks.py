@@ -8,6 +8,7 @@ from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.core.user_code import load_object
 from rayfl.runner.events import Event, Progress
 from rayfl.runner.result import Result
+from rayfl.runner.round_log import numbers_of
 
 
 class Callback:
@@ -58,7 +59,7 @@ class Callbacks:
     def replay(self, result: Result) -> None:
         self.tell("on_start", result.config, result.path)
         for row in result.rounds.to_pylist():
-            self._round(row)
+            self._round(numbers_of(row))
         self.tell("on_end", result)
 
     def _round(self, row: dict[str, float | None]) -> None:

@@ -3,15 +3,29 @@
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
+from rayfl.core.notices import Caution
+from rayfl.evaluation.central import central_scores
+from rayfl.evaluation.coverage import coverage_cautions, examples, unvisited_cautions
 from rayfl.evaluation.labels import ScoredModel
+from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.model_scores import choose_panel
 from rayfl.evaluation.scoring import Scoring
 from rayfl.runner.events import Evaluated, Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
 from rayfl.runner.recording import Recorder, training_measures
+from rayfl.runner.round_log import (
+    EXCLUDED,
+    EXCLUDED_AT_THE_END,
+    exclusion_cautions,
+    log_table,
+    numbers_of,
+    rounds_to_target,
+    score_columns,
+)
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.rounds import conclude, first_state, run_round
@@ -19,7 +33,7 @@ from rayfl.storage.checkpoints import save_tensors
 from rayfl.storage.files import DamagedFileError, writing
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.summary import hardware, kind_of_hardware
-from rayfl.storage.tables import rounds_table, write_table
+from rayfl.storage.tables import write_table
 from rayfl.storage.tensorboard_log import TensorBoardLog
 
 
@@ -44,6 +58,7 @@ class Driver:
         self._executor = executor
         self._summary = folder.read_summary()
         self._saved_at = time.monotonic()
+        self._score_columns = score_columns(self._experiment)
 
     def run(self) -> Generator[Event]:
         yield from self._note_hardware()
@@ -57,12 +72,18 @@ class Driver:
             yield from self._train(board)
             yield from self._conclude()
             self._save_model()
-            self._summary.training = training_measures(self._log, self._experiment.eval.target)
+            self._sum_up_rounds()
             recorder = Recorder(self._job, self._state, self._folder)
             for model in self._experiment.scored_models:
                 yield from self._score(model, recorder, board)
         self._summary.status = "finished"
         self._folder.write_summary(self._summary)
+
+    def _notify(self, text: str) -> Iterator[Event]:
+        """Tell the user once, and keep it in the summary."""
+        if text not in self._summary.notices:
+            self._summary.add_notices([text])
+            yield Notice(text)
 
     def _note_hardware(self) -> Iterator[Event]:
         summary, now = self._summary, hardware(self._executor.devices())
@@ -70,8 +91,7 @@ class Driver:
         summary.hardware = now
         if summary.rounds and old != new:
             text = f"Resumed on other hardware ({old} -> {new}): the bits may differ from a fresh run's."
-            summary.notices.append(text)
-            yield Notice(text)
+            yield from self._notify(text)
         runtime = self._experiment.runtime
         if runtime.backend == "local" and runtime.gpus_per_actor and now["devices"] == ["cpu"]:
             yield Notice("PyTorch finds no GPU, so the clients train on the CPU.")
@@ -93,27 +113,34 @@ class Driver:
 
     def _train(self, board: TensorBoardLog) -> Iterator[Event]:
         job, state = self._job, self._state
-        if self._log and self._is_evaluated(state.round) and not state.is_concluded:
-            has_scores = any("/" in column for column in self._log[-1])
-            if not has_scores:  # the run was stopped between the round and its evaluation
-                self._log[-1] |= self._evaluate()
+        was_due = self._log and self._is_evaluated(state.round) and not state.is_concluded
+        if was_due and not self._is_scored(self._log[-1]):
+            self._log[-1] |= self._evaluate()  # the run was stopped between the round and its evaluation
         for row in self._log:
-            board.add(row["round"], row)
+            board.add(row["round"], numbers_of(row))
+        observed = (name for one in self._experiment.eval.observers for name in one.round_metrics)
+        reserved = {"elapsed", EXCLUDED, EXCLUDED_AT_THE_END, *observed, *self._score_columns}
         origin = time.perf_counter() - (self._log[-1]["elapsed"] if self._log else 0)
         yield self._training_progress()
         with _saving_if_stopped(self._checkpoint):
             while state.round < job.rounds:
                 is_evaluated = self._is_evaluated(state.round + 1)
                 observers = self._experiment.eval.observers if is_evaluated else []
-                report = run_round(job, state, self._executor, observers)
-                row = report.row | {"elapsed": time.perf_counter() - origin}
-                self._log.append(row)
+                report = run_round(job, state, self._executor, observers, reserved)
+                logged: dict[str, Any] = report.row | {"elapsed": time.perf_counter() - origin}
+                if report.exclusions:
+                    logged[EXCLUDED] = list(report.exclusions)
+                self._log.append(logged)
                 if is_evaluated:
-                    row |= self._evaluate()
+                    logged |= self._evaluate()
+                row = numbers_of(logged)
                 board.add(state.round, row)
                 if self._is_time_to_save() or state.clients.needs_checkpoint:
                     self._checkpoint()
-                yield from (Notice(f"{why}. It is left out of the round.") for why in report.exclusions)
+                for why in report.exclusions.values():
+                    yield Notice(f"{why}. It is left out of the round.")
+                for key, column in report.renamed.items():
+                    yield from self._notify(f"server.log[{key!r}] is written as {column}: its name is taken.")
                 yield self._training_progress(row)
                 if is_evaluated:
                     yield Evaluated(row)
@@ -123,23 +150,42 @@ class Driver:
         if self._job.algorithm.concludes and not self._state.is_concluded:
             yield Progress("conclude", 0, 1)
             exclusions = conclude(self._job, self._state, self._executor)
+            if exclusions and self._log:
+                self._log[-1][EXCLUDED_AT_THE_END] = list(exclusions)
             self._folder.checkpoints.save(self._state, self._log)
-            yield from (Notice(f"{why}. It keeps the state that it had.") for why in exclusions)
+            yield from (Notice(f"{why}. It keeps the state that it had.") for why in exclusions.values())
             yield Progress("conclude", 1, 1)
+
+    def _sum_up_rounds(self) -> None:
+        summary, job = self._summary, self._job
+        summary.training = training_measures(self._log)
+        summary.add_notices(exclusion_cautions(self._log, job.federation.names))
+        summary.add_notices(unvisited_cautions(job, self._state.visits))
+        if (target := self._experiment.eval.target) is not None:
+            measures, cautions = rounds_to_target(self._log, target, self._is_evaluated, self._is_scored)
+            summary.training |= measures
+            summary.add_notices(cautions)
+
+    def _is_scored(self, row: dict[str, Any]) -> bool:
+        return not self._score_columns.isdisjoint(row)
 
     def _is_evaluated(self, round: int) -> bool:
         every = self._experiment.eval.every
         return round == self._job.rounds or bool(every and round % every == 0)
 
     def _evaluate(self) -> dict[str, float | None]:
-        """Each client's model on its own data."""
+        """Each client's model on its own data, and the shared model on the source's test set."""
         scoring = Scoring(self._job, None, np.arange(0), self._experiment.eval.curves)
         list(scoring.advance(self._state, self._executor))
-        return {
-            f"{split}/{metric}": value
-            for split, scores in scoring.scores().items()
-            for metric, value in scores.metrics().items()
-        }
+        scores = scoring.scores()
+        results = {split: values.metrics() for split, values in scores.items()}
+        if scoring.has_one_model or self._job.algorithm.has_shared_model:
+            self._add_central(results, scores if scoring.has_one_model else {})
+        return {f"{split}/{name}": value for split, found in results.items() for name, value in found.items()}
+
+    def _add_central(self, results: dict[str, dict[str, float]], of_shared_model: dict[str, Scores]) -> None:
+        if central := central_scores(self._job, self._state, self._executor, of_shared_model.get("test")):
+            results["test"] = results.get("test", {}) | central
 
     def _training_progress(self, latest: dict[str, float | None] | None = None) -> Progress:
         details, every = [], self._experiment.eval.every
@@ -158,7 +204,7 @@ class Driver:
         if self._state.round > self._saved_round:
             self._folder.checkpoints.save(self._state, self._log)
             self._saved_round = self._state.round
-        write_table(self._folder.rounds, rounds_table(self._log))
+        write_table(self._folder.rounds, log_table(self._log, self._job.federation.names))
         self._summary.rounds = self._state.round
         self._folder.write_summary(self._summary)
         self._saved_at = time.monotonic()
@@ -197,12 +243,14 @@ class Driver:
 
         if model.is_personalized:
             self._summary.fingerprints[label] = scoring.fingerprint()
-        if scoring.diverged:
-            text = f"{scoring.diverged} clients diverged under {label}, and keep their starting model."
-            if text not in self._summary.notices:
-                self._summary.notices.append(text)
-            yield Notice(text)
-        results = recorder.record(label, scoring)
+        if len(diverged := scoring.diverged):
+            text = f"{len(diverged)} clients diverged under {label}, and keep their starting model"
+            self._summary.add_notices([Caution(f"{text}: {examples(diverged)}.")])
+        scores = scoring.scores()
+        self._summary.add_notices(coverage_cautions(self._job, label, scores))
+        results = recorder.record(label, scoring, scores)
+        if scoring.has_one_model:
+            self._add_central(results[label], scores)
         for name, splits in results.items():
             for split, metrics in splits.items():
                 board.add(self._state.round, {f"final/{name}/{split}/{key}": v for key, v in metrics.items()})

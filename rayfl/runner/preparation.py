@@ -6,17 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayfl.config.build_record import build_record, model_marks, own_sources
 from rayfl.config.identity import Identity
 from rayfl.config.messages import explained
 from rayfl.config.schema import Experiment
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Personalizer, Setup
 from rayfl.core.randomness import generator
+from rayfl.core.user_imports import Importable
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.choice import choose_engine
 from rayfl.engine.cohort.support import unsupported_reason
+from rayfl.evaluation.coverage import regression_cautions
 from rayfl.models.building import build_network, prepare_method
 from rayfl.models.tasks import Task
 from rayfl.runner.validation import check_batch_size, check_diagnostic, check_private_groups, check_task
@@ -61,6 +64,7 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
     algorithm, network, names = prepare_method(
         experiment.algorithm, network, examples, classes, experiment.seed
     )
+    of_model = model_marks(experiment, network)
     setup = Setup(network.layout, experiment.train, experiment.rounds, federation.clients)
     check_private_groups(algorithm)
     algorithm.check(setup)
@@ -94,7 +98,11 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
     for method in experiment.personalize:
         algorithm.accept(method)
         job.personalizations[method.title] = _personalization(method, job, examples, notices)
-    identity = Identity.of(experiment.model_copy(update={"engine": engine}), data_digest, network)
+    notices += regression_cautions(job)
+    for _, _, sources in own_sources(experiment, job):
+        job.own_modules.append(Importable(sources))
+    resolved = experiment.model_copy(update={"engine": engine})
+    identity = Identity.of(resolved, data_digest, network, build_record(experiment, job, of_model))
     return Prepared(identity, job, reason, notices, names)
 
 

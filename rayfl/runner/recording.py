@@ -33,10 +33,10 @@ class Recorder:
         self._tables: dict[str, list[pa.Table]] = {}
         write_table(folder.labels, labels_table(job.federation))
 
-    def record(self, label: str, scoring: Scoring) -> Results:
+    def record(self, label: str, scoring: Scoring, scores: dict[str, Scores]) -> Results:
         """The method's results; new clients' are under a label of their own."""
         job, folder = self._job, self._folder
-        self._scores[label] = scores = scoring.scores()
+        self._scores[label] = scores
         write_table(folder.clients, clients_table(self._scores, job, self._state))
         if (matrix := matrix_table(self._scores, job.federation)) is not None:
             write_table(folder.matrix, matrix)
@@ -56,15 +56,10 @@ class Recorder:
         return results
 
 
-def training_measures(log: Log, target: float | None) -> dict[str, float]:
+def training_measures(log: Log) -> dict[str, float]:
     """What the rounds add up to."""
     measures = {name: float(sum(row[name] for row in log)) for name in _TOTALS}
     for name in _OBSERVED:
         if values := [row[name] for row in log if name in row]:
             measures |= {name: float(np.mean(values)), f"{name}_min": min(values), f"{name}_max": max(values)}
-    if target is None:
-        return measures
-    for split in ("val", "test"):
-        if reached := [row["round"] for row in log if row.get(f"{split}/pooled", -1) >= target]:
-            measures[f"rounds_to_{split}_target"] = float(reached[0])
     return measures

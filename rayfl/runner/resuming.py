@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from rayfl.config.build_record import ROUNDS, SCORES, conflicts, merged
 from rayfl.config.defaults import changed_defaults, describe_kept
 from rayfl.config.identity import canonical, differences, settings_changes
 from rayfl.config.reading import ExperimentLike, read_for_folder
@@ -47,7 +48,8 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
         return None  # it died while creating the folder
 
     inputs = summary.inputs if has_progress else prepared.identity.inputs
-    if changes := prepared.identity.changes_from(folder.read_trained_config(), inputs):
+    built = summary.built if has_progress else {}
+    if changes := prepared.identity.changes_from(folder.read_trained_config(), inputs, built):
         raise InputError(
             f"{folder.path} holds a different experiment:{indented(changes)}\nChoose another --out."
         )
@@ -57,11 +59,16 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
 def begin_run(folder: RunFolder, prepared: Prepared) -> None:
     """Mark the folder as running this experiment. The caller holds its lock."""
     before, federation = check_folder(folder, prepared), prepared.job.federation
+    built = before.built if before else {}
+    if conflicts(built, prepared.identity.built, ROUNDS, SCORES):
+        for scores in folder.scores.glob("*.safetensors"):
+            scores.unlink()
     summary = Summary(
         engine=prepared.job.engine.name,
         clients=federation.clients,
         classes=list(federation.classes),
         inputs=prepared.identity.inputs,
+        built=merged(built, prepared.identity.built),
         changed_defaults=before.changed_defaults if before else changed_defaults(),
         versions=versions(),
         rounds=before.rounds if before else 0,

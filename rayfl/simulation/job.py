@@ -7,6 +7,7 @@ from typing import Literal
 from rayfl.core.methods import Algorithm, Personalizer
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
+from rayfl.core.user_imports import Importable
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.choice import EngineSettings
@@ -47,6 +48,8 @@ class Job:
     update_steps: tuple[UpdateStep, ...] = ()
     aggregator: Aggregator = field(default_factory=Aggregator)
     personalizations: dict[str, Personalization] = field(default_factory=dict)  # by label
+    step_limit: int | None = None  # the most steps that a fit takes, in a rehearsal
+    own_modules: list[Importable] = field(default_factory=list)  # for imports inside the user's functions
 
     @property
     def participants(self) -> int:
@@ -75,4 +78,4 @@ class Job:
 
     @property
     def has_personal_models(self) -> bool:
-        return bool(self.private) or self.algorithm.localizes
+        return bool(self.private) or self.algorithm.localizes or self.algorithm.has_hook("deployed")

@@ -11,7 +11,7 @@ commit
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import TypeVar
@@ -39,7 +39,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RoundReport:
     row: dict[str, float | None]  # for rounds.parquet
-    exclusions: list[str]
+    exclusions: dict[int, str]  # why each of these clients was left out
+    renamed: dict[str, str]  # the keys of the server's log that were taken, and their columns
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class _Outcome:
     log: dict[str, float] = field(default_factory=dict)
 
     @property
-    def exclusions(self) -> list[str]:
-        return [self.total.excluded[client] for client in sorted(self.total.excluded)]
+    def exclusions(self) -> dict[int, str]:
+        return dict(sorted(self.total.excluded.items()))
 
 
 def first_state(job: Job, clients: ClientStore | None = None) -> RunState:
@@ -73,9 +74,16 @@ def first_state(job: Job, clients: ClientStore | None = None) -> RunState:
 
 
 def run_round(
-    job: Job, state: RunState, executor: Executor, observers: Sequence[RoundObserver] = ()
+    job: Job,
+    state: RunState,
+    executor: Executor,
+    observers: Sequence[RoundObserver] = (),
+    reserved: Collection[str] = (),
 ) -> RoundReport:
-    """Advance `state` by one round. If anything fails, it is left as it was."""
+    """Advance `state` by one round. If anything fails, it is left as it was.
+
+    `reserved` has the columns that the caller may add to the row.
+    """
     started, round = time.perf_counter(), state.round + 1
     selection = job.sampler.select(state)
     broadcast_bytes = size_in_bytes(state.broadcast.weights) + size_in_bytes(state.broadcast.extras)
@@ -104,11 +112,12 @@ def run_round(
     for observer in observers:
         row |= observer.round_columns(total.observations)
     row |= selection.columns
-    row |= {name: float(value) for name, value in outcome.log.items() if name not in row}
-    return RoundReport(row, outcome.exclusions)
+    renamed = {name: f"server_{name}" for name in outcome.log if name in row or name in reserved}
+    row |= {renamed.get(name, name): value for name, value in outcome.log.items()}
+    return RoundReport(row, outcome.exclusions, renamed)
 
 
-def conclude(job: Job, state: RunState, executor: Executor) -> list[str]:
+def conclude(job: Job, state: RunState, executor: Executor) -> dict[int, str]:
     """The algorithm's closing phase, on every client that could have taken part. It gives the exclusions."""
     everyone = job.sampler.selection_of(np.sort(job.sampler.eligible), state)
     outcome = _exchange(job, state, executor, everyone, (), concludes=True)
@@ -146,9 +155,10 @@ def _exchange(
             raise DivergenceError(
                 f"the server's update diverged in round {server.round}: tensor {name} is not finite"
             )
+    log = {str(name): float(value) for name, value in server.log.items()}
     for client, reply in replies.items():
         state.clients.draft({client: state.clients.drafted(client) | copied(reply)})
-    return _Outcome(broadcast, kept, included, total, sum(map(size_in_bytes, replies.values())), server.log)
+    return _Outcome(broadcast, kept, included, total, sum(map(size_in_bytes, replies.values())), log)
 
 
 def _train(

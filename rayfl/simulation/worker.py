@@ -50,8 +50,9 @@ class Worker:
         tensors = self._initial | copied(broadcast.weights, self.device)
         weights = {name: tensors[name] for name in self.job.initial}
         extras = unflatten(copied(broadcast.extras, self.device))
+        job = self.job
         return RoundContext(
-            self.job.seed, round, self.job.rounds, training, weights, self.job.private, extras
+            job.seed, round, job.rounds, training, weights, job.private, extras, step_limit=job.step_limit
         )
 
     def clients(

@@ -15,6 +15,8 @@ from rayfl.storage.files import FORMAT
 Status = Literal["running", "finished", "diverged", "failed", "interrupted"]
 # By label, then split, then metric.
 Results = dict[str, dict[str, dict[str, float]]]
+Mark = str | list[float]  # a hash, or a sketch of tensors
+BuildRecord = dict[str, dict[str, Mark]]  # see config/build_record.py
 
 
 class Summary(BaseModel):
@@ -32,6 +34,7 @@ class Summary(BaseModel):
     notices: list[str] = []
     cautions: list[str] = []  # those of the notices that report something suspect
     inputs: dict[str, str]
+    built: BuildRecord = {}
     changed_defaults: dict[str, Any] = {}  # when the folder was made; see config/defaults.py
     versions: dict[str, str]
     hardware: dict[str, Any] = {}

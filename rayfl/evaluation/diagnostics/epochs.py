@@ -28,10 +28,15 @@ class Epochs(Diagnostic):
             return None
         rows = []
         for split, final in scores.items():
+            outputs = final.outputs
+            needs_outputs = outputs and outputs.task.metrics[0] in outputs.pooled(final.counted)
             for epoch in range(columns[f"{split}/own"].shape[1]):
                 then = {part: columns[f"{split}/{part}"][:, epoch] for part in ("own", "loss", "cross")}
                 # A client with nothing to train on has its final model all along.
                 filled = {part: np.where(np.isnan(v), getattr(final, part), v) for part, v in then.items()}
-                at = replace(final, own=filled["own"], loss=filled["loss"], cross=filled["cross"], further={})
-                rows.append({"split": split, "epoch": epoch, **at.metrics()})
+                at = replace(final, own=filled["own"], loss=filled["loss"], cross=filled["cross"])
+                metrics = replace(at, further={}, task_metrics=final.task_metrics[:1], outputs=None).metrics()
+                if needs_outputs:
+                    metrics.pop("pooled", None)  # the epochs' outputs are not kept
+                rows.append({"split": split, "epoch": epoch, **metrics})
         return pa.Table.from_pylist(rows) if rows else None

@@ -9,7 +9,13 @@ from rayfl.report.plots import clients, curves, diagnostics, label_map, matrix, 
 PlotFunction = Callable[[ReportData], Iterator[Plot]]
 
 SCORES: tuple[PlotFunction, ...] = (scores.local_vs_global, scores.worst_tenth, scores.new_clients)
-TRAINING: tuple[PlotFunction, ...] = (curves.accuracy, curves.loss, curves.against_bytes, curves.masks)
+TRAINING: tuple[PlotFunction, ...] = (
+    curves.accuracy,
+    curves.central,
+    curves.loss,
+    curves.against_bytes,
+    curves.masks,
+)
 CLIENTS: tuple[PlotFunction, ...] = (
     label_map.label_maps,
     clients.ranked,

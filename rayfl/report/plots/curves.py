@@ -61,9 +61,26 @@ def accuracy(report: ReportData) -> Iterator[Plot]:
     legend(figure, entries)
     caption = "Each client's model on its own data, before any personalizer." + _band_note(curves)
     for stage, _ in curves:
-        if len(stage.methods) > 1:
-            caption += f" One curve stands for {', '.join(method.label for method in stage.methods)}."
+        shared = [method.label for method in stage.methods if method.is_shared_model]
+        if len(others := [method.label for method in stage.methods if method.label not in shared]) > 1:
+            caption += f" One curve stands for {', '.join(others)}."
+        if shared:
+            caption += f" It does not show {', '.join(shared)}."
     yield Plot("accuracy_curves", f"{capitalized(report.score_name)} over the rounds", caption, figure)
+
+
+def central(report: ReportData) -> Iterator[Plot]:
+    if report.split != "test" or not (curves := _curves(report, "test/central")):
+        return
+    figure, axes = panel(ylabel=report.score_label("central"))
+    labelled = [(replace(stage, label=_shared_model_of(stage)), series) for stage, series in curves]
+    legend(figure, _draw(axes, labelled))
+    caption = "The shared model on the source's whole test set." + _band_note(curves)
+    yield Plot("central_curves", f"Central {report.score_name} over the rounds", caption, figure)
+
+
+def _shared_model_of(stage: ReportedStage) -> str:
+    return next((method.label for method in stage.methods if method.is_shared_model), stage.label)
 
 
 def against_bytes(report: ReportData) -> Iterator[Plot]:
