@@ -84,7 +84,8 @@ def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
     if isinstance(node, list | tuple):  # an empty list gets its first item
         return _set_in_list(list(node) or [None], path, value, key)
     if isinstance(node, str):
-        node = {"name": node}
+        # A bare word is a component's name, except that under `data.split` it is a column's.
+        node = {"column" if key.endswith(f"data.split.{path[0]}") else "name": node}
     if node is not None and not isinstance(node, Mapping):
         raise InputError(f"cannot set {key}: {node!r} is a plain value, with no key {path[0]!r}")
     node = node or {}

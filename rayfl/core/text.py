@@ -2,6 +2,8 @@
 
 import json
 
+from rayfl.core.notices import Caution
+
 
 def decode_text(content: bytes, origin: object) -> tuple[str, list[str]]:
     """The text without its byte-order mark, and a notice about `origin` if its encoding was a guess.
@@ -17,5 +19,7 @@ def decode_text(content: bytes, origin: object) -> tuple[str, list[str]]:
     encoding = str(decoded.original_encoding)
     notices = []
     if not encoding.startswith("utf") or decoded.contains_replacement_characters:
-        notices.append(f"{origin} is read as {encoding}. If its text looks wrong, save it as UTF-8.")
+        notice = f"{origin} is read as {encoding}. If its text looks wrong, save it as UTF-8."
+        is_usual = encoding == "windows-1252" and not decoded.contains_replacement_characters
+        notices.append(notice if is_usual else Caution(notice))
     return decoded.unicode_markup or "", notices

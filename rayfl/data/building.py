@@ -9,11 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from rayfl.core.errors import InputError
+from rayfl.core.notices import Caution
 from rayfl.core.randomness import generator
+from rayfl.data.column_checks import column_notices, row_number_notices
 from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.features import encode
 from rayfl.data.federation import Federation, Rows
 from rayfl.data.images import decode
+from rayfl.data.label_checks import check_classes, class_count_notice, class_notices, client_notices
+from rayfl.data.ordering import order_ranks
 from rayfl.data.partitions import Partition
 from rayfl.data.parts import unique_values
 from rayfl.data.settings import DataSettings, Normalization
@@ -23,19 +27,36 @@ from rayfl.data.splits import Fractions, assign_held_out_rows, hold_out
 
 def build_federation(settings: DataSettings, targets: bool = False) -> Federation:
     """With `targets`, each label is a float32 number, and there are no classes."""
+    try:
+        return _build(settings, targets)
+    except MemoryError:  # the limits are estimates, and a cap on the process may be lower
+        raise InputError(
+            f"data: {settings.source.name} does not fit in the memory that this process may use. "
+            "Use a part of the data."
+        ) from None
+
+
+def _build(settings: DataSettings, targets: bool) -> Federation:
     whole = settings.source.dataset(replace(settings.columns, targets=targets), settings.seed)
     dataset = settings.subsample.keep(whole, "data.subsample", settings.seed)
     if not (dataset.split == TRAIN).any():
         raise InputError(f"data.split: no row of {settings.source.name} is marked train")
+    notes = [*dataset.notes, *row_number_notices(whole)]
+    if dataset.classes and dataset.x.dtype.kind != "T":  # the classes of instructions are only their tasks
+        check_classes(whole, settings.source.name)
+        notes += class_notices(dataset, settings.source.name, settings.label or "label")
     # The rows of a group stay together: the partition and the split see only each group's first row.
     groups, first_rows, group_of_row = _one_row_per_group(dataset)
     if settings.partition is None:
         # A client that has none of the chosen classes is not part of this federation.
         owner, names = _natural_owners(dataset, settings.subsample.of_classes(whole, "data.subsample"))
+        notes += client_notices(names)
     else:
         owner, names = _partitioned_owners(groups, settings.partition, settings.seed)
         owner = owner[group_of_row]
-    split = _splits(groups, owner[first_rows], settings)[group_of_row]
+    order = _group_order(dataset, group_of_row, settings.fractions)
+    split = _splits(groups, owner[first_rows], order, settings)[group_of_row]
+    notes += _unused_split_notices(dataset, split, settings.fractions)
 
     # The source's test rows come last, so that they do not renumber the others, and last of all those that no
     # client holds. Any other row that no client holds is dropped.
@@ -49,11 +70,14 @@ def build_federation(settings: DataSettings, targets: bool = False) -> Federatio
 
     x = dataset.x
     encoding = None
-    table_notes: list[str] = []
     if x.dtype.names:
+        if dataset.classes:
+            notes.append(class_count_notice(dataset, split == TRAIN))
+        notes += column_notices(dataset, split)
         x, encoding, table_notes = encode(x, split == TRAIN)
+        notes += table_notes
     x, image_notes = decode(x, settings.resize, split == TRAIN)
-    dataset = replace(dataset, x=x, notes=(*dataset.notes, *table_notes, *image_notes))
+    dataset = replace(dataset, x=x, notes=(*notes, *image_notes))
     if settings.shift and settings.source.is_text:
         raise InputError("data.shift changes images and labels, and does not apply to text")
     if settings.augment and dataset.x.ndim != 4:
@@ -125,20 +149,48 @@ def _partitioned_owners(dataset: Dataset, partition: Partition, seed: int) -> tu
     return owner, np.array([str(client) for client in range(clients)])
 
 
-def _splits(dataset: Dataset, owner: Array, settings: DataSettings) -> Array:
+def _group_order(dataset: Dataset, group_of_row: Array, fractions: Fractions) -> Array | None:
+    """For each group, a number that grows with the `split.order` of its latest row."""
+    if fractions.order is None:
+        return None
+    assert dataset.order is not None
+    latest = np.zeros(group_of_row.max() + 1, np.int64)
+    np.maximum.at(latest, group_of_row, order_ranks(dataset.order, fractions.order))
+    return latest
+
+
+def _splits(dataset: Dataset, owner: Array, order: Array | None, settings: DataSettings) -> Array:
     """Each row's split. Val and test rows are held out only where a source or a join's member has none."""
     split = dataset.split.copy()
-    if not isinstance(settings.split, Fractions):
-        return split
+    fractions = settings.fractions
+    strata = dataset.classes_or_deciles() if fractions.stratify else None
     members = np.zeros(len(split), np.int64) if dataset.member is None else dataset.member
+    # A column marks the rows of all members, as it would in one file.
+    marked = set(split.tolist()) if fractions.column is not None and dataset.member is not None else set()
     random = generator(settings.seed, "split")
     for member in np.unique(members):
-        rows = (members == member) & dataset.has_client()
-        val = 0 if (split[rows] == VAL).any() else settings.split.val
-        test = 0 if (split[rows] == TEST).any() else settings.split.test
+        rows = members == member
+        # A partition deals the held-out rows that name no client.
+        own = split[rows & dataset.has_client()] if settings.partition is None else split[rows]
+        val = 0 if VAL in marked or (own == VAL).any() else fractions.val
+        test = 0 if TEST in marked or (own == TEST).any() else fractions.test
         pool = rows & (split == TRAIN) & (owner >= 0)
-        split[pool] = hold_out(owner[pool], val, test, random)
+        pool_strata, pool_order = (None if values is None else values[pool] for values in (strata, order))
+        split[pool] = hold_out(owner[pool], val, test, random, pool_strata, pool_order)
     return split
+
+
+def _unused_split_notices(dataset: Dataset, split: Array, fractions: Fractions) -> list[str]:
+    """The default shares give way to a source's own sets without a word, but these settings were asked for."""
+    notices: list[str] = []
+    for code, share in ((VAL, fractions.val), (TEST, fractions.test)):
+        is_marked = (dataset.has_client() & (dataset.split == code)).any()
+        if fractions.column is not None and share and is_marked:
+            name = SPLITS[code]
+            notices.append(f"data.split.{name} is not used, since {fractions.column!r} marks {name} rows.")
+    if fractions.order is not None and (split == dataset.split).all():
+        notices.append(Caution("data.split.order has no effect, since the source has its own splits."))
+    return notices
 
 
 def _rows_by_client(owner: Array, clients: int) -> Rows:

@@ -1,8 +1,9 @@
 """Samples as a source gives them, before they are assigned to clients."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,18 @@ from numpy.typing import NDArray
 from pydantic import StrictInt, StrictStr
 
 from rayfl.core.errors import InputError, suggest
-from rayfl.data import limits
 from rayfl.data.features import join_records
 from rayfl.data.images import are_pictures, pictures
 from rayfl.data.parts import (
     Part,
+    blank_values,
     checked_column,
     checked_inputs,
     concatenate_column,
     numeric_labels,
     unique_values,
 )
-from rayfl.data.wording import similar_name_notices
+from rayfl.data.wording import normalize_name
 
 Array = NDArray[Any]
 ClassName = StrictInt | StrictStr
@@ -43,6 +44,13 @@ class Dataset:
     group: Array | None = None  # rows with the same number go to the same client and split
     notes: tuple[str, ...] = ()
     unowned: Array | None = None  # whether a row is from a val or test file that names no clients
+    order: Array | None = None  # the column `data.split.order`, as numbers or text
+    group_id: Array | None = None  # each row's group as the source names it
+    has_class_order: bool = (
+        False  # whether the source or the user listed the classes; if not, they are sorted
+    )
+    # Pairs of a key, such as `ignore`, and a column that the user lists under it, as `normalize_name` has it.
+    listed: frozenset[tuple[str, str]] = frozenset()
 
     @classmethod
     def of(cls, train: Part, val: Part | None = None, test: Part | None = None) -> "Dataset":
@@ -57,11 +65,19 @@ class Dataset:
         x = concatenate([(part.origin, checked_inputs(part)) for part in parts])
         split = np.concatenate([_split(part, code) for code, part in coded])
         classes: tuple[str, ...] = ()
+        has_class_order = False
         if targets:
             y = np.concatenate([numeric_labels(part) for part in parts])
         else:
-            y, classes = _class_indices(parts, split)
-        client, unowned = _clients(parts)
+            y, classes, has_class_order = _class_indices(parts, split)
+        client, unowned, client_notes = _clients(parts, split)
+        group_id = None if parts[0].group is None else concatenate_column(parts, "group")
+        starts = np.cumsum([0, *(len(part.x) for part in parts)])
+
+        def place_of_group(row: int) -> str:
+            part = np.searchsorted(starts, row, side="right") - 1
+            return parts[part].place(row - starts[part], "group")
+
         return cls(
             x,
             y,
@@ -69,22 +85,27 @@ class Dataset:
             split,
             client,
             attribute=None if parts[0].attribute is None else concatenate_column(parts, "attribute"),
-            group=None if parts[0].group is None else _groups(parts, split),
-            notes=(
-                *dict.fromkeys(note for part in parts for note in part.notes),
-                *_label_and_client_notices(classes, client, len(y)),
-                *(
-                    _unowned_notice(code, part)
-                    for code, part in coded
-                    if client is not None and part.client is None
-                ),
-            ),
+            group=None if group_id is None else group_numbers(group_id, split, place_of_group),
+            notes=(*dict.fromkeys(note for part in parts for note in part.notes), *client_notes),
             unowned=unowned,
+            order=None if parts[0].order is None else _order(parts, split),
+            group_id=group_id,
+            has_class_order=has_class_order,
+            listed=frozenset().union(*(part.listed for part in parts)),
         )
+
+    def lists(self, key: str, column: str) -> bool:
+        return (key, normalize_name(column)) in self.listed
 
     def require_classes(self, key: str) -> None:
         if not self.classes:
             raise InputError(f"{key} needs classes, but the labels of a regression are numbers")
+
+    def classes_or_deciles(self) -> Array:
+        """Each row's class, or for a regression the decile of its label among the training labels."""
+        if self.classes:
+            return self.y
+        return np.searchsorted(np.quantile(self.y[self.split == TRAIN], np.arange(1, 10) / 10), self.y)
 
     def has_client(self) -> Array:
         return np.ones(len(self.y), bool) if self.unowned is None else ~self.unowned
@@ -131,7 +152,8 @@ def _describe(x: Array) -> str:
     return "image files" if are_pictures(x) else f"{x.dtype} samples of shape {x.shape[1:]}"
 
 
-def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...]]:
+def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, ...], bool]:
+    """Each row's class, the classes, and whether the source names them in an order of its own."""
     first = parts[0]
     y = concatenate_column(parts, "label")
     names = list(first.label_names)
@@ -145,54 +167,73 @@ def _class_indices(parts: list[Part], split: Array) -> tuple[Array, tuple[str, .
             if unnamed.any():
                 raise InputError(
                     f"{part.place(unnamed.argmax(), 'label')} has the label {part.y[unnamed][0]}, "
-                    f"but {len(names)} classes are named"
+                    f"but {len(names)} classes are named. If the row has no label, remove it."
                 )
         uses = Counter(names)
         classes = tuple(name if uses[name] == 1 else f"{name} ({index})" for index, name in enumerate(names))
-        return y.astype(np.int64), classes
+        return y.astype(np.int64), classes, True
     values, codes = unique_values(y)
-    if len(values) < 2:
-        raise InputError(f"{first.origin}: every sample has the label {values[0]}. Check data.label.")
-    if len(values) > limits.CLASSES:
-        raise InputError(
-            f"{first.origin} has {len(values):,} different labels, but the limit is {limits.CLASSES:,}. "
-            "Check data.label, or set task: regression"
-        )
     # Labels that only test rows have come last, so that they do not renumber the other classes.
     order = np.argsort(np.bincount(codes[split != TEST], minlength=len(values)) == 0, kind="stable")
-    return np.argsort(order)[codes], tuple(map(str, values[order]))
+    return np.argsort(order)[codes], tuple(map(str, values[order])), False
 
 
-def _clients(parts: list[Part]) -> tuple[Array | None, Array | None]:
-    """Each row's client, and which rows have none. Those get the first row's id, which stands for nothing."""
+def _clients(parts: list[Part], split: Array) -> tuple[Array | None, Array | None, list[str]]:
+    """Each row's client, which rows have none, and the notices. Such rows get an id that means nothing."""
     if parts[0].client is None:
-        return None, None
-    ids = concatenate_column([part for part in parts if part.client is not None], "client")
-    unowned = np.repeat([part.client is None for part in parts], [len(part.x) for part in parts])
-    if not unowned.any():
-        return ids, None
-    client = np.full(len(unowned), ids[0], ids.dtype)
-    client[~unowned] = ids
-    return client, unowned
+        return None, None, []
+    named, lacking, notes = [], [], []
+    start = 0
+    for part in parts:
+        own_split = split[start : start + len(part.x)]
+        start += len(part.x)
+        unowned = _unowned_rows(part, own_split)
+        lacking.append(unowned)
+        if unowned.any():
+            notes.append(_unowned_notice(part.origin, own_split[unowned][0], unowned.sum()))
+        if not unowned.all():
+            assert part.client is not None
+            ids = part.client.copy()
+            if unowned.any():
+                ids[unowned] = ids[unowned.argmin()]
+            named.append(replace(part, client=ids))
+    ids = concatenate_column(named, "client")
+    if not notes:
+        return ids, None, []
+    client = np.full(len(split), ids[0], ids.dtype)
+    client[np.concatenate([np.full(len(rows), not rows.all()) for rows in lacking])] = ids
+    return client, np.concatenate(lacking), notes
 
 
-def _unowned_notice(split: int, part: Part) -> str:
+def _unowned_rows(part: Part, split: Array) -> Array:
+    """A file without the client column has no clients, and nor has a test set whose every id is empty."""
+    if part.client is None:
+        return np.ones(len(split), bool)
+    tested = split == TEST
+    if part.client.shape[:1] == tested.shape and tested.any() and blank_values(part.client[tested]).all():
+        return tested
+    return np.zeros(len(split), bool)
+
+
+def _unowned_notice(origin: str, split: int, rows: int) -> str:
+    name = SPLITS[split]
     use = "are the central test set" if split == TEST else "are not used"
     return (
-        f"{part.origin} names no clients, so its {len(part.x):,} rows {use}. Each client's {SPLITS[split]} "
-        "rows are held out of its own rows, by data.split."
+        f"{origin} names no clients for its {rows:,} {name} rows, so they {use}. Each client's own {name} "
+        "rows are held out by data.split."
     )
 
 
-def _label_and_client_notices(classes: tuple[str, ...], client: Array | None, rows: int) -> list[str]:
-    notices = similar_name_notices(classes, "classes")
-    if client is not None and client.dtype.kind == "U":
-        notices += similar_name_notices(np.unique(client).tolist(), "clients")
-    if len(classes) > max(20, rows / 5) and all(name.lstrip("-").isdigit() for name in classes):
-        notices.append(
-            f"{rows:,} rows have {len(classes):,} classes. To predict a number, set task: regression."
-        )
-    return notices
+def _order(parts: list[Part], split: Array) -> Array:
+    """Only training rows are put in order, so a val or test file needs no values. It gets the first row's."""
+    starts = np.cumsum([0, *(len(part.x) for part in parts)])
+    is_read = [(split[start:end] == TRAIN).any() for start, end in pairwise(starts)]
+    if not any(is_read):
+        return np.zeros(len(split))
+    values = concatenate_column(list(compress(parts, is_read)), "order")
+    order = np.full(len(split), values[0], values.dtype)
+    order[np.repeat(is_read, np.diff(starts))] = values
+    return order
 
 
 def _split(part: Part, code: int) -> Array:
@@ -209,20 +250,16 @@ def _split(part: Part, code: int) -> Array:
     return np.array([SPLIT_WORDS[word.strip().lower()] for word in words], np.int8)[inverse]
 
 
-def _groups(parts: list[Part], split: Array) -> Array:
-    names, codes = unique_values(concatenate_column(parts, "group"))
+def group_numbers(ids: Array, split: Array, place: Callable[[int], str]) -> Array:
+    """A number for each row's group. `place` says where a row is, for the refusal of a group in two splits."""
+    names, codes = unique_values(ids)
     first_rows = np.unique(codes, return_index=True)[1][codes]
     in_other_split = split != split[first_rows]
     if in_other_split.any():
-        starts = np.cumsum([0, *(len(part.x) for part in parts)])
-
-        def split_and_place(row: Any) -> str:
-            part = np.searchsorted(starts, row, side="right") - 1
-            return f"{SPLITS[split[row]]} ({parts[part].place(row - starts[part], 'group')})"
-
-        row = in_other_split.argmax()
+        row = int(in_other_split.argmax())
+        first, second = (f"{SPLITS[split[one]]} ({place(one)})" for one in (first_rows[row], row))
         raise InputError(
-            f"data.group: the group {str(names[codes[row]])!r} is in {split_and_place(first_rows[row])} "
-            f"and in {split_and_place(row)}. Move its rows to one split."
+            f"data.group: the group {str(names[codes[row]])!r} is in {first} and in {second}. "
+            "Move its rows to one split."
         )
     return codes

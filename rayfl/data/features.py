@@ -10,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayfl.core.errors import InputError
+from rayfl.core.notices import Caution
 from rayfl.data import limits
-from rayfl.data.wording import normalize_name, short_list, similar_name_notices
+from rayfl.data.wording import normalize_name, short_list, similar_name_notices, with_one_spelling
 
 # In a column of numbers, these stand for an empty cell.
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
+_ADVICE = "Rename it, or list it in data.ignore."
 
 
 def records(columns: dict[str, NDArray[Any]]) -> NDArray[Any]:
@@ -36,11 +38,11 @@ def join_records(tables: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
         for name in names:
             found = name if name in own else unmatched.pop(normalize_name(name), None)
             if found is None:
-                raise InputError(f"{origin} has no input column {name!r}, but {first_origin} has")
+                raise InputError(f"{origin} has no input column {name!r}, but {first_origin} has. {_ADVICE}")
             pieces[name].append((origin, table[found]))
         if unmatched:
             raise InputError(
-                f"{first_origin} has no input column {min(unmatched.values())!r}, but {origin} has"
+                f"{first_origin} has no input column {min(unmatched.values())!r}, but {origin} has. {_ADVICE}"
             )
     return records({name: _join_column(name, parts) for name, parts in pieces.items()})
 
@@ -56,9 +58,10 @@ def _join_column(name: str, pieces: list[tuple[str, NDArray[Any]]]) -> NDArray[A
         )
     dtype = np.dtype(np.float64 if with_numbers else object)
     empty = np.nan if with_numbers else ""
-    return np.concatenate(
-        [values if values.dtype == dtype else np.full(len(values), empty, dtype) for _, values in pieces]
-    )
+    columns = [
+        values if values.dtype == dtype else np.full(len(values), empty, dtype) for _, values in pieces
+    ]
+    return np.concatenate(columns if with_numbers else with_one_spelling(columns))
 
 
 def _has_values(values: NDArray[Any]) -> bool:
@@ -86,7 +89,7 @@ def encode(table: NDArray[Any], trained: NDArray[np.bool]) -> tuple[NDArray[Any]
         elif own:
             x[:, start] = _scaled(table[name], own[0])
         start += len(own)
-    return x, {"features": features}, _notices(table, fitted)
+    return x, {"features": features}, _notices(table, fitted, int((~trained).sum()))
 
 
 def _fit(name: str, values: NDArray[Any]) -> list[dict[str, Any]]:
@@ -127,9 +130,10 @@ def _scaled(values: NDArray[Any], feature: dict[str, Any]) -> NDArray[Any]:
     return scaled
 
 
-def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]]) -> list[str]:
+def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]], held_out: int) -> list[str]:
     text = {name: own for name, own in fitted.items() if own and table.dtype[name].hasobject}
     numeric = [name for name, own in fitted.items() if own and name not in text]
+    unseen = {name: (_codes(table[name], own) < 0).sum() for name, own in text.items()}
     counts = {
         "Categorical columns, with their numbers of categories": {
             name: len(own) for name, own in text.items()
@@ -138,9 +142,7 @@ def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]]) -> li
             name: np.isnan(table[name]).sum() for name in numeric
         },
         "Empty cells taken as a category": {name: (table[name] == "").sum() for name in text},
-        "Cells whose category no training row has, which set no feature": {
-            name: (_codes(table[name], own) < 0).sum() for name, own in text.items()
-        },
+        "Cells whose category no training row has, which set no feature": unseen,
     }
     notices = []
     if numeric:
@@ -149,7 +151,9 @@ def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]]) -> li
         )
     for topic, by_column in counts.items():
         if shown := [f"{name!r} ({count:,})" for name, count in by_column.items() if count]:
-            notices.append(f"{topic}: {short_list(shown, 20)}.")
+            notice = f"{topic}: {short_list(shown, 20)}."
+            is_suspect = by_column is unseen and max(unseen.values()) >= max(3, held_out / 5)
+            notices.append(Caution(notice) if is_suspect else notice)
     if unused := [repr(name) for name, own in fitted.items() if not own]:
         notices.append(f"Columns left out, since no training row has a value: {short_list(unused)}.")
     for name, own in text.items():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rayfl.core.heartbeat import beat
+from rayfl.core.notices import Caution
 from rayfl.data.augmentations import Augmentation, augment
 from rayfl.data.dataset import Array
 
@@ -121,7 +122,8 @@ class Federation:
             if len(empty):
                 effect = "they are never sampled" if split == "train" else f"{split} scores leave them out"
                 examples = ", ".join(empty[:5]) + (", ..." if len(empty) > 5 else "")
-                notices.append(
+                notice = (
                     f"{len(empty)} of {self.clients} clients ({examples}) have no {split} data: {effect}."
                 )
+                notices.append(notice if split == "val" else Caution(notice))
         return notices

@@ -64,6 +64,8 @@ def decode(x: NDArray[Any], size: Size | None, trained: NDArray[np.bool]) -> Dec
             raise InputError(f"data.resize needs images, but a sample has shape {x.shape[1:]}")
         require_memory(len(x) * x.shape[1] * math.prod(size) * x.itemsize, f"data.resize: {len(x):,} images")
         return resize(x, size), []
+    if size:  # before the first image is resized to learn its shape
+        require_memory(len(x) * math.prod(size), f"data.resize: {len(x):,} images", "Lower it.")
     # Only if the images differ in shape does the result depend on which of them are trained on.
     same_shape_key = _digest(x, size)
     mixed_shape_key = same_shape_key + np.packbits(trained).tobytes()

@@ -11,8 +11,8 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rayfl.core.errors import InputError
 from rayfl.core.options import Component, Registry, one_or_many
-from rayfl.data.dataset import TRAIN, Array, ClassName, Dataset, find_classes
-from rayfl.data.shares import Correlations, apportion, assign_rows, label_counts, random_ranks
+from rayfl.data.dataset import Array, ClassName, Dataset, find_classes
+from rayfl.data.shares import Correlations, apportion, assign_rows, label_counts, random_ranks, require_table
 
 
 class Partition(Component):
@@ -23,10 +23,7 @@ class Partition(Component):
 
         `owners` gets these labels. A source's own val and test rows are assigned by them too.
         """
-        if dataset.classes:
-            return dataset.y
-        deciles = np.quantile(dataset.y[dataset.split == TRAIN], np.arange(1, 10) / 10)
-        return np.searchsorted(deciles, dataset.y)
+        return dataset.classes_or_deciles()
 
     @abstractmethod
     def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
@@ -86,6 +83,7 @@ class Dirichlet(Partition):
     def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         self.require(len(labels), self.min_samples, "min_samples")
         available = np.bincount(labels)
+        require_table(self.clients, len(available))
         shares = random.dirichlet(np.full(self.clients, self.alpha), len(available))
         counts = np.column_stack([apportion(n, p, random) for n, p in zip(available, shares, strict=True)])
         return self._top_up(assign_rows(labels, counts, random), labels, shares.argmax(axis=0), random)
@@ -113,9 +111,11 @@ class DirichletMix(EqualSizes):
 
     def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
         left = np.bincount(labels)
+        sizes = self.sizes(len(labels))
+        require_table(self.clients, len(left))
         mixes = random.dirichlet(np.full(len(left), self.alpha), self.clients)
         counts = np.zeros((self.clients, len(left)), np.int64)
-        for client, size in enumerate(self.sizes(len(labels))):
+        for client, size in enumerate(sizes):
             while lacking := size - counts[client].sum():  # each pass fills the client or exhausts a class
                 mix = mixes[client] * (left > 0)
                 taken = np.minimum(apportion(lacking, mix if mix.any() else left, random), left)
@@ -184,6 +184,7 @@ class Classes(Partition):
                 f"must lie between {math.ceil(len(present) / self.clients)} and {len(present)}, not {each}"
             )
         self.require(available.sum(), each, "classes_per_client")
+        require_table(self.clients, len(available))
         holds = np.zeros((self.clients, len(available)), np.int64)
         holders = np.zeros(len(present))
         for client in range(self.clients):

@@ -1,6 +1,5 @@
 """The samples of one file of a source, and the checks on their columns."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,13 @@ from numpy.typing import NDArray
 
 from rayfl.core.errors import InputError
 from rayfl.data.images import are_pictures
-from rayfl.data.limits import NAME_CHARACTERS
+from rayfl.data.limits import NAME_CHARACTERS, require_memory
+from rayfl.data.wording import is_integer, with_one_spelling
+
+ONE_LABEL_ADVICE = (
+    "rayfl predicts one class or one number for a sample. Turn one-hot labels into classes with "
+    "y.argmax(1). For several labels or outputs, run an experiment for each."
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Part:
     inputs: tuple[str, ...] = ()  # the columns that make up `x`, which a folder's other files must have too
     notes: tuple[str, ...] = ()  # notices about how the file was read
     locate: Callable[[int, str], str] | None = None  # (row, role) -> where that value is in the file
+    order: NDArray[Any] | None = None
+    listed: frozenset[tuple[str, str]] = frozenset()  # see `Dataset.listed`
 
     def place(self, row: Any, role: str) -> str:
         """Where a row's value is, for a message. `role` is `input`, `label`, `client` and so on."""
@@ -47,6 +54,7 @@ def checked_inputs(part: Part) -> NDArray[Any]:
     if x.dtype == np.uint8 and x.ndim == 4:
         channels_last = x.shape[3] in (1, 3, 4) and x.shape[1] not in (1, 3)
         return np.ascontiguousarray(x.transpose(0, 3, 1, 2)) if channels_last else x
+    require_memory(4 * x.size, f"{part.origin}, as float32,")
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False).reshape(len(x), *(x.shape[1:] or (1,)))
     finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
@@ -59,11 +67,14 @@ def checked_column(part: Part, role: str) -> NDArray[Any]:
     """The number or word that each sample has as its label, client and so on."""
     values = part.y if role == "label" else getattr(part, role)
     if values.shape not in ((len(part.x),), (len(part.x), 1)):
+        are_several = role == "label" and values.ndim > 1 and len(values) == len(part.x)
         raise InputError(
             f"{part.origin}: the {role}s must be one value for each of the {len(part.x)} samples, "
-            f"but they have shape {values.shape}"
+            f"but they have shape {values.shape}{'. ' + ONE_LABEL_ADVICE if are_several else ''}"
         )
     values = values.reshape(-1)
+    if role == "order" and values.dtype.kind == "M":
+        values = np.where(np.isnat(values), "", np.datetime_as_string(values))
     if values.dtype.kind in "OS":
         words = [_text(value) for value in values.tolist()]
         longest = max(words, key=len)
@@ -94,17 +105,39 @@ def _text(value: Any) -> str:
 
 def concatenate_column(parts: Sequence[Part], role: str) -> NDArray[Any]:
     columns = [checked_column(part, role) for part in parts]
-    kinds = ["text" if values.dtype.kind == "U" else "numbers" for values in columns]
-    for part, values, kind in zip(parts, columns, kinds, strict=True):
+    for part, values in zip(parts, columns, strict=True):
         if role == "label" and values.dtype.kind == "f":
             row = _are_whole(values).argmin()
             raise InputError(
                 f"{part.place(row, role)} has the label {values[row]!s}, but classes are integers or text. "
                 "To predict a number, set task: regression"
             )
-        if kind != kinds[0]:
-            raise InputError(f"{part.origin} has {kind} for {role}s, but {parts[0].origin} has {kinds[0]}")
-    return np.concatenate(columns)
+    return concatenate_values([part.origin for part in parts], columns, role)
+
+
+def concatenate_values(origins: Sequence[str], columns: Sequence[NDArray[Any]], role: str) -> NDArray[Any]:
+    """One column from several files. A CSV file's integers are text, and match another file's numbers."""
+    texts = [values for values in columns if values.dtype.kind == "U"]
+    if not texts:
+        return np.concatenate(columns)
+    if len(texts) < len(columns) and role == "label":
+        numbers = {
+            str(value) for values in columns if values.dtype.kind != "U" for value in np.unique(values)
+        }
+        if not all(word in numbers or is_integer(word) for values in texts for word in np.unique(values)):
+            kinds = ["text" if values.dtype.kind == "U" else "numbers" for values in columns]
+            other = next(place for place, kind in enumerate(kinds) if kind != kinds[0])
+            raise InputError(
+                f"{origins[other]} has {kinds[other]} for {role}s, but {origins[0]} has {kinds[0]}"
+            )
+    return np.concatenate(with_one_spelling([values.astype(str) for values in columns]))
+
+
+def blank_values(values: NDArray[Any]) -> NDArray[np.bool]:
+    """Which values of a column, as it was read, are empty."""
+    if values.dtype.kind in "OSU":
+        return np.array([not _text(value).strip() for value in values.reshape(-1).tolist()], bool)
+    return (values != values).reshape(-1)  # only NaN differs from itself
 
 
 def numeric_labels(part: Part) -> NDArray[np.float32]:
@@ -129,7 +162,7 @@ def unique_values(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]
     found, codes = np.unique(values, return_inverse=True)
     if found.dtype.kind != "U":
         return found, codes
-    keys = [(0, int(word)) if re.fullmatch("-?[0-9]+", word) else (1, 0) for word in found.tolist()]
+    keys = [(0, int(word)) if is_integer(word) else (1, 0) for word in found.tolist()]
     order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
     return found[order], np.argsort(order)[codes]
 

@@ -20,7 +20,7 @@ from rayfl.data.images import Size
 from rayfl.data.partitions import PARTITIONS, Partition, SpuriousGroups
 from rayfl.data.shifts import SHIFTS, Shift
 from rayfl.data.sources import parse_source
-from rayfl.data.sources.source import Columns, Source
+from rayfl.data.sources.source import ColumnName, Columns, Source
 from rayfl.data.splits import Fractions
 from rayfl.data.subsampling import Subsample
 
@@ -50,13 +50,13 @@ def _size(given: Any) -> Any:
 class DataSettings(Options):
     seed: NonNegativeInt = 0
     source: Annotated[Source, BeforeValidator(parse_source)] = Field("digits", validate_default=True)
-    input: Annotated[tuple[str, ...], one_or_many] = ()
-    ignore: Annotated[tuple[str, ...], one_or_many] = ()
-    categorical: Annotated[tuple[str, ...], one_or_many] = ()
-    label: str | None = None
-    client: str | None = None
-    group: str | None = None
-    attribute: str | None = None
+    input: Annotated[tuple[ColumnName, ...], one_or_many] = ()
+    ignore: Annotated[tuple[ColumnName, ...], one_or_many] = ()
+    categorical: Annotated[tuple[ColumnName, ...], one_or_many] = ()
+    label: ColumnName | None = None
+    client: ColumnName | None = None
+    group: ColumnName | None = None
+    attribute: ColumnName | None = None
     subsample: Subsample = Subsample()
     resize: Annotated[tuple[PositiveInt, PositiveInt] | None, BeforeValidator(_size)] = Field(
         None, validate_default=True
@@ -100,15 +100,20 @@ class DataSettings(Options):
         return self
 
     @property
+    def fractions(self) -> Fractions:
+        """`split`, with a bare name of a column written out."""
+        return Fractions(column=self.split) if isinstance(self.split, str) else self.split
+
+    @property
     def columns(self) -> Columns:
-        split = self.split if isinstance(self.split, str) else None
         return Columns(
             self.input,
             self.label,
             self.client,
-            split,
+            self.fractions.column,
             self.attribute,
             self.group,
             self.categorical,
             self.ignore,
+            order=self.fractions.order,
         )

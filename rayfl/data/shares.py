@@ -7,6 +7,7 @@ from pydantic import Field
 
 from rayfl.core.options import one_or_many
 from rayfl.data.dataset import Array
+from rayfl.data.limits import require_memory
 
 Correlations = Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Field(min_length=1), one_or_many]
 
@@ -29,15 +30,26 @@ def assign_rows(labels: Array, counts: Array, random: np.random.Generator) -> Ar
     return owner
 
 
+def require_table(clients: int, classes: int) -> None:
+    what = f"data.partition: the counts of {clients:,} clients in {classes:,} classes"
+    require_memory(8 * int(clients) * int(classes), what, "Lower clients.")
+
+
 def label_counts(owner: Array, labels: Array, clients: int, classes: int) -> Array:
     """The inverse of `assign_rows`: a table of clients by classes."""
+    require_table(clients, classes)
     held = owner >= 0
     return np.bincount(owner[held] * classes + labels[held], minlength=clients * classes).reshape(-1, classes)
 
 
 def random_ranks(owner: Array, random: np.random.Generator) -> Array:
     """For each row, its position (0, 1, ...) in a random order of the rows that have the same owner."""
-    order = np.lexsort((random.random(len(owner)), owner))
+    return ranks_by(owner, random.random(len(owner)))
+
+
+def ranks_by(owner: Array, *keys: Array) -> Array:
+    """As `random_ranks`, in the order of `keys`. The last key counts most, and ties keep their order."""
+    order = np.lexsort((*keys, owner))
     places = np.empty(len(owner), np.int64)
     places[order] = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])
     return places

@@ -77,7 +77,8 @@ class Subsample(Options):
             raise InputError(f"{key}.classes: name at least two")
         codes = np.full(len(dataset.classes), -1)
         codes[chosen] = np.arange(len(chosen))
-        renamed = replace(dataset, y=codes[dataset.y], classes=tuple(dataset.classes[k] for k in chosen))
+        classes = tuple(dataset.classes[k] for k in chosen)
+        renamed = replace(dataset, y=codes[dataset.y], classes=classes, has_class_order=True)
         return renamed.take(renamed.y >= 0)
 
     def _quotas(self, amount: float, available: Array, classes: tuple[str, ...], key: str) -> Array:

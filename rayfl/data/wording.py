@@ -2,7 +2,19 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayfl.core.notices import Caution
+
+# What a spreadsheet writes at the start of a row that sums up others.
+SUMMARY_WORDS = re.compile(
+    r"(?i)((.+ |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|mean|average|mittelwert):?"
+)
+_PLAIN_NUMBER = re.compile(r"\+?(-?)0*(\d+?)(\.0*)?")
 
 
 def short_list(items: Iterable[str], most: int = 5) -> str:
@@ -31,13 +43,40 @@ def matching_names(name: str, present: Collection[str]) -> list[str]:
     return [other for other in present if normalize_name(other) == wanted]
 
 
+def is_integer(word: str) -> bool:
+    return bool(re.fullmatch("-?[0-9]+", word))
+
+
+def with_one_spelling(columns: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    """The same column of text from several files, with `1.0` as `1` where files differ in that as a whole.
+
+    pandas writes a column of integers so once it has an empty cell.
+    """
+    if len(columns) < 2:
+        return list(columns)
+    numbers = [[word for word in set(column.tolist()) if word[-1:].isdigit()] for column in columns]
+    if not any(words and all(map(is_integer, words)) for words in numbers):
+        return list(columns)
+    return [
+        np.array([word.removesuffix(".0") for word in column.tolist()], column.dtype)
+        if words and all(re.fullmatch(r"-?[0-9]+\.0", word) for word in words)
+        else column
+        for column, words in zip(columns, numbers, strict=True)
+    ]
+
+
 def similar_name_notices(words: Iterable[str], what: str) -> list[str]:
-    """A notice, if two of the words look like two spellings of the same word."""
+    """A caution, if two of the words look like two spellings of the same word."""
     seen: dict[str, str] = {}
     for word in words:
-        other = seen.setdefault(normalize_name(word).rstrip("."), word)
+        number = _PLAIN_NUMBER.fullmatch(word)
+        other = seen.setdefault(number[1] + number[2] if number else normalize_name(word).rstrip("."), word)
         if other != word:
-            return [f"{other!r} and {word!r} are kept apart as {what}."]
+            return [
+                Caution(
+                    f"{other!r} and {word!r} are kept apart as {what}. If they are one, spell them alike."
+                )
+            ]
     return []
 
 

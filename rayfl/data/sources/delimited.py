@@ -1,42 +1,42 @@
-"""Reads a CSV or TSV file as people save it. Rows are numbered as a spreadsheet shows them."""
+"""Reads a CSV, TSV or other text table as people and programs save it."""
 
 import csv
 import io
-import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayfl.core.errors import InputError, reading
+from rayfl.core.notices import Caution
 from rayfl.core.text import decode_text
 from rayfl.data import limits
 from rayfl.data.parts import Part
+from rayfl.data.sources.cells import (
+    FIRST_ROWS,
+    Header,
+    HeaderOption,
+    Row,
+    best_header,
+    candidates,
+    checked_header,
+    filled,
+    given_header,
+    is_number,
+    read_frame,
+)
 from rayfl.data.sources.frame import Frame
 from rayfl.data.sources.numerals import Decimal, with_numbers
 from rayfl.data.sources.source import Columns
-from rayfl.data.wording import normalize_name, short_list, short_repr
-
-_HEADER_ROWS = 100  # the header is looked for in this many rows
-_CHUNK_CELLS = 2**18  # Python's strings are large, so only this many are held at a time
-_TOTAL = re.compile(r"(?i)((grand )?totals?|summe|sum|gesamt):?")
+from rayfl.data.wording import short_list
 
 
-class _Header(NamedTuple):
-    separator: str
-    row: int
-    line: int  # the line of text on which the header ends
-    names: list[str]
-    above: list[str]  # the rows above the header, shortened for a notice
-
-
-def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Part:
+def read_csv(
+    path: Path, columns: Columns, decimal: Decimal | None = None, header: HeaderOption = None
+) -> Part:
     content, notes = _read_as_utf8(path)
     place = content.find(b"\0")
     if place >= 0:
@@ -44,15 +44,19 @@ def read_csv(path: Path, columns: Columns, decimal: Decimal | None = None) -> Pa
             f"{path}: line {len(content[: place + 1].splitlines())} has a NUL byte, so this is not plain "
             "text. Save it as CSV in UTF-8."
         )
-    header = _find_header(content, columns.label or "label", path)
-    if header.above:
-        notes.append(
-            f"{path}: the header is row {header.row}. Skipped above it: {short_list(header.above, 3)}."
-        )
-    table, rows = _read_table(content, header, path, notes)
-    frame = Frame(table, str(path), columns, path.parent, np.array(rows), tuple(notes)).resolved()
-    _refuse_totals(frame)
-    return with_numbers(frame, header.separator, decimal).part()
+    if header is None or header is True:
+        found = _find_header(content, columns.label or "label", header, path)
+    else:
+        separator = _separator_without_header(content)
+        found = given_header(_first_rows(content, separator), header or (), separator, str(path))
+    line = _last_line(content, found)
+    if _has_row_names(found, next(islice(_lines(content), line, None), "")):
+        found = replace(found, names=["", *found.names])
+        notes.append(f"{path}: each row has one cell more than the header. The first is taken as its name.")
+    rows = _data_rows(content, found, line, path, notes)
+    frame = read_frame(rows, found, columns, path, str(path), notes)
+    _refuse_unquoted_na(frame, content)
+    return with_numbers(frame, found.separator, decimal).part()
 
 
 def _read_as_utf8(path: Path) -> tuple[bytes, list[str]]:
@@ -66,52 +70,81 @@ def _lines(content: bytes) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
 
 
-def _find_header(content: bytes, label: str, path: Path) -> _Header:
-    """Tries each separator. The best row names the label, has the most filled cells, and comes first."""
-    best = None
-    best_rank = None
-    wanted = normalize_name(label)
-    for separator in ",;\t|":
-        reader = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True)
-        above: list[str] = []
-        with suppress(csv.Error):  # under the wrong separator, a long row is one cell that is too long
-            for row, cells in enumerate(islice(reader, _HEADER_ROWS), 1):
-                names = [cell.strip() for cell in cells]
-                filled = [name for name in names if name]
-                if not filled:
-                    continue
-                names_label = any(normalize_name(name) == wanted for name in filled)
-                # A sample may have the label's name as a value, but then it usually has numbers too.
-                has_numbers = any(name[0].isdigit() and name[-1].isdigit() for name in filled)
-                looks_like_header = names_label and not has_numbers and len(filled) > 1
-                rank = (names_label, looks_like_header, len(filled), -row)
-                if best_rank is None or rank > best_rank:
-                    best = _Header(separator, row, reader.line_num, names, above.copy())
-                    best_rank = rank
-                above.append(short_repr(separator.join(filled)))
-    if best is None:
+def _first_rows(content: bytes, separator: str) -> list[Row]:
+    rows = []
+    reader = csv.reader(_lines(content), delimiter=separator, skipinitialspace=True)
+    with suppress(csv.Error):  # under the wrong separator, a long row is one cell that is too long
+        for cells in islice(reader, FIRST_ROWS):
+            if separator == " " and cells[-1:] == [""]:
+                cells.pop()
+            rows.append([cell.strip() for cell in cells])
+    return rows
+
+
+def _last_line(content: bytes, header: Header) -> int:
+    """The line of text on which the header ends."""
+    reader = csv.reader(_lines(content), delimiter=header.separator, skipinitialspace=True)
+    for _ in islice(reader, header.row):
+        pass
+    return reader.line_num
+
+
+def _find_header(content: bytes, label: str, option: HeaderOption, path: Path) -> Header:
+    headers = [one for mark in ",;\t|" for one in candidates(_first_rows(content, mark), mark)]
+    if not headers:
         raise InputError(f"{path} holds no table: it is empty, or its first cell never ends")
-    while not best.names[-1]:
-        best.names.pop()
-    if len(best.names) > limits.COLUMNS:
-        raise InputError(f"{path} has {len(best.names):,} columns, but the limit is {limits.COLUMNS:,}")
-    return best
+    best = best_header(headers, label)
+    is_one_cell = len(filled(best.names)) == 1
+    # Titles and names have spaces too, so spaces separate cells only where nothing else does.
+    if is_one_cell or best.place_of(label) is None:
+        spaced = candidates(_first_rows(content, " "), " ")
+        other = best_header(spaced or headers, label)
+        fitting = sum(len(row) - len(other.names) in (0, 1) for row in other.below)
+        if fitting > len(other.below) / 2 and (is_one_cell or other.place_of(label) is not None):
+            headers = spaced or headers
+    return checked_header(headers, label, option, str(path))
+
+
+def _separator_without_header(content: bytes) -> str:
+    """The first that cuts most rows into one number of cells. Commas come late, since numbers have them."""
+    for separator in "\t;|,":
+        widths = Counter(len(row) for row in _first_rows(content, separator) if any(row))
+        if any(width > 1 and rows > widths.total() / 2 for width, rows in widths.items()):
+            return separator
+    return " "
+
+
+def _has_row_names(header: Header, first_line: str) -> bool:
+    """R's write.table starts each row with its name, and gives that column no cell in the header."""
+    below = header.below
+    if header.is_given or {len(row) for row in below} != {len(header.names) + 1}:
+        return False
+    names = [row[0] for row in below]
+    if not any(row[-1] for row in below) or len(set(filled(names))) < len(names):
+        return False
+    if first_line.startswith('"') or not any(map(is_number, names)):
+        return True
+    if header.separator == ",":  # a decimal comma in each row would add a cell too
+        return names == [str(row) for row in range(1, len(names) + 1)]
+    return all(name.isdecimal() for name in names)
 
 
 def _data_rows(
-    content: bytes, header: _Header, path: Path, notes: list[str]
-) -> Iterator[tuple[int, list[str]]]:
+    content: bytes, header: Header, header_line: int, path: Path, notes: list[str]
+) -> Iterator[tuple[int, Row]]:
     """Each row that is not blank, with its number."""
-    lines = islice(_lines(content), header.line, None)
+    lines = islice(_lines(content), header_line, None)
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
     row = header.row
     line = 0
     spanning = []
+    swallows_rows = False
     try:
         for cells in reader:
             row += 1
             if reader.line_num > line + 1:
                 spanning.append(str(row))
+                swallows_rows |= any(cell.count(header.separator) >= len(cells) - 1 for cell in cells)
             line = reader.line_num
             if "".join(cells).strip():
                 yield row, cells
@@ -121,51 +154,20 @@ def _data_rows(
             f"too long ({error})"
         ) from None
     if spanning:  # two stray quotes would otherwise swallow the rows between them unnoticed
-        notes.append(f"{path}: a quoted cell spans several lines in these rows: {short_list(spanning)}.")
+        notice = f"{path}: a quoted cell spans several lines in these rows: {short_list(spanning)}."
+        notes.append(Caution(notice) if swallows_rows else notice)
 
 
-def _read_table(content: bytes, header: _Header, path: Path, notes: list[str]) -> tuple[pa.Table, list[int]]:
-    """The cells as a table of text, and the number of each of its rows in the file."""
-    width = len(header.names)
-    rows = []
-    chunks = []
-    pending: list[str] = []
-    for row, cells in _data_rows(content, header, path, notes):
-        if len(cells) != width:
-            if len(cells) < width or "".join(cells[width:]).strip():
-                if len(cells) < width:
-                    problem = f"ends before the column {header.names[len(cells)]!r}"
-                else:
-                    problem = (
-                        f"goes on after the column {header.names[-1]!r}. Put quotes around a cell that "
-                        f"holds {header.separator!r}"
-                    )
-                raise InputError(
-                    f"{path}: row {row} ({short_repr(header.separator.join(cells))}) has {len(cells)} cells, "
-                    f"but the header in row {header.row} has {width}: it {problem}."
-                )
-            del cells[width:]
-        if cells[-1].strip() == header.names[-1] and [cell.strip() for cell in cells] == header.names:
-            raise InputError(f"{path}: row {row} repeats the header. Remove it.")
-        rows.append(row)
-        pending += cells
-        if len(pending) >= _CHUNK_CELLS:
-            chunks.append(pa.array(pending, pa.large_string()))
-            pending.clear()
-    flat = pa.concat_arrays([*chunks, pa.array(pending, pa.large_string())])
-    columns = [pc.utf8_trim_whitespace(flat.take(np.arange(k, len(flat), width))) for k in range(width)]
-    return pa.Table.from_arrays(columns, header.names), rows
-
-
-def _refuse_totals(frame: Frame) -> None:
-    """Refuses a last row whose first filled cell is a word such as `Total` that no other row has there."""
-    table = frame.content
-    last_row = len(table) - 1
-    cells = [column[last_row].as_py() for column in table.columns]
-    first_filled = next((index for index, cell in enumerate(cells) if cell), 0)
-    cell = cells[first_filled]
-    if _TOTAL.fullmatch(cell) and table.column(first_filled).index(cell).as_py() == last_row:
-        raise InputError(
-            f"{frame.place(last_row, table.column_names[first_filled])} has {cell!r}, so this last row looks "
-            "like a sum. Remove it or, if it is a sample, move it up."
-        )
+def _refuse_unquoted_na(frame: Frame, content: bytes) -> None:
+    """R puts quotes around all text, so a bare NA beside quoted words is certainly an empty cell."""
+    for role in ("label", "client", "group"):
+        name = getattr(frame.columns, role)
+        row = frame.content[name].index("NA").as_py() if name else -1
+        if row < 0 or name in frame.columns.categorical or b'"NA"' in content:
+            continue
+        words = [word for word in frame.content[name].unique()[:20].to_pylist() if word.isalnum()]
+        if len(words) > 1 and all(word == "NA" or f'"{word}"'.encode() in content for word in words):
+            raise InputError(
+                f"{frame.place(row, name)} has no {role}: its NA has no quotes, unlike the other {role}s. "
+                "Fill it in, or remove the row."
+            )

@@ -1,25 +1,44 @@
 """The user's own files: one table or archive, a folder of them, or a folder of images."""
 
-import re
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from zipfile import ZipFile, ZipInfo
 
+import numpy as np
 import pyarrow.parquet as pq
+from numpy.lib import format as npy
 from numpy.lib.npyio import NpzFile
 
 from rayfl.core.errors import InputError, reading, suggest
+from rayfl.core.notices import Caution
 from rayfl.data import limits
-from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TRAIN, Dataset
+from rayfl.data.dataset import TRAIN, Dataset
 from rayfl.data.parts import Part
 from rayfl.data.sources.delimited import read_csv
-from rayfl.data.sources.folders import has_client_folders, read_images, visible_entries
+from rayfl.data.sources.folders import has_client_folders, image_files, read_images, visible_entries
 from rayfl.data.sources.frame import Frame
 from rayfl.data.sources.hugging_face import is_saved_dataset, read_hugging_face
+from rayfl.data.sources.layouts import (
+    OTHER_SPREADSHEETS,
+    SUFFIXES,
+    TEXT_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    ClientFile,
+    Files,
+    client_files,
+    names_a_split,
+    split_files,
+    split_files_of_any_type,
+    suffix_of,
+)
 from rayfl.data.sources.leaf import leaf_files, read_leaf
 from rayfl.data.sources.numerals import Decimal
 from rayfl.data.sources.objects import named_arrays
-from rayfl.data.sources.source import Columns, Source, read_parts
+from rayfl.data.sources.source import ColumnName, Columns, Source, read_parts
+from rayfl.data.sources.workbook import read_workbook
 from rayfl.data.wording import short_list
 
 
@@ -27,8 +46,22 @@ def read_npz(path: Path, columns: Columns) -> Part:
     # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
     with reading(path, "NPZ"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
         assert arrays.zip
-        limits.require_memory(sum(member.file_size for member in arrays.zip.infolist()), path)
+        inputs = [f"{name}.npy" for name in columns.input or ("x",)]
+        size = sum(
+            _input_bytes(arrays.zip, member) if member.filename in inputs else member.file_size
+            for member in arrays.zip.infolist()
+        )
+        limits.require_memory(size, path)
         return named_arrays(arrays, columns, str(path))
+
+
+def _input_bytes(archive: ZipFile, member: ZipInfo) -> int:
+    """An array's size as inputs, from its header. All but 8-bit images become float32."""
+    with archive.open(member) as file:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        shape, _, kind = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
+    are_images = kind == np.uint8 and len(shape) in (3, 4)
+    return math.prod(shape) * (1 if are_images else max(kind.itemsize, 4))
 
 
 def read_parquet(path: Path, columns: Columns) -> Part:
@@ -41,103 +74,116 @@ def read_parquet(path: Path, columns: Columns) -> Part:
     return Frame(table, str(path), columns, path.parent).resolved().part()
 
 
-_READERS: dict[str, Callable[[Path, Columns], Part]] = {
-    ".csv": read_csv,
-    ".tsv": read_csv,
-    ".parquet": read_parquet,
-    ".npz": read_npz,
-    ".json": read_leaf,
-}
-# train.parquet, or a shard as Hugging Face names it: train-00000-of-00002.parquet
-_SPLIT_FILE = re.compile(rf"(?P<split>{'|'.join(SPLIT_WORDS)})(-\d+-of-(?P<shards>\d+)(-\w+)?)?")
-Files = Mapping[int, list[Path]]  # by split
-
-
-def split_files(folder: Path) -> Files:
-    """A folder's `train.*`, `val.*` and `test.*` files."""
-    found: dict[int, list[Path]] = {}
-    expected = {}
-    for path in visible_entries(folder):
-        match = _SPLIT_FILE.fullmatch(path.stem.lower())
-        if match and path.suffix.lower() in _READERS:
-            split = SPLIT_WORDS[match["split"]]
-            found.setdefault(split, []).append(path)
-            expected[split] = int(match["shards"] or 1)
-    for split, files in found.items():
-        if len(files) > expected[split]:
-            raise InputError(f"{folder} has both {files[0].name} and {files[-1].name}; keep one")
-        if len(files) < expected[split]:
-            raise InputError(f"{folder} has {len(files)} of the {expected[split]} {SPLITS[split]} files")
-    return dict(sorted(found.items()))
-
-
 def read_files(home: Path, files: Files, columns: Columns, decimal: Decimal | None = None) -> Dataset:
     """`home` is the single file, or the folder that holds `files`."""
-    readers = []
-    for split, paths in files.items():
-        for path in paths:
-            read = _READERS[path.suffix.lower()]
-            if read is read_csv:
-                read = partial(read_csv, decimal=decimal)
-            readers.append((split, partial(read, path)))
-    notes = []
-    if home.is_dir():
-        used = set(_all_paths(files))
-        unread = [
-            path.name
-            for path in visible_entries(home)
-            if path not in used and path.suffix.lower() in _READERS
-        ]
-        if unread:
-            notes.append(f"{home}: these files are not read: {short_list(unread)}.")
-    return read_parts(readers, columns, str(home), notes)
+    return FileSource(name=str(home), decimal=decimal).read(_without_clients(files), columns)
 
 
-def _all_paths(files: Files) -> list[Path]:
-    return [path for paths in files.values() for path in paths]
+def _without_clients(files: Files) -> list[ClientFile]:
+    return [ClientFile(split, None, path) for split, paths in files.items() for path in paths]
 
 
 class FileSource(Source):
-    """A file, or a folder of `train.*` and `test.*` files, LEAF's files, a saved dataset, or images."""
+    """A file, or a folder: of `train.*` and `test.*`, clients' files, LEAF's, a saved dataset, or images."""
 
     has_columns = True
 
-    decimal: Decimal | None = None  # of a CSV file; by default, what its numbers show
+    decimal: Decimal | None = None  # of a text table; by default, what its numbers show
+    header: bool | tuple[ColumnName, ...] | None = None  # the names that a table lacks, or whether it has any
+    sheet: ColumnName | None = None  # of a workbook; by default, the one that has the label
 
-    def _files(self) -> Files:
+    def _files(self) -> list[ClientFile]:
         path = Path(self.name)
         if not path.is_dir():
-            return {TRAIN: [path]}
+            return [ClientFile(TRAIN, None, path)]
         if is_saved_dataset(path):
-            return {}
-        files = split_files(path)
-        return files if TRAIN in files else leaf_files(path)
+            return []
+        if TRAIN not in split_files(path):
+            if files := leaf_files(path):
+                return _without_clients(files)
+            if next(image_files(path), None):  # tables and lists beside folders of images only describe them
+                return []
+        by_split = split_files_of_any_type(path)
+        return _without_clients(by_split) if TRAIN in by_split else client_files(path)
 
     @property
     def has_clients(self) -> bool:
         if files := self._files():
-            return files[TRAIN][0].suffix.lower() == ".json"
+            return files[0].client is not None or suffix_of(files[0].path) == ".json"
         return not is_saved_dataset(Path(self.name)) and has_client_folders(Path(self.name))
 
     def load(self, columns: Columns, seed: int) -> Dataset:
         path = Path(self.name)
         files = self._files()
         if not path.exists():
-            beside = [other.name for other in path.parent.glob("*") if other.suffix.lower() in _READERS]
+            beside = [other.name for other in path.parent.glob("*") if suffix_of(other) in SUFFIXES]
             hint = suggest(path.name, beside) if beside else "Paths in an experiment file are relative to it."
             raise InputError(f"data.source: there is no file or folder {path}. {hint}")
-        if not path.is_dir() and path.suffix.lower() not in _READERS:
-            raise InputError(f"data.source: {path} is of an unknown type; rayfl reads {', '.join(_READERS)}")
-        has_csv = any(_READERS[file.suffix.lower()] is read_csv for file in _all_paths(files))
-        if self.decimal and not has_csv:
-            raise InputError(f"data.source.decimal applies to CSV and TSV files, and {path} has none")
+        if not path.is_dir() and suffix_of(path) not in SUFFIXES:
+            raise _unknown_type(path)
+        self._refuse_unused_options({suffix_of(file.path) for file in files})
         if files:
-            return read_files(path, files, columns, self.decimal)
+            return self.read(files, columns)
         if is_saved_dataset(path):
             return read_hugging_face(self.name, columns)
+        spreadsheets = [other for other in visible_entries(path) if suffix_of(other) in OTHER_SPREADSHEETS]
+        if spreadsheets and not next(image_files(path), None):
+            raise _unknown_type(spreadsheets[0])
         if key := columns.first_named():
             raise InputError(
-                f"data.{key} names a column, but {path} has no train.csv, train.parquet or train.npz. "
-                "To read one table, name its file."
+                f"data.{key} names a column, but {path} has no train.csv, train.parquet or train.npz, and no "
+                "table for each of several clients. To read one table, name its file."
             )
         return read_images(path)
+
+    def _refuse_unused_options(self, suffixes: set[str]) -> None:
+        tables = ("CSV files and workbooks", (*TEXT_SUFFIXES, *WORKBOOK_SUFFIXES))
+        options = {"decimal": tables, "header": tables, "sheet": ("workbooks", WORKBOOK_SUFFIXES)}
+        for option, (kinds, own) in options.items():
+            if getattr(self, option) is not None and suffixes.isdisjoint(own):
+                raise InputError(f"data.source.{option} applies to {kinds}, and {self.name} has none")
+
+    def read(self, files: Sequence[ClientFile], columns: Columns) -> Dataset:
+        home = Path(self.name)
+        notes = _unread_file_notices(home, files) if home.is_dir() else []
+        clients = list(dict.fromkeys(file.client for file in files if file.client is not None))
+        if clients and not columns.client:
+            notes.append(f"{home}: the files' names give {len(clients):,} clients: {short_list(clients)}.")
+        readers = [(file.split, partial(self._read_file, file)) for file in files]
+        return read_parts(readers, columns, self.name, notes, are_peers=bool(clients))
+
+    def _read_file(self, file: ClientFile, columns: Columns) -> Part:
+        part = self._reader(suffix_of(file.path))(file.path, columns)
+        if file.client is None or columns.client:
+            return part
+        return replace(part, client=np.full(part.x.shape[:1], file.client))
+
+    def _reader(self, suffix: str) -> Callable[[Path, Columns], Part]:
+        if suffix in TEXT_SUFFIXES:
+            return partial(read_csv, decimal=self.decimal, header=self.header)
+        if suffix in WORKBOOK_SUFFIXES:
+            return partial(read_workbook, decimal=self.decimal, header=self.header, sheet=self.sheet)
+        return {".parquet": read_parquet, ".npz": read_npz, ".json": read_leaf}[suffix]
+
+
+def _unknown_type(path: Path) -> InputError:
+    if suffix_of(path) in OTHER_SPREADSHEETS:
+        return InputError(
+            f"data.source: rayfl does not read {path}. Open it, and save it as .xlsx or as CSV."
+        )
+    known = ", ".join(suffix for suffix in SUFFIXES if not suffix.endswith(".gz"))
+    return InputError(f"data.source: {path} is of an unknown type; rayfl reads {known} and .csv.gz")
+
+
+def _unread_file_notices(home: Path, files: Sequence[ClientFile]) -> list[str]:
+    used = {file.path for file in files}
+    unread = [
+        path
+        for path in visible_entries(home)
+        if path not in used and suffix_of(path) in (*SUFFIXES, *OTHER_SPREADSHEETS) and path.name[:2] != "~$"
+    ]
+    if not unread:
+        return []
+    notice = f"{home}: these files are not read: {short_list(path.name for path in unread)}."
+    is_suspect = any(names_a_split(path) or suffix_of(path) in OTHER_SPREADSHEETS for path in unread)
+    return [Caution(notice) if is_suspect else notice]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,11 +18,14 @@ from rayfl.data import limits
 from rayfl.data.dataset import Array
 from rayfl.data.features import records
 from rayfl.data.images import IMAGE_SUFFIXES, pictures
-from rayfl.data.parts import Part
-from rayfl.data.sources.source import Columns
-from rayfl.data.wording import matching_names, short_list
+from rayfl.data.parts import ONE_LABEL_ADVICE, Part
+from rayfl.data.sources.source import Columns, setting_of
+from rayfl.data.sources.zipped import is_zipped, read_zipped
+from rayfl.data.wording import matching_names, normalize_name, short_list
 
-_ROLES = ("label", "client", "split", "attribute", "group")
+_ROLES = ("label", "client", "split", "attribute", "group", "order")
+_LISTS = ("input", "categorical", "ignore")
+_TOKENS = re.compile(r"(?i)(input|token|word)[ _]?ids|tokens")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Frame:
     folder: Path = Path()  # what the paths of images are relative to
     rows: Array | None = None  # each row's number in a spreadsheet; without them, rows count from 0
     notes: tuple[str, ...] = ()
+    listed: frozenset[tuple[str, str]] = frozenset()  # see `Dataset.listed`
 
     def place(self, row: Any, name: str) -> str:
         return f"{self.origin}: row {row if self.rows is None else self.rows[row]}, column {name!r}"
@@ -47,7 +52,9 @@ class Frame:
             found = [name] if uses[name] == 1 else matching_names(name, present)
             if not found:
                 hint = suggest(name, filter(None, present))
-                raise InputError(f"{self.origin} has no {name!r} for data.{key}. {hint}")
+                if key == "label" and self.columns.is_held_out:
+                    hint += " If this file has no labels, move it away: data.split then holds out rows."
+                raise InputError(f"{self.origin} has no {name!r} for data.{setting_of(key)}. {hint}")
             if len(found) > 1:
                 raise InputError(f"{self.origin} has the columns {found[0]!r} and {found[1]!r}. Rename one.")
             return found[0]
@@ -55,8 +62,9 @@ class Frame:
         given = replace(self.columns.among(present), label=self.columns.label or "label")
         names: dict[str, Any] = {key: find(key, name) for key, name in _role_columns(given).items()}
         taken = set(names.values())
-        for key in ("input", "categorical", "ignore"):
+        for key in _LISTS:
             names[key] = tuple(dict.fromkeys(find(key, name) for name in getattr(given, key)))
+        listed = {(key, normalize_name(name)) for key in _LISTS for name in names[key]}
         notes = self.notes
         if not names["input"]:
             others = [name for name in present if name not in taken and name not in names["ignore"]]
@@ -75,7 +83,7 @@ class Frame:
             raise InputError(
                 f"data.categorical lists {min(unused)!r}, which is neither an input nor the label"
             )
-        return replace(self, columns=columns, notes=notes)
+        return replace(self, columns=columns, notes=notes, listed=frozenset(listed))
 
     def part(self) -> Part:
         """The samples of a resolved frame."""
@@ -94,6 +102,7 @@ class Frame:
             inputs=columns.input,
             notes=self.notes,
             locate=locate,
+            listed=self.listed,
             **roles,
         )
 
@@ -125,7 +134,10 @@ class Frame:
     def _values(self, name: str, role: str) -> Array:
         column = self._column(name)
         if pa.types.is_nested(column.type):
-            raise InputError(f"{self.origin}, column {name!r} holds {column.type}, not one {role} a row")
+            advice = f". {ONE_LABEL_ADVICE}" if role == "label" else ""
+            raise InputError(
+                f"{self.origin}, column {name!r} holds {column.type}, not one {role} a row{advice}"
+            )
         if role == "label" and pa.types.is_decimal(column.type):
             column = column.cast(pa.float64())
         return column.to_numpy(zero_copy_only=False)
@@ -149,6 +161,12 @@ class Frame:
             numbers = self._numbers(name, column)
             if numbers.ndim > 1 and len(columns) == 1:
                 return numbers
+            if numbers.ndim > 1 and numbers.dtype.kind in "iu" and _TOKENS.fullmatch(name):
+                raise InputError(
+                    f"{self.origin} has token ids in {name!r}, among {short_list(map(repr, columns))}. A model "
+                    "gets one tensor, and several columns would be standardized, which ruins ids. Set "
+                    f"data.input: {name}. The model then gets the ids as floats, and can find the padding."
+                )
             flat = numbers.reshape(len(numbers), -1).astype(np.float64, copy=False)
             huge = (abs(flat) > np.finfo(np.float32).max).any(axis=1)
             if huge.any():
@@ -196,14 +214,15 @@ class Frame:
             content = (cell["bytes"] or cell.get("path")) if isinstance(cell, dict) else cell
             if not content:
                 raise InputError(f"{self.place(row, name)} holds no image")
-            if isinstance(content, str):
+            if isinstance(content, str) and not is_zipped(content):
                 content = self.folder / content.replace("\\", "/")
                 if not os.path.isfile(content):  # noqa: PTH113 (Path raises for a name that is too long)
                     raise InputError(
                         f"{self.place(row, name)} names the image {content}, which does not exist"
                     )
             contents.append(content)
-        return pictures(contents, f"{self.origin}, column {name!r}")
+        origin = f"{self.origin}, column {name!r}"
+        return pictures(read_zipped(contents, origin), origin)
 
 
 def _role_columns(columns: Columns) -> dict[str, str]:

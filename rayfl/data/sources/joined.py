@@ -5,14 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from rayfl.core.errors import InputError
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.randomness import seed_of
-from rayfl.data.dataset import Array, Dataset, concatenate
-from rayfl.data.sources.source import Columns, Source
+from rayfl.data.dataset import Dataset
+from rayfl.data.joining import join_datasets, shared_classes
+from rayfl.data.limits import require_memory
+from rayfl.data.sources.layouts import stem_of
+from rayfl.data.sources.source import ColumnName, Columns, Source, require_ignored
 from rayfl.data.subsampling import Subsample
 
 
@@ -27,12 +29,12 @@ class Member(Options):
 
     source: Annotated[Source, BeforeValidator(_source)]
     id: str | None = Field(None, coerce_numbers_to_str=True)
-    input: Annotated[tuple[str, ...], one_or_many] = ()
-    ignore: Annotated[tuple[str, ...], one_or_many] = ()
-    categorical: Annotated[tuple[str, ...], one_or_many] = ()
-    label: str | None = None
-    group: str | None = None
-    split: str | None = None
+    input: Annotated[tuple[ColumnName, ...], one_or_many] = ()
+    ignore: Annotated[tuple[ColumnName, ...], one_or_many] = ()
+    categorical: Annotated[tuple[ColumnName, ...], one_or_many] = ()
+    label: ColumnName | None = None
+    group: ColumnName | None = None
+    split: ColumnName | None = None
     subsample: Subsample = Subsample()
 
     @model_validator(mode="before")
@@ -60,21 +62,32 @@ class Member(Options):
             ignore=self.ignore,
         )
 
+    def columns_under(self, outer: Columns) -> Columns:
+        """Its own columns, and those of the `data` section for each key that it does not set."""
+        own = self.columns
+        if not self.source.has_columns:
+            return replace(own, targets=outer.targets)
+        chooser = own if own.input or own.ignore else outer
+        return replace(
+            outer,
+            input=chooser.input,
+            ignore=chooser.ignore,
+            label=own.label or outer.label,
+            split=own.split or outer.split,
+            group=own.group or outer.group,
+            categorical=own.categorical or outer.categorical,
+            is_one_of_many=chooser is outer,
+        )
+
     @property
     def title(self) -> str:
-        return self.id or Path(self.source.title).stem
-
-
-def _groups(members: list[Dataset]) -> Array | None:
-    """Group numbers that no two members share. In a member without groups, each row is its own group."""
-    if all(member.group is None for member in members):
-        return None
-    own = [np.arange(len(member.y)) if member.group is None else member.group for member in members]
-    return np.concatenate([groups + (place << 40) for place, groups in enumerate(own)])
+        return self.id or getattr(self.source, "sheet", None) or stem_of(Path(self.source.title))
 
 
 class Join(Source):
     """Several sources as one. Each member is a client, unless `data.partition` deals their pooled rows."""
+
+    has_columns = True
 
     members: tuple[Member, ...]
     labels: Literal["shared", "stacked"] = "shared"
@@ -98,52 +111,42 @@ class Join(Source):
         members = [member.to_dict() | {"source": member.source.as_written()} for member in self.members]
         return self.to_dict() | {"members": members}
 
+    def accept(self, columns: Columns) -> None:
+        """The keys go to each member that has columns. All members need a client, attribute or order."""
+        super().accept(columns)
+        plain = [member for member in self.members if not member.source.has_columns]
+        if len(plain) == len(self.members):
+            plain[0].source.accept(columns)
+        elif plain:
+            needed = Columns(client=columns.client, attribute=columns.attribute, order=columns.order)
+            plain[0].source.accept(needed)
+        for member in self.members:
+            member.source.accept(member.columns_under(columns))
+
     def load(self, columns: Columns, seed: int) -> Dataset:
         if columns.targets and self.labels == "stacked":
             raise InputError("data.source: labels: stacked keeps classes apart, but a regression has none")
         parts = {}
+        wholes = {}  # without their inputs. A member's subsample of rows does not renumber the classes.
+        size = 0
         for place, member in enumerate(self.members):
             own_seed = seed_of(seed, "member", place)
-            whole = member.source.dataset(replace(member.columns, targets=columns.targets), own_seed)
-            parts[member.title] = member.subsample.keep(
-                whole, f"data.source.members.{place}.subsample", own_seed
-            )
-        members = list(parts.values())
-        classes: tuple[str, ...] = ()
-        if columns.targets:
-            labels = [part.y for part in members]
-        else:
-            labels, classes = self._labels(parts)
-        return Dataset(
-            x=concatenate([(title, part.x) for title, part in parts.items()]),
-            y=np.concatenate(labels),
-            classes=classes,
-            split=np.concatenate([part.split for part in members]),
-            member=np.repeat(np.arange(len(parts)), [len(y) for y in labels]),
-            members=tuple(parts),
-            group=_groups(members),
-            notes=tuple(dict.fromkeys(note for part in members for note in part.notes)),
-        )
-
-    def _labels(self, parts: dict[str, Dataset]) -> tuple[list[Array], tuple[str, ...]]:
-        names = self._class_names(parts)
-        classes = tuple(dict.fromkeys(name for own in names for name in own))
-        codes = {name: code for code, name in enumerate(classes)}
-        labels = [
-            np.array([codes[name] for name in own])[part.y]
-            for own, part in zip(names, parts.values(), strict=True)
-        ]
-        return labels, classes
-
-    def _class_names(self, parts: dict[str, Dataset]) -> list[tuple[str, ...]]:
-        """What each member's classes are called in the joined dataset. Equal names are one class."""
+            key = f"data.source.members.{place}.subsample"
+            whole = member.source.dataset(member.columns_under(columns), own_seed)
+            part = member.subsample.keep(whole, key, own_seed)
+            whole = member.subsample.of_classes(replace(whole, x=whole.y), key)
+            if self.labels == "stacked":
+                part = replace(part, classes=tuple(f"{member.title}/{name}" for name in part.classes))
+            parts[member.title], wholes[member.title] = part, whole
+            size += part.x.nbytes
+            require_memory(size, "data.source: the members of the join")
+        notes: list[str] = []
         if self.labels == "stacked":
-            return [tuple(f"{title}/{name}" for name in part.classes) for title, part in parts.items()]
-        for title, part in parts.items():
-            others = {name for other in parts.values() if other is not part for name in other.classes}
-            if others.isdisjoint(part.classes):
-                raise InputError(
-                    f"data.source: shared labels are matched by name, but no other member has any class of "
-                    f"{title} ({', '.join(part.classes[:3])}, ...). To keep them apart, set labels: stacked"
-                )
-        return [part.classes for part in parts.values()]
+            classes = tuple(dict.fromkeys(name for part in parts.values() for name in part.classes))
+        else:
+            classes, notes = shared_classes(wholes)
+        shares_groups = bool(columns.group) and not any(member.group for member in self.members)
+        dataset = join_datasets(parts, classes, bool(columns.client), shares_groups)
+        if not columns.is_one_of_many:
+            require_ignored(columns, dataset, "The join")
+        return replace(dataset, notes=(*dataset.notes, *notes))

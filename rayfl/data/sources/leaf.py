@@ -52,10 +52,10 @@ def read_leaf(path: Path, columns: Columns) -> Part:
         )
     users, notes = _read_users(path)
     empty = [user for user, data in users.items() if not data["y"]]
-    if len(empty) == len(users):
-        raise InputError(f"{path} holds no samples")
     if empty:
         notes.append(f"{path}: these users have no samples: {short_list(empty)}.")
+    if len(empty) == len(users):
+        return Part(str(path), np.zeros(0), np.zeros(0), np.zeros(0), notes=tuple(notes))
     sizes = [len(data["y"]) for data in users.values()]
     client = np.repeat(np.array(list(users), object), sizes)
     starts = np.repeat(np.cumsum(sizes) - sizes, sizes)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayfl.core.errors import InputError
+from rayfl.core.notices import Caution
 from rayfl.data.dataset import Array
 from rayfl.data.features import MISSING
 from rayfl.data.sources.frame import Frame
@@ -77,7 +78,14 @@ def with_numbers(frame: Frame, separator: str, decimal: Decimal | None) -> Frame
             if _is_numeric(column):
                 columns.append(column)
     notes = list(frame.notes)
-    notes += _notice_on_first_match(columns, r"^0\d+$", "read as a number. List codes in data.categorical.")
+    # Months and hours have two digits, and are fair numbers. Longer ones with a zero in front are codes.
+    decision = "read as a number. List codes in data.categorical."
+    codes = _notice_on_first_match(columns, r"^0\d\d+$", decision)
+    notes += map(Caution, codes) if codes else _notice_on_first_match(columns, r"^0\d$", decision)
+    if named.order and named.order not in (*named.input, named.label, *roles):
+        order = _Column(frame, named.order)
+        if order.is_number.any() and not order.is_text.any():
+            columns.append(order)
     if named.label and named.label not in named.categorical:
         label = _Column(frame, named.label)
         if _label_is_numeric(label):
@@ -96,9 +104,11 @@ def with_numbers(frame: Frame, separator: str, decimal: Decimal | None) -> Frame
     if not decimal:
         if mark == ",":
             notes.append(f"{frame.origin} is read with decimal commas.")
-        notes += _notice_on_first_match(
+        grouped = _notice_on_first_match(
             columns, rf"^[^.,]*{_GROUPING[mark]}\d+$", "whose mark is taken to set off thousands."
         )
+        # A workbook has no separator, and its true numbers say nothing of how its texts were typed.
+        notes += grouped if separator else map(Caution, grouped)
     content = pa.Table.from_arrays(arrays, frame.content.column_names)
     return replace(frame, content=content, notes=tuple(notes))
 

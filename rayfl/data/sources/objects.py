@@ -15,7 +15,7 @@ from rayfl.core.errors import InputError
 from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Array, Dataset
 from rayfl.data.images import pictures, pixels_of
-from rayfl.data.parts import Part
+from rayfl.data.parts import ONE_LABEL_ADVICE, Part
 from rayfl.data.sources.frame import Frame
 from rayfl.data.sources.source import Columns, read_parts
 from rayfl.data.wording import short_list
@@ -104,14 +104,35 @@ def _read_samples(dataset: Any, columns: Columns, origin: str) -> dict[str, list
             columns.require(list(map(str, item)), f"{origin}: row {row}")
         for name, values in lists.items():
             value = _from_tensor(item[name])
+            if row == 0 and name in columns.input:
+                _refuse_several_inputs(value, origin)
             values.append(value.copy() if hasattr(value, "copy") else value)  # a dataset may reuse its buffer
         if row == 0:
-            sample_bytes = sum(np.asarray(values[0]).nbytes for values in lists.values())
+            sample_bytes = sum(_size(values[0]) for values in lists.values())
         limits.require_memory(sample_bytes * max(length, row + 1), origin)
     return lists
 
 
+def _refuse_several_inputs(value: Any, origin: str) -> None:
+    """Parts of one shape are stacked, as the rows of one input."""
+    is_ragged = isinstance(value, list | tuple) and len({getattr(part, "shape", ()) for part in value}) > 1
+    if is_ragged or isinstance(value, Mapping):
+        raise InputError(
+            f"{origin}: the input of row 0 has {len(value)} parts, but a model gets one tensor. Join the "
+            "parts with torch.cat, and take them apart again in the model's forward."
+        )
+
+
+def _size(value: Any) -> int:
+    try:
+        return np.asarray(value).nbytes
+    except ValueError:  # parts of several shapes, which `named_arrays` refuses
+        return 0
+
+
 def _with_defaults(columns: Columns) -> Columns:
+    if columns.is_one_of_many:
+        columns = replace(columns, ignore=())
     if columns.categorical or columns.ignore:
         key = "categorical" if columns.categorical else "ignore"
         raise InputError(f"data.{key} applies to the columns of a table, but this source has arrays")
@@ -148,7 +169,8 @@ def named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Pa
         try:
             return _array(values, origin)
         except (ValueError, TypeError, RuntimeError) as error:
-            raise InputError(f"{origin}: {name!r} is no array of one shape: {error}") from error
+            advice = ONE_LABEL_ADVICE if name == columns.label else "A model gets one tensor of one shape."
+            raise InputError(f"{origin}: {name!r} is no array of one shape: {error}. {advice}") from error
 
     x = [array(name) for name in columns.input]
     if len({part.shape[:1] for part in x}) > 1:
@@ -161,4 +183,5 @@ def named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Pa
         split=array(columns.split) if columns.split else None,
         attribute=array(columns.attribute) if columns.attribute else None,
         group=array(columns.group) if columns.group else None,
+        order=array(columns.order) if columns.order else None,
     )

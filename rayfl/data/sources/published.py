@@ -15,7 +15,8 @@ from rayfl.core.errors import InputError, reading
 from rayfl.core.text import decode_text
 from rayfl.data.dataset import TRAIN, Array, Dataset
 from rayfl.data.parts import Part
-from rayfl.data.sources.files import read_files, split_files
+from rayfl.data.sources.files import read_files
+from rayfl.data.sources.layouts import split_files
 from rayfl.data.sources.source import Columns, Source
 
 DIGITS = tuple("0123456789")

@@ -3,15 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator
 
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Component
-from rayfl.data.dataset import TRAIN, Dataset
+from rayfl.data.dataset import SPLITS, TRAIN, Array, Dataset
 from rayfl.data.images import Size
 from rayfl.data.limits import require_memory
-from rayfl.data.parts import Part
+from rayfl.data.parts import Part, blank_values
 from rayfl.data.wording import matching_names
+
+# YAML reads a name such as 2024 as a number.
+ColumnName = Annotated[str, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,9 @@ class Columns:
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     targets: bool = False  # whether the label is a number to predict, and not a class
-    needs_client: bool = True  # false for a val or test file, which may lack the column `client`
+    order: str | None = None
+    is_held_out: bool = False  # a val or test file, which may lack `client` and `order`
+    is_one_of_many: bool = False  # one client's file, which may lack a column in `ignore`
 
     def named(self) -> list[tuple[str, str]]:
         """Pairs of a setting and a column that it names, such as `("label", "outcome")`."""
@@ -38,20 +45,32 @@ class Columns:
         return pairs + [(key, name) for key, name in vars(self).items() if isinstance(name, str)]
 
     def first_named(self) -> str | None:
-        return next((key for key, _ in self.named()), None)
+        return next((setting_of(key) for key, _ in self.named()), None)
 
     def among(self, present: Collection[str]) -> "Columns":
-        """These columns, without `client` if that may be missing and is."""
-        if self.client and not self.needs_client and not matching_names(self.client, present):
-            return replace(self, client=None)
-        return self
+        """These columns, without those that this file may lack and does."""
+        columns = self
+        if self.is_held_out:
+            columns = replace(columns, order=None)
+            if self.client and not matching_names(self.client, present):
+                columns = replace(columns, client=None)
+        if self.is_one_of_many:
+            columns = replace(columns, ignore=tuple(n for n in self.ignore if matching_names(n, present)))
+        return columns
 
     def require(self, present: Collection[str], origin: str) -> None:
         if leaked := [name for name in self.input if name in (self.label, self.split)]:
             raise InputError(f"data.input lists {leaked[0]!r}, which is the label or the split")
         for key, name in self.named():
             if name not in present:
-                raise InputError(f"{origin} has no {name!r} for data.{key}. {suggest(name, present)}")
+                raise InputError(
+                    f"{origin} has no {name!r} for data.{setting_of(key)}. {suggest(name, present)}"
+                )
+
+
+def setting_of(key: str) -> str:
+    """Where in the `data` section a field of `Columns` is set."""
+    return "split.order" if key == "order" else key
 
 
 def read_parts(
@@ -59,18 +78,63 @@ def read_parts(
     columns: Columns,
     origin: str,
     notes: Sequence[str] = (),
+    are_peers: bool = False,
 ) -> Dataset:
-    """Reads and joins a source's parts, each with its split. The first part decides the input columns."""
+    """Reads and joins a source's parts, each with its split.
+
+    The first part decides the input columns, unless the training parts `are_peers`, which must agree on them.
+    """
     if columns.split and len({split for split, _ in readers}) > 1:
         raise InputError(f"data.split names a column, but {origin} is already split")
-    parts = []
+    given = replace(columns, is_one_of_many=columns.is_one_of_many or are_peers)
+    parts: list[tuple[int, Part]] = []
+    notes = list(notes)
+    size = 0
     for split, read in readers:
-        part = read(replace(columns, needs_client=split == TRAIN))
-        parts.append((split, part))
-        columns = replace(columns, input=columns.input or part.inputs, ignore=())
-        require_memory(sum(part.x.nbytes for _, part in parts), origin)
+        if not parts or (are_peers and split == TRAIN):
+            part = read(given)
+        else:
+            inputs = given.input or parts[0][1].inputs
+            part = read(replace(given, input=inputs, ignore=(), is_held_out=split != TRAIN))
+            part = replace(part, listed=frozenset())
+        if part.x.shape[:1] == (0,) and part.client is not None and len(readers) > 1:  # LEAF writes these
+            notes += [*part.notes, f"{part.origin} holds no samples."]
+        elif parts and split != TRAIN and _is_unlabelled(part, [own for code, own in parts if code == TRAIN]):
+            notes.append(
+                f"{part.origin} is left out, since its labels are all empty or -1. Each client's "
+                f"{SPLITS[split]} rows are held out by data.split."
+            )
+        else:
+            parts.append((split, part))
+            size += part.x.nbytes
+            require_memory(size, origin)
+    if not parts:
+        raise InputError(f"{origin} holds no samples")
     dataset = Dataset.of_parts(parts, columns.targets)
+    if not columns.is_one_of_many:
+        require_ignored(columns, dataset, origin)
     return replace(dataset, notes=(*notes, *dataset.notes))
+
+
+def _is_unlabelled(part: Part, trained: list[Part]) -> bool:
+    """Benchmarks publish their test sets so."""
+
+    def minus_ones(labels: Array) -> Array:
+        return labels == ("-1" if labels.dtype.kind in "OU" else -1)
+
+    if not part.y.size:
+        return False
+    if minus_ones(part.y).all():
+        return not any(minus_ones(own.y).any() for own in trained)
+    return bool(blank_values(part.y).all())
+
+
+def require_ignored(columns: Columns, dataset: Dataset, origin: str) -> None:
+    """Each client's file may lack a column in `ignore`, but a name that all of them lack is a mistake."""
+    for name in columns.ignore:
+        if not dataset.lists("ignore", name):
+            hint = suggest(name, dataset.x.dtype.names or ())
+            raise InputError(f"{origin} has no {name!r} for data.ignore. {hint}")
 
 
 class Source(Component):

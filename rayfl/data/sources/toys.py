@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from rayfl.core.randomness import generator
+from rayfl.data import limits
 from rayfl.data.dataset import Dataset
 from rayfl.data.parts import Part
 from rayfl.data.sources.source import Columns, Source
@@ -27,14 +28,20 @@ class Synthetic(Source):
 
     samples: PositiveInt = 10_000
     features: PositiveInt | tuple[PositiveInt, ...] = 32
-    classes: int = Field(10, ge=2)
+    classes: int = Field(10, ge=2, le=limits.CLASSES)
     separation: PositiveFloat = 3.0  # the typical distance of a class's centre from the origin
 
     def load(self, columns: Columns, seed: int) -> Dataset:
         shape = (self.features,) if isinstance(self.features, int) else self.features
+        features = math.prod(shape)
+        limits.require_memory(
+            (self.samples + self.classes) * (4 * features + limits.ROW_BYTES),
+            f"data.source: {self.samples:,} synthetic samples of {features:,} features",
+            "Lower samples or features.",
+        )
         random = generator(seed, "synthetic")
         centres = random.standard_normal((self.classes, *shape), np.float32)
-        centres *= self.separation / math.sqrt(math.prod(shape))
+        centres *= self.separation / math.sqrt(features)
         y = random.permutation(self.samples) % self.classes
         x = random.standard_normal((self.samples, *shape), np.float32)
         x += centres[y]
@@ -60,6 +67,7 @@ class FedPewsClusters(Source):
     standardize: bool = False
 
     def load(self, columns: Columns, seed: int) -> Dataset:
+        limits.require_memory(100 * self.samples, f"data.source: {self.samples:,} samples", "Lower samples.")
         train = self._draw(self.samples, seed, "train")
         test = self._draw(self.samples // 4, seed, "test")
         if self.standardize:
