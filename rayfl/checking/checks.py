@@ -17,6 +17,7 @@ from rayfl.core.randomness import global_states, seeded_torch
 from rayfl.core.tensors import Tensors, digest, flatten
 from rayfl.engine.client import EngineClient
 from rayfl.launch import open_backend
+from rayfl.models.probes import mixed_samples
 from rayfl.personalize import PERSONALIZERS
 from rayfl.runner.resuming import begin_run
 from rayfl.simulation.devices import repeatable
@@ -116,6 +117,10 @@ class Checks:
             f"{name} differs between the engines. A cohort's clients share client.model, so a tensor of it "
             "is not the client's own during a fit. Use client.weights and step.weights, or set needs_loop."
         )
+
+    def samples_apart(self) -> str | None:
+        network = self._prepare().job.network
+        return mixed_samples(network) if network.survey.variation == "batch" else None
 
     def server_learns(self) -> str | None:
         dry_run = DryRun(self._prepare())

@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError, failures_as_run_errors
+from rayfl.core.machine import free_disk, usable_cpus, usable_memory
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.tables import labels_table
@@ -20,7 +21,6 @@ from rayfl.report.table import ResultTable, short
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import needs_of
 from rayfl.runner.footprint import Footprint, measured_state_bytes, require_room
-from rayfl.core.machine import free_disk, usable_cpus, usable_memory
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.resources import plan_resources
 from rayfl.simulation.devices import gpu_count

@@ -1,5 +1,6 @@
 """The Ray backend, as the process that asks for a run sees it."""
 
+import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +35,8 @@ def ship_user_code() -> None:
     """From now on, send the user's own classes to other processes whole, rather than by name."""
     for module in modules_to_ship():
         ray.cloudpickle.register_pickle_by_value(module)
+    if "transformers_modules" in sys.modules:  # where transformers puts a backbone's own code
+        ray.cloudpickle.register_pickle_by_value(sys.modules["transformers_modules"])
 
 
 class RayBackend:

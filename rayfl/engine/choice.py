@@ -8,12 +8,13 @@ import math
 from typing import Any, Literal
 
 from pydantic import PositiveInt, model_validator
-from torch import Tensor
 
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm
+from rayfl.core.notices import Caution
 from rayfl.core.options import Options
 from rayfl.core.tensors import size_in_bytes
+from rayfl.data.federation import Federation
 from rayfl.engine.cohort.engine import CohortEngine
 from rayfl.engine.cohort.support import unsupported_reason
 from rayfl.engine.engine import Engine
@@ -54,22 +55,33 @@ def choose_engine(
     settings: EngineSettings,
     algorithm: Algorithm,
     network: Network,
-    examples: Tensor,
+    federation: Federation,
     participants: int,
     clients: int,
     batch_size: int,
     needs_loop: str | None = None,
+    is_stored: bool = False,
 ) -> tuple[EngineSettings, str]:
-    """The settings with nothing left open, and the reason for the choice. `needs_loop` is the model's."""
+    """The settings with nothing left open, and the reason for the choice. `needs_loop` is the model's.
+
+    With `is_stored`, the settings are those that a folder was trained with. They are then kept even if the
+    model no longer passes for the cohort engine, and the reason is a `Caution`.
+    """
     name, reason = settings.name, "as the experiment asks"
     if name != "loop":
         problem = algorithm.needs_loop if name == "auto" else None
         if problem:
             name, reason = "loop", f"{algorithm.name} gains nothing from cohorts: {problem}"
-        elif problem := needs_loop or unsupported_reason(network, examples):
-            if name == "cohort":
+        elif problem := needs_loop or unsupported_reason(network, federation):
+            if name == "auto":
+                name, reason = "loop", f"the model cannot run in cohorts: {problem}"
+            elif is_stored:
+                reason = Caution(
+                    f"This folder stays on the cohort engine, which may get its model wrong: {problem}. "
+                    "For results that you can trust, run the experiment with another --out."
+                )
+            else:
                 raise InputError(f"engine: cohort cannot run this model: {problem}. Use auto or loop.")
-            name, reason = "loop", f"the model cannot run in cohorts: {problem}"
         elif name == "auto":
             name, reason = "cohort", "every layer of the model has a cohort rule"
 

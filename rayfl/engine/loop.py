@@ -57,7 +57,7 @@ class LoopEngine(Engine):
 def _loss(network: Network, fit: Fit, precision: Precision, x: Tensor, y: Tensor) -> Tensor:
     if fit.loss is None:
         with autocast(precision, x.device):
-            logits = network.module(x)
+            logits = network.logits(x)
         return network.task.losses(widened(logits), y).mean()
     weights = {name: tensor for name, tensor in network.tensors().items() if name in fit.weights}
     return fit.loss(RequestingStep(x, y, network, weights.copy, partial(_answer, network, fit, precision)))

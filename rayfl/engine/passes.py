@@ -40,7 +40,9 @@ def inputs_of(network: Network, submodule: str, samples: Samples, rows: Array) -
     layer = network.module.get_submodule(submodule)
     with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone())):
         for x, y in _batches(network, samples, rows):
-            network.module(x)
+            network.logits(x)
+            if len(x) == 1:
+                seen[-1] = network.first_row(seen[-1], network.survey.shapes[submodule])
             labels.append(y)
     return torch.cat(seen), torch.cat(labels)
 
@@ -59,7 +61,7 @@ def gradient_of(network: Network, names: tuple[str, ...], samples: Samples, rows
             stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
             torch.backends.cudnn.enabled = False
         for x, y in _batches(network, samples, rows):
-            loss = network.task.losses(network.module(x), y).sum() / len(rows)
+            loss = network.task.losses(network.logits(x), y).sum() / len(rows)
             for name, gradient in gradients_of(loss, trained).items():
                 total[name] += gradient
     return total

@@ -14,6 +14,7 @@ from rayfl.data.federation import Federation
 from rayfl.engine.batching import in_order
 from rayfl.evaluation.records import SplitScores
 from rayfl.models.network import EVALUATION, Network
+from rayfl.models.tasks import Task
 
 
 class HeldOutRows:
@@ -54,7 +55,7 @@ class HeldOutRows:
             outputs, labels = [], []
             for batch in in_order(np.concatenate(self._rows), self._network.pass_size):
                 x, y = self._federation.samples(*batch, self._device)
-                outputs.append(self._network.module(x))
+                outputs.append(self._network.logits(x))
                 labels.append(y)
             self._outputs = torch.cat(outputs).cpu(), torch.cat(labels).cpu()
         return self._outputs
@@ -97,9 +98,13 @@ def choose_panel(clients: int, size: int, seed: int) -> Array:
 
 
 def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> Array:
-    """A metric that gives a value for each sample is called just once."""
+    """A built-in metric that gives a value for each sample is called just once."""
     values = torch.as_tensor(metric(output, y)).double().numpy()
+    parts = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
     if values.shape == (len(y),):
+        if metric.__module__ != Task.__module__:  # the user's may weigh a sample against the others
+            own = [torch.as_tensor(metric(output[p], y[p])).flatten() for p in parts if p.stop > p.start]
+            values = torch.cat(own).double().numpy()
         owner = np.repeat(np.arange(len(sizes)), sizes)
         return np.bincount(owner, values, len(sizes)) / np.where(sizes, sizes, np.nan)
     if values.ndim:
@@ -107,5 +112,4 @@ def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> Array:
             f"the task's {metric.__name__} must give one number, or one for each of the {len(y)} samples, "
             f"not the shape {values.shape}"
         )
-    parts = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
     return np.array([float(metric(output[p], y[p])) if p.stop > p.start else np.nan for p in parts])

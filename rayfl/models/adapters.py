@@ -1,14 +1,19 @@
 """Small trainable modules for a frozen network. Each starts as no change at all."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+_CONVOLUTIONS: dict[int, type[Convolution]] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
-def low_rank(layer: nn.Linear | nn.Conv2d, rank: int, outputs: int) -> nn.Sequential:
+
+def low_rank(layer: nn.Linear | Convolution, rank: int, outputs: int) -> nn.Sequential:
     """x ↦ B·A·x, shaped like `layer`, with A random and B zero."""
     down: nn.Module
-    up: nn.Linear | nn.Conv2d
+    up: nn.Linear | Convolution
     if isinstance(layer, nn.Linear):
         down = nn.Linear(layer.in_features, rank, bias=False)
         up = nn.Linear(rank, outputs, bias=False)
@@ -17,34 +22,58 @@ def low_rank(layer: nn.Linear | nn.Conv2d, rank: int, outputs: int) -> nn.Sequen
             key: getattr(layer, key)
             for key in ("kernel_size", "stride", "padding", "dilation", "padding_mode")
         }
-        down = nn.Conv2d(layer.in_channels, rank, bias=False, **geometry)
-        up = nn.Conv2d(rank, outputs, 1, bias=False)
+        convolution = _CONVOLUTIONS[len(layer.kernel_size)]
+        down = convolution(layer.in_channels, rank, bias=False, **geometry)
+        up = convolution(rank, outputs, 1, bias=False)
     nn.init.zeros_(up.weight)
     return nn.Sequential(down, up)
 
 
-class Lora(nn.Module):
+class _Wrapper(nn.Module):
+    """Stands in for its first child, whose attributes a model may still read through it."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            children = vars(self).get("_modules")
+            if name.startswith("_") or not children:
+                raise
+            return getattr(next(iter(children.values())), name)
+
+
+class Lora(_Wrapper):
     """A layer whose weight W acts as W + scale·B·A.
 
     With `qkv`, the layer gives queries, keys and values at once, and the keys are left alone.
     """
 
-    def __init__(self, base: nn.Linear | nn.Conv2d, rank: int, scale: float, qkv: bool = False) -> None:
+    def __init__(self, base: nn.Linear | Convolution, rank: int, scale: float, qkv: bool = False) -> None:
         super().__init__()
         self.base = base
         self.scale = scale
         outputs = len(base.weight)
         sizes = [outputs // 3, outputs // 3] if qkv else [outputs]
         self.lora = nn.ModuleList(low_rank(base, rank, size) for size in sizes)
+        self._channels = -1 if isinstance(base, nn.Linear) else 1
+
+    @property
+    def weight(self) -> Tensor:
+        """W + scale·B·A. Attention and the fast path of torch's transformers read it, and call no layer."""
+        branches: Any = self.lora
+        change = _joined([up.weight.flatten(1) @ down.weight.flatten(1) for down, up in branches], 0)
+        return self.base.weight + self.scale * change.view_as(self.base.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        changes = [branch(x) for branch in self.lora]
-        if len(changes) == 2:
-            queries, values = changes
-            change = torch.cat([queries, torch.zeros_like(queries), values], dim=-1)
-        else:
-            [change] = changes
+        change = _joined([branch(x) for branch in self.lora], self._channels)
         return self.base(x) + self.scale * change
+
+
+def _joined(changes: list[Tensor], axis: int) -> Tensor:
+    if len(changes) == 1:
+        return changes[0]
+    queries, values = changes
+    return torch.cat([queries, torch.zeros_like(queries), values], dim=axis)
 
 
 class Bottleneck(nn.Module):
@@ -58,3 +87,18 @@ class Bottleneck(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         return z + self.up(functional.gelu(self.down(z)))
+
+
+class AdaptedBlock(_Wrapper):
+    """A transformer's block, and then an adapter. Masks and other arguments go to the block."""
+
+    def __init__(self, block: nn.Module, adapter: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+        self.adapter = adapter
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.block(*args, **kwargs)
+        if isinstance(output, tuple):  # the tokens, and then attention weights or a state
+            return self.adapter(output[0]), *output[1:]
+        return self.adapter(output)

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import OrderedDict
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from numpy.typing import NDArray
 from torch import nn
@@ -11,6 +11,7 @@ from torch import nn
 from rayfl.core.errors import InputError
 from rayfl.core.model import Shape
 from rayfl.core.options import Component
+from rayfl.models.pixels import Images
 
 Norm = Literal["batch", "group"]
 
@@ -19,6 +20,7 @@ class Architecture(Component):
     needs_loop: ClassVar[str | None] = None  # why the model gains nothing from cohorts, if it does not
     scoring_options: ClassVar[tuple[str, ...]] = ()  # the options that only scoring reads, never training
     examples: ClassVar[int] = 9  # how many samples it is tried on before a run
+    is_built_from_sizes: ClassVar[bool] = False  # whether `build` only makes layers, and so can be rehearsed
 
     @property
     def pass_size(self) -> int:
@@ -28,6 +30,10 @@ class Architecture(Component):
     def tokenized(self, texts: NDArray[Any], new_tokens: int) -> tuple[NDArray[Any], list[str]]:
         """Turns rows of (instruction, input, answer) into samples. Also returns notices for the user."""
         raise InputError(f"model: the data is text, which {self.name} cannot take. Set model: hf.")
+
+    def for_data(self, images: Images) -> tuple[Self, list[str]]:
+        """With the options settled that are left to the data, and notices for the user."""
+        return self, []
 
     @abstractmethod
     def build(self, shape: Shape, classes: int) -> nn.Module:

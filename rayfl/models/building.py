@@ -1,6 +1,7 @@
 """Builds a run's network, and proves on a few real samples that it fits the data."""
 
 import copy
+import re
 import traceback
 from dataclasses import replace
 from itertools import chain
@@ -14,6 +15,10 @@ from rayfl.core.model import Model
 from rayfl.core.randomness import seeded_torch
 from rayfl.models.architecture import Architecture
 from rayfl.models.network import Network, layout_of
+from rayfl.models.own import UserModel
+from rayfl.models.pixels import Images
+from rayfl.models.probes import likely_slips
+from rayfl.models.size_limit import require_memory_for
 from rayfl.models.survey import survey
 from rayfl.models.tasks import Classification, Task
 
@@ -23,12 +28,23 @@ _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 def build_network(
-    architecture: Architecture, examples: Tensor, classes: int, seed: int, task: Task | None = None
+    architecture: Architecture,
+    examples: Tensor,
+    classes: int,
+    seed: int,
+    task: Task | None = None,
+    images: Images | None = None,
 ) -> Network:
+    """`images` is all the data, for a pretrained backbone to find the range of the pixels in."""
     task = task or Classification()
     outputs = task.outputs(classes)
     shape = tuple(examples.shape[1:])
     name = architecture.name
+    notices: list[str] = []
+    if images is not None:
+        architecture, notices = architecture.for_data(images)
+    if architecture.is_built_from_sizes:
+        require_memory_for("model", lambda: architecture.build(shape, outputs))
     with seeded_torch(seed, "model"):
         module = architecture.build(shape, outputs).cpu()
         try:
@@ -36,7 +52,7 @@ def build_network(
         except _SHAPE_ERRORS as error:
             raise InputError(
                 f"model: {name} does not fit the data. On float32 samples of shape {shape} it raised "
-                f"{type(error).__name__}{_place(error)}: {error}"
+                f"{type(error).__name__}{_place(error)}: {error}{_hint(error)}"
             ) from error
 
     fitting: list[tuple[int, ...]] = [(len(examples), outputs)]
@@ -54,7 +70,10 @@ def build_network(
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError(f"model: {name} has no parameter to train")
     head = _head(module, architecture.head_name(), found.order)
-    return Network(module, head, layout_of(module, head, found, {}), found, task, architecture.pass_size)
+    network = Network(module, head, layout_of(module, head, found, {}), found, task, architecture.pass_size)
+    if isinstance(architecture, UserModel):
+        notices += likely_slips(network, examples)
+    return replace(network, notices=tuple(notices))
 
 
 def prepare_method(
@@ -66,6 +85,7 @@ def prepare_method(
     method, network = method.model_copy(), copy.deepcopy(network)
     network.set_trained(network.layout.parameters())  # an earlier fit may have left some looking frozen
     old = network.tensors()
+    unprepared = copy.deepcopy(network.module, {id(tensor): tensor for tensor in old.values()})
     classes = classes if network.task.provides("classes") else 0
     model = Model(network.module, network.head, network.survey.shapes, network.layout, classes)
     with seeded_torch(seed, "prepare", isinstance(method, Algorithm)):
@@ -87,7 +107,15 @@ def prepare_method(
         if not all(id(tensor) in names for tensor in tensors):
             raise RunError(f"after {method.title}'s prepare, part of the group {group!r} is not in the model")
     layout = layout_of(model.module, model.head, found, groups)
-    prepared = replace(network, module=model.module, head=model.head, layout=layout, survey=found)
+    prepared = replace(
+        network,
+        module=model.module,
+        head=model.head,
+        layout=layout,
+        survey=found,
+        earlier=(unprepared, *network.earlier),
+        is_personalizers=not isinstance(method, Algorithm),
+    )
     return method, prepared, {name: names[id(tensor)] for name, tensor in old.items() if id(tensor) in names}
 
 
@@ -98,6 +126,15 @@ def _place(error: Exception) -> str:
         (f, n) for f, n in frames if f.f_globals.get("__name__", "").split(".")[0] not in ("torch", "rayfl")
     ]
     return f" at {own[-1][0].f_code.co_filename}, line {own[-1][1]}" if own else ""
+
+
+def _hint(error: Exception) -> str:
+    """PyTorch words its demand for integers in several ways."""
+    if re.search(r"Long, Int|must be long|LongTensor|dtype int(32|64)", str(error)):
+        return (
+            "\nrayfl gives a model all samples as float32. If they are ids, call .long() on them in forward."
+        )
+    return ""
 
 
 def _head(module: nn.Module, named: str | None, called: tuple[str, ...]) -> str:

@@ -1,18 +1,21 @@
 """A module together with what rayfl knows about it: its head, and the role of each tensor."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from rayfl.core.client import Output
+from rayfl.core.model import Shape
 from rayfl.core.tensors import Layout, Role, Tensors, is_within
 from rayfl.models.survey import Survey
 from rayfl.models.tasks import Task
+from rayfl.models.trials import nested_values
 
 
 class Mode(NamedTuple):
@@ -36,6 +39,36 @@ class Network:
     survey: Survey
     task: Task
     pass_size: int  # the batch size of passes that train nothing, such as scoring
+    notices: tuple[str, ...] = ()  # for the user, about the model
+    # The module as it was before each method's `prepare`, latest first. They share its tensors.
+    earlier: tuple[nn.Module, ...] = ()
+    is_personalizers: bool = False  # whether the latest of those methods is a personalizer
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
+        """A model may keep an activation from its last pass, which PyTorch copies only if detached."""
+        for value in nested_values([vars(layer) for layer in self.module.modules()]):
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+        twin = memo[id(self)] = object.__new__(Network)
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch drops the hooks on a parameter's gradient when it copies or pickles the parameter."""
+        named = self.module.named_parameters()
+        hooks = {name: list(p._backward_hooks.values()) for name, p in named if p._backward_hooks}
+        return vars(self) | {"hooks": hooks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        hooks = state.pop("hooks")
+        vars(self).update(state)
+        for name, functions in hooks.items():
+            parameter = self.module.get_parameter(name)
+            if not parameter._backward_hooks:  # a copy may share the original's tensors
+                was_trained = parameter.requires_grad
+                for function in functions:
+                    parameter.requires_grad_().register_hook(function)
+                parameter.requires_grad_(was_trained)
 
     def tail(self, name: str) -> "Network | None":
         """The submodule `name`, one of `Survey.tails`, as a network with the same live tensors and names.
@@ -80,12 +113,32 @@ class Network:
                 if isinstance(layer, _BatchNorm):
                     layer.train(mode.statistics)
 
+    def logits(self, x: Tensor, weights: Tensors | None = None) -> Tensor:
+        """The module's output, with `weights` standing in for its own.
+
+        A model's `squeeze()` drops the batch axis of a single sample. The axis is put back. If the model
+        fails without it, the model is given the sample twice.
+        """
+        is_single = len(x) == 1
+        if is_single and self.survey.smallest_batch > 1:
+            x = torch.cat([x, x])
+        output = torch.func.functional_call(self.module, weights, (x,)) if weights else self.module(x)
+        return self.first_row(output, self.survey.output_shape) if is_single else output
+
+    def first_row(self, tensor: Tensor, shape: Shape) -> Tensor:
+        """A value that `logits` computed for a single sample, as a batch of one."""
+        if tensor.shape == (1, *shape):
+            return tensor  # itself, so that a gradient can be taken with respect to it
+        return tensor.reshape(self.survey.smallest_batch, *shape)[:1]
+
     def forward(self, x: Tensor, weights: Tensors | None = None) -> Output:
         """The module's output and its head's input, with `weights` standing in for its own."""
         seen: list[Tensor] = []
         head = self.module.get_submodule(self.head)
         with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            logits = torch.func.functional_call(self.module, weights, (x,)) if weights else self.module(x)
+            logits = self.logits(x, weights)
+        if len(x) == 1 and self.head in self.survey.shapes:
+            return Output(logits, self.first_row(seen[-1], self.survey.shapes[self.head]))
         return Output(logits, seen[-1])
 
     def aliases(self) -> dict[str, str]:

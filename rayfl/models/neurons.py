@@ -25,7 +25,7 @@ _WITHIN_CHANNELS = {
     *(functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d),
     *(torch.relu, torch.tanh, torch.sigmoid, torch.max_pool2d, "relu", "tanh", "sigmoid", "contiguous"),
 }
-_FLATTENS = {nn.Flatten, torch.flatten, "flatten", "view", "reshape"}
+_FLATTENS = {nn.Flatten, torch.flatten, "flatten", "view", "reshape", torch.squeeze, "squeeze"}
 _SUMS = {operator.add, torch.add, "add"}
 
 

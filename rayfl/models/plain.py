@@ -26,6 +26,8 @@ def _dense(widths: list[int], dropout: float = 0.0, norm: str | None = None) -> 
 class Mlp(Architecture):
     """Fully connected layers with ReLU."""
 
+    is_built_from_sizes = True
+
     hidden: tuple[PositiveInt, ...] = (200, 200)
     norm: Literal["batch", "layer"] | None = None
     dropout: float = Field(0.0, ge=0, lt=1)
@@ -43,6 +45,8 @@ class Mlp(Architecture):
 class LeNet(Architecture):
     """LeNet-5 with ReLU and max-pooling. Images smaller than its 32x32 are padded by 2."""
 
+    is_built_from_sizes = True
+
     def build(self, shape: Shape, classes: int) -> nn.Module:
         self.require_image(shape, side=12)
         padding = 2 if min(shape[1:]) < 32 else 0
@@ -57,6 +61,8 @@ class LeNet(Architecture):
 
 class Cnn(Architecture):
     """Blocks of a 3x3 convolution, ReLU and 2x2 max-pooling, then fully connected layers."""
+
+    is_built_from_sizes = True
 
     channels: tuple[PositiveInt, ...] = Field((16, 32), min_length=1)
     hidden: tuple[PositiveInt, ...] = (128,)

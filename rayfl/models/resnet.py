@@ -36,6 +36,7 @@ class Block(nn.Module):
 
 class ResNet(Architecture):
     blocks: ClassVar[tuple[int, ...]]  # in each stage; the width doubles from one to the next
+    is_built_from_sizes = True
 
     width: PositiveInt = 64
     norm: Norm = "batch"

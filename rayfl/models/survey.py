@@ -2,13 +2,15 @@
 
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rayfl.core.model import Shape
+from rayfl.models.batches import Variation, smallest_batch, variation
+from rayfl.models.foundation.adapted import Adapted
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,9 @@ class Survey:
     tails: tuple[str, ...]
     activation_bytes: int  # of one sample's outputs from all the layers that have parameters
     changing: frozenset[str]  # the buffers that a training pass writes to
+    output_shape: Shape = ()  # of one sample
+    smallest_batch: int = 1  # that the module can take
+    variation: Variation | None = None  # what a sample's output in evaluation mode also depends on
 
 
 def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
@@ -51,7 +56,16 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     )
     owners = [name for name in outputs if list(module.get_submodule(name).parameters(recurse=False))]
     activation_bytes = sum(outputs[name][0].nbytes for name in owners) // len(examples)
-    return result, Survey(tuple(order), shapes, tails, activation_bytes, _changing(module, examples))
+    found = Survey(tuple(order), shapes, tails, activation_bytes, _changing(module, examples))
+    if not isinstance(result, Tensor) or result.shape[:1] != examples.shape[:1]:
+        return result, found  # the caller refuses such a module
+    found = replace(found, output_shape=tuple(result.shape[1:]))
+    if isinstance(module, Adapted):  # it is known to keep samples apart, and its passes are slow
+        return result, found
+    found = replace(found, smallest_batch=smallest_batch(module, examples, result))
+    if varies := variation(module, examples):
+        found = replace(found, variation=varies, tails=())  # a tail's input could not be cached
+    return result, found
 
 
 @torch.no_grad()

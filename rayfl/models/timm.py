@@ -1,5 +1,9 @@
 """Pretrained backbones from the timm library, under a new linear head."""
 
+from collections import OrderedDict
+from statistics import fmean
+from typing import Any, Self
+
 import torch
 from pydantic import PositiveInt
 from torch import nn
@@ -7,6 +11,8 @@ from torch import nn
 from rayfl.core.errors import InputError
 from rayfl.core.model import Shape
 from rayfl.models.architecture import Architecture, classifier
+from rayfl.models.pixels import Images, Normalize, Pixels, find_range, gain_and_shift
+from rayfl.models.size_limit import require_memory
 
 
 class Timm(Architecture):
@@ -15,9 +21,20 @@ class Timm(Architecture):
     backbone: str = "resnet18.a1_in1k"
     pretrained: bool = True
     size: PositiveInt | None = None  # images are scaled to this side on their way in
+    pixels: Pixels = "auto"
+
+    def for_data(self, images: Images) -> tuple[Self, list[str]]:
+        if self.pixels != "auto" or not self.pretrained or images.x.ndim != 4:
+            return self, []
+        pixels, notices = find_range(images)
+        return self.model_copy(update={"pixels": pixels}), notices
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         self.require_image(shape)
+        if self.size:
+            require_memory(
+                "model.size", f"{self.examples} images", 4 * self.examples * shape[0] * self.size**2
+            )
         try:
             import timm
         except ImportError as error:
@@ -36,4 +53,17 @@ class Timm(Architecture):
             raise InputError(
                 f"model: {self.backbone} cannot take images of shape {shape}. Set model.size. ({error})"
             ) from error
-        return classifier([*scaling, backbone], features, classes)
+        module = classifier([*scaling, backbone], features, classes)
+        if normalize := self._normalization(backbone.pretrained_cfg, shape[0]):
+            return nn.Sequential(OrderedDict([("normalize", normalize), *module.named_children()]))
+        return module
+
+    def _normalization(self, expected: Any, channels: int) -> Normalize | None:
+        """None where it would change nothing."""
+        if not isinstance(self.pixels, tuple):
+            return None
+        mean, std = expected["mean"], expected["std"]
+        if len(mean) != channels:  # timm has merged or repeated the first layer's channels
+            mean, std = fmean(mean), fmean(std)
+        gain, shift = gain_and_shift(self.pixels, mean, std)
+        return None if (gain == 1).all() and (shift == 0).all() else Normalize(gain, shift)

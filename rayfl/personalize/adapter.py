@@ -6,17 +6,16 @@ is frozen, and the adapters and the head train.
 """
 
 import re
-from collections import OrderedDict
 
 from pydantic import PositiveInt
-from torch import nn
 
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Personalizer
 from rayfl.core.model import Model
-from rayfl.models.adapters import Bottleneck
+from rayfl.models.adapters import AdaptedBlock, Bottleneck
 from rayfl.models.foundation.adapted import Adapted
+from rayfl.models.size_limit import require_memory_for
 
 _BLOCK = re.compile(r"(.*\.)?(blocks|layers)\.\d+")
 
@@ -32,7 +31,9 @@ class AdapterTune(Personalizer):
             raise InputError("the model hf has adapters already. To tune them, use ft in place of adapter.")
 
         def adapter(features: int) -> Bottleneck:
-            made = Bottleneck(features, max(1, features // self.reduction))
+            width = max(1, features // self.reduction)
+            require_memory_for(f"personalize.{self.title}", lambda: Bottleneck(features, width))
+            made = Bottleneck(features, width)
             model.group("adapters", made)
             return made
 
@@ -41,7 +42,7 @@ class AdapterTune(Personalizer):
         }
         for name, (_, features) in blocks.items():
             block = model.module.get_submodule(name)
-            model.replace(name, nn.Sequential(OrderedDict(block=block, adapter=adapter(features))))
+            model.replace(name, AdaptedBlock(block, adapter(features)))
         if not blocks:
             model.before_head(adapter(model.features))
 

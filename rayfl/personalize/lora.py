@@ -1,10 +1,13 @@
 """LoRA: Hu et al., "Low-Rank Adaptation of Large Language Models", ICLR 2022.
 
 Chosen weights W of the frozen body become W + (alpha / rank)·B·A, and A, B and the head train. By
-default they are the query and value maps of a transformer, or else every convolutional and linear
-weight of the body, a kernel counting as a matrix of outputs by inputs·k·k.
+default they are the query and value maps of a transformer, or else every Linear and Conv2d layer of the
+body that is called on a batch of samples. A kernel counts as a matrix of outputs by inputs·k·k. The other
+layers (Conv1d, Conv3d, and those that get the tokens first) are chosen by name, or where the body has none
+of the former.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from pydantic import PositiveFloat, PositiveInt
@@ -15,8 +18,9 @@ from rayfl.core.errors import InputError, suggest
 from rayfl.core.methods import Personalizer
 from rayfl.core.model import Model
 from rayfl.core.options import one_or_many
-from rayfl.models.adapters import Lora
+from rayfl.models.adapters import Convolution, Lora
 from rayfl.models.foundation.adapted import Adapted
+from rayfl.models.size_limit import require_memory_for
 
 _ATTENTION = ("qkv", "query", "value", "q_proj", "v_proj")
 
@@ -37,27 +41,47 @@ class LoraTune(Personalizer):
         body = {
             name: layer
             for name, layer in model.module.named_modules()
-            if isinstance(layer, nn.Linear | nn.Conv2d)
+            if isinstance(layer, nn.Linear | Convolution)
             and getattr(layer, "groups", 1) == 1
-            and name in model.shapes
             and f"{name}.weight" in model.layout.groups["body"]
         }
+        chosen = self._chosen(body, model)
 
-        def ending_in(*ends: str) -> list[str]:
-            return [name for name in body if f".{name}".endswith(tuple(f".{end}" for end in ends))]
+        def adapted(name: str) -> Lora:
+            return Lora(body[name], self.rank, self.alpha / self.rank, qkv=bool(_ending_in([name], "qkv")))
 
+        require_memory_for(f"personalize.{self.title}.rank", lambda: nn.ModuleList(map(adapted, chosen)))
+        for name in chosen:
+            layer = adapted(name)
+            model.replace(name, layer)
+            model.group("lora", layer.lora)
+
+    def _chosen(self, body: Mapping[str, nn.Module], model: Model) -> list[str]:
+        if not body:
+            raise InputError(
+                "lora needs a Linear layer or an ungrouped Conv1d, Conv2d or Conv3d in the body. "
+                "Use lp for this model."
+            )
+        usual = [
+            name
+            for name, layer in body.items()
+            if isinstance(layer, nn.Linear | nn.Conv2d) and name in model.shapes
+        ]
+        if not self.layers:
+            return _ending_in(usual or body, *_ATTENTION) or usual or list(body)
+        named = set()
         for end in self.layers:
-            if not ending_in(end):
+            found = _ending_in(usual, end) or _ending_in(body, end)
+            if not found:
                 raise InputError(
                     f"lora.layers: the body has no linear or conv layer {end!r}. {suggest(end, body)}"
                 )
-        if not body:
-            raise InputError("lora needs a linear or convolutional layer in the body. Use lp for this model.")
-        chosen = ending_in(*(self.layers or _ATTENTION)) or list(body)
-        for name in chosen:
-            adapted = Lora(body[name], self.rank, self.alpha / self.rank, qkv=name in ending_in("qkv"))
-            model.replace(name, adapted)
-            model.group("lora", adapted.lora)
+            named.update(found)
+        return [name for name in body if name in named]
 
     def personalize(self, client: Client) -> None:
         client.fit("lora", "head")
+
+
+def _ending_in(names: Iterable[str], *ends: str) -> list[str]:
+    return [name for name in names if f".{name}".endswith(tuple(f".{end}" for end in ends))]

@@ -7,9 +7,9 @@ import torch
 from rich.filesize import decimal
 
 from rayfl.core.errors import InputError
+from rayfl.core.machine import free_disk, usable_memory
 from rayfl.core.tensors import size_in_bytes
 from rayfl.engine.choice import activation_bytes
-from rayfl.core.machine import free_disk, usable_memory
 from rayfl.runner.preparation import Prepared
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.job import Job

@@ -56,7 +56,8 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
     examples, y = federation.samples(
         rows[np.linspace(0, len(rows) - 1, experiment.model.examples, dtype=int)]
     )
-    network = build_network(experiment.model, examples, classes, experiment.seed, task)
+    network = build_network(experiment.model, examples, classes, experiment.seed, task, federation)
+    notices += network.notices
     check_task(network, examples, y)
     algorithm, network, names = prepare_method(
         experiment.algorithm, network, examples, classes, experiment.seed
@@ -72,7 +73,7 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
         experiment.engine,
         algorithm,
         network,
-        examples,
+        federation,
         participants,
         federation.clients,
         experiment.train.batch_size,
@@ -140,7 +141,7 @@ def _personalization(method: Personalizer, job: Job, examples: Tensor, notices: 
     check_batch_size(key, setup)
     if network is job.network:
         return Personalization(method, network, job.initial, names, engine)
-    if engine.name == "cohort" and (problem := unsupported_reason(network, examples)):
+    if engine.name == "cohort" and (problem := unsupported_reason(network, job.federation)):
         engine = engine.model_copy(update={"name": "loop"})
         notices.append(f"{method.title} runs on the loop engine: {problem}.")
     return Personalization(method, network, network.read(), names, engine)

@@ -74,6 +74,7 @@ class Bench:
     dtype: torch.dtype = torch.float64
     training: dict = field(default_factory=dict)
     context: dict = field(default_factory=dict)
+    task: object = None
 
     def __post_init__(self):
         random, total = np.random.default_rng(0), sum(self.sizes) + 9
@@ -85,7 +86,7 @@ class Bench:
         architecture = self.model if is_named else Given(name="net", factory=self.model, head=self.head)
         with self.typed():
             self.examples = self.federation.samples(np.arange(total - 9, total))[0]
-            self.network = build_network(architecture, self.examples, CLASSES, 0)
+            self.network = build_network(architecture, self.examples, CLASSES, 0, self.task)
         self.start = self.network.read()
 
     @contextmanager
@@ -99,7 +100,7 @@ class Bench:
 
     def unsupported_reason(self):
         with self.typed():
-            return unsupported_reason(self.network, self.examples)
+            return unsupported_reason(self.network, self.federation)
 
     def data(self, client):
         with self.typed():

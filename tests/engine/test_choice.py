@@ -17,7 +17,7 @@ def choose(bench, settings="auto", algorithm=None, participants=10, clients=100)
             EngineSettings.model_validate(settings),
             algorithm or rayfl.FedAvg(),
             bench.network,
-            bench.examples,
+            bench.federation,
             participants,
             clients,
             4,
@@ -79,7 +79,7 @@ def sequence(layer):
 DEPENDS_ON_THE_BATCH = "its output for a sample depends on the rest of the batch"
 DRAWS_IN_VMAP = r"its forward pass cannot be stacked \(vmap: called random operation.*\)"
 DRAWS_OUTSIDE_DROPOUT = "it draws random numbers outside dropout"
-HAS_HIDDEN_EFFECTS = "its forward pass has effects that tracing does not see"
+SHARES_A_WRITE = "it changes a tensor in place that is also used elsewhere"
 STOPS_GRADIENTS = "it stops gradients in a way that tracing does not see"
 
 # Each model, and a pattern for the whole of its reason.
@@ -118,7 +118,10 @@ FALLBACKS = {
         "the model changes a tensor in place, with relu_",
     ),
     "across the batch": (two_layers(lambda net, x: net.b(net.a(x - x.mean(0)))), DEPENDS_ON_THE_BATCH),
-    "batch size": (two_layers(lambda net, x: net.b(net.a(x)) / x.size(0)), DEPENDS_ON_THE_BATCH),
+    "batch size": (
+        two_layers(lambda net, x: net.b(net.a(x)) / x.size(0)),
+        "in a trial, .* differed from the loop engine's",
+    ),
     "noise": (two_layers(lambda net, x: net.b(net.a(x) + torch.randn_like(x))), DRAWS_IN_VMAP),
     "noise of a shape": (
         two_layers(lambda net, x: net.b(net.a(x) + torch.randn(x.shape))),
@@ -129,13 +132,13 @@ FALLBACKS = {
         DRAWS_OUTSIDE_DROPOUT,
     ),
     "other dropout": (lambda: chain(nn.Linear(5, 5), nn.AlphaDropout()), DRAWS_IN_VMAP),
-    "side effect": (two_layers(rectified_in_passing, relu=nn.ReLU(inplace=True)), HAS_HIDDEN_EFFECTS),
-    "counter": (Counting, HAS_HIDDEN_EFFECTS),
+    "side effect": (two_layers(rectified_in_passing, relu=nn.ReLU(inplace=True)), SHARES_A_WRITE),
+    "counter": (Counting, "its forward pass changes the tensor calls"),
     "no_grad": (two_layers(without_gradients), STOPS_GRADIENTS),
     "no_grad with dropout": (two_layers(without_gradients_in_training, drop=nn.Dropout()), STOPS_GRADIENTS),
     "own backward": (
         two_layers(lambda net, x: net.b(Reversed.apply(net.a(x)))),
-        "it changes gradients in a way that tracing does not see",
+        r"it has a backward pass of its own, in a torch\.autograd\.Function",
     ),
 }
 

@@ -6,6 +6,7 @@ from functools import cache, cached_property, partial
 from rayfl.engine.cohort.lockstep import lockstep
 from rayfl.engine.cohort.program import Program
 from rayfl.engine.cohort.stack import StackedFit
+from rayfl.engine.cohort.task_losses import loss_ignores_the_batch
 from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.engine import Engine
 from rayfl.models.network import Mode, Network
@@ -13,14 +14,20 @@ from rayfl.models.network import Mode, Network
 
 class CohortEngine(Engine):
     @cached_property
-    def _program(self) -> Callable[[Network, Mode], Program]:
+    def program(self) -> Callable[[Network, Mode], Program]:
         return cache(partial(Program, precision=self.precision))
+
+    @cached_property
+    def _loss_ignores_the_batch(self) -> bool:
+        return loss_ignores_the_batch(self.network, self.federation)
 
     def run(self, cohort: Sequence[ClientWork]) -> None:
         lockstep(cohort, self._serve)
 
     def train(self, network: Network, samples: Samples, fits: list[Fit]) -> list[Fitted]:
-        return StackedFit(network, partial(self._program, network), fits).run(samples)
+        return StackedFit(network, partial(self.program, network), fits, self._loss_ignores_the_batch).run(
+            samples
+        )
 
     def _serve(self, fits: dict[int, Fit]) -> dict[int, Fitted]:
         alike: dict[object, list[int]] = {}

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -51,9 +52,10 @@ class Program:
         self._aliases = network.aliases()
         self._steps = [(node, own_rules.get(node) or self._rule(node, root)) for node in nodes[1:-1]]
         self._precision = precision
+        self._survey, self._head = network.survey, network.head
         # Whether a sample's output can depend on chance or on its batch, even in evaluation mode.
         self.varies_with_batches = any(node.kwargs.get("training") for node in nodes) or any(
-            isinstance(layer, _BatchNorm) and not layer.track_running_stats for layer in root.modules()
+            map(_varies_with_batches, root.modules())
         )
         # The weights that a `SelfTrainingLinear` may train. Its steps are in float32, so none under bfloat16.
         self.linear_weights = (
@@ -61,6 +63,16 @@ class Program:
         )
 
     def __call__(self, run: Pass, x: Tensor) -> Output:
+        if x.shape[1] > 1:
+            return self._run(run, x)
+        # As in `Network.forward`.
+        survey, copies = self._survey, self._survey.smallest_batch
+        logits, features = self._run(run, torch.cat([x, x], 1) if copies > 1 else x)
+        if self._head in survey.shapes:
+            features = features.reshape(len(x), copies, *survey.shapes[self._head])[:, :1]
+        return Output(logits.reshape(len(x), copies, *survey.output_shape)[:, :1], features)
+
+    def _run(self, run: Pass, x: Tensor) -> Output:
         run.weights = {name: run.weights[first] for name, first in self._aliases.items()}
         values: dict[Any, Any] = {self._input: x}
         with autocast(self._precision, x.device):
@@ -90,14 +102,20 @@ class Program:
         return frozenset(name for name in linear if tensors.count(name) == 1 and self._aliases[name] == name)
 
 
+def _varies_with_batches(layer: nn.Module) -> bool:
+    """A model may keep a layer in training mode for good."""
+    if isinstance(layer, _BatchNorm):
+        return layer.training or not layer.track_running_stats
+    return isinstance(layer, nn.Dropout | nn.Dropout2d) and layer.training
+
+
 def _trace(tracer: _Tracer, root: nn.Module) -> fx.Graph:
-    for name, layer in root.named_modules():
-        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
-            raise UnsupportedModelError(f"{name or 'the model'} has hooks")
+    for layer in root.modules():
         if hasattr(layer, "inplace"):
             layer.inplace = False
     try:
-        graph = tracer.trace(root)
+        with torch.enable_grad():  # the same trace, whichever pass asks for it first
+            graph = tracer.trace(root)
     except Exception as error:
         raise UnsupportedModelError(f"its forward pass cannot be traced ({error})") from error
     for node in graph.nodes:

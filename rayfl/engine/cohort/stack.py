@@ -26,7 +26,11 @@ class StackedFit:
     of the stacks, and a client that has finished is not touched again.
     """
 
-    def __init__(self, network: Network, program: Callable[[Mode], Program], fits: list[Fit]) -> None:
+    def __init__(
+        self, network: Network, program: Callable[[Mode], Program], fits: list[Fit], joins_losses: bool
+    ) -> None:
+        """With `joins_losses`, the task's loss is taken in one call for all the clients and their padding."""
+        self._joins_losses = joins_losses
         self._network = network
         self._program = program
         self._fits = fits
@@ -38,7 +42,11 @@ class StackedFit:
         ]
         self._generators = [torch.Generator(self._device).manual_seed(fit.seed + 1) for fit in fits]
         # For a loss that draws from torch's global generator: its state, as the loop engine would seed it.
-        self._random_states = [torch.Generator().manual_seed(f.seed).get_state() for f in fits if f.loss]
+        self._random_states = [
+            torch.Generator().manual_seed(fit.seed).get_state()
+            for fit in fits
+            if fit.loss or not joins_losses
+        ]
         self._optimizers = [Optimizer(f.training, f.correction, f.rates, f.after_step) for f in fits]
         # Corrections, masks and clipping belong to single clients, who then step one by one.
         self._one_by_one = bool(first.training.max_grad_norm) or any(
@@ -92,7 +100,8 @@ class StackedFit:
         if name not in self._program(first.mode).linear_weights:
             return None
         training = first.training.model_copy(update={"lr": first.training.lr * first.rates.get(name, 1)})
-        rows = sum(max(len(batch.rows) for batch in batches) for batches in self._steps)
+        smallest = self._network.survey.smallest_batch
+        rows = sum(max(smallest, *(len(batch.rows) for batch in batches)) for batches in self._steps)
         takes_vectors = len(self._network.survey.shapes.get(name.rpartition(".")[0], ())) == 1
         if takes_vectors and _are_same_tensor(starts) and history_is_smaller(starts[0], rows, training):
             return HistoryLinear(starts[0], len(starts), rows, training)
@@ -122,8 +131,20 @@ class StackedFit:
             custom = CustomLosses(network, lambda train: self._program(mode if train else EVALUATION), run)
             return custom.compute(functions, x, y, self._random_states)
         logits = self._program(mode)(run, x).logits
+        if not self._joins_losses:
+            return self._separate_losses(logits, y, run.sizes)
         losses = network.task.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
         return (losses * run.shares).sum(1) if run.is_padded else losses.mean(1)
+
+    def _separate_losses(self, logits: Tensor, y: Tensor, sizes: list[int]) -> Tensor:
+        """The task sees one client's real samples at a time, and draws from that client's generator."""
+        losses = []
+        for client, (output, labels, size) in enumerate(zip(logits.unbind(), y, sizes, strict=True)):
+            torch.set_rng_state(self._random_states[client])
+            # Copies, since a loss may change its arguments in place.
+            losses.append(self._network.task.losses(output[:size].clone(), labels[:size].clone()).mean())
+            self._random_states[client] = torch.get_rng_state()
+        return torch.stack(losses)
 
     def _update(self, loss: Tensor, weights: Tensors) -> None:
         outputs = {name: layer.output for name, layer in self._self_training_layers.items()}

@@ -1,32 +1,38 @@
-"""Tries a model on the cohort engine before a run relies on it.
+"""Tries a model and its task on the cohort engine before a run relies on it.
 
-Tracing misses side effects, `torch.no_grad` and custom backward passes, and an operation that looks across
-the batch would see the padding. None of these raises an error, so the stacked model is compared with the
-real one on a few samples.
+A trace that misses something raises no error. So the model's code is watched for what tracing leaves out, and
+then a real training step and a scoring pass are compared with the loop engine's.
 """
 
 import copy
 import warnings
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rayfl.core.randomness import global_states, seeded_torch
-from rayfl.core.tensors import Tensors
-from rayfl.engine.cohort.layers import Pass
-from rayfl.engine.cohort.program import Program, stacked
+from rayfl.data.federation import Federation
+from rayfl.engine.cohort.comparison import MODES, Comparison, Gap, without_dropout
+from rayfl.engine.cohort.hidden_effects import refuse_hidden_effects, refuse_hooks
 from rayfl.engine.cohort.rules import UnsupportedModelError
-from rayfl.engine.optimizer import gradients_of
-from rayfl.models.network import EVALUATION, TRAINING, Mode, Network
+from rayfl.models.network import Network
+from rayfl.models.python_state import first_change, python_state
+from rayfl.models.trials import left_unchanged
+
+_SAMPLES = 9
+_TOLERANCE = 1e-4
+_TIPPED = 2e-2
+_MANY_ACTIVATIONS = 2**16  # bytes for one sample. Among so many, rounding often tips one
 
 
-def unsupported_reason(network: Network, examples: Tensor) -> str | None:
-    """Why the cohort engine cannot run `network`, or None if it can."""
+def unsupported_reason(network: Network, federation: Federation) -> str | None:
+    """Why the cohort engine cannot be shown to train and score `network` as `loop` does. None if it can."""
+    rows = federation.train.numbers
+    x, y = federation.samples(rows[np.linspace(0, len(rows) - 1, _SAMPLES, dtype=int)])
     try:
-        with seeded_torch(0, "proof"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for mode in (EVALUATION, TRAINING):
-                _compare(copy.deepcopy(network), mode, examples)
+        with seeded_torch(0, "proof"), warnings.catch_warnings(action="ignore"), torch.enable_grad():
+            _try(network, federation, x.nan_to_num(0, 0, 0), y)
     except UnsupportedModelError as error:
         return str(error)
     except Exception as error:
@@ -34,59 +40,54 @@ def unsupported_reason(network: Network, examples: Tensor) -> str | None:
     return None
 
 
-def _compare(network: Network, mode: Mode, examples: Tensor) -> None:
-    """Raises `UnsupportedModelError` unless the stacked model does what the real one does."""
-    for layer in network.module.modules():
-        if type(layer) in (nn.Dropout, nn.Dropout2d):
-            layer.p = 0.0  # type: ignore[assignment]
+def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None:
+    refuse_hooks(network.module)
+    gaps = _first_gaps(network, federation, x, y)
+    is_large = network.survey.activation_bytes > _MANY_ACTIVATIONS
+    if not _too_wide(gaps, may_tip=is_large):
+        return
+    try:  # in float64, rounding cannot be taken for a difference
+        with without_dropout(torch.float64):
+            wide = _too_wide(Comparison(network, federation, x.double(), y).gaps(), may_tip=False)
+    except RuntimeError:  # the model or the task insists on float32
+        wide = _too_wide(gaps, may_tip=True)
+    if wide:
+        raise UnsupportedModelError(f"in a trial, {wide[0].place} differed from the loop engine's")
+
+
+def _too_wide(gaps: list[Gap], may_tip: bool) -> list[Gap]:
+    """Rounding may tip a ReLU or a max-pool. That changes the gradients, but not the values."""
+    return [gap for gap in gaps if gap.size > (_TIPPED if may_tip and gap.is_gradient else _TOLERANCE)]
+
+
+def _first_gaps(network: Network, federation: Federation, x: Tensor, y: Tensor) -> list[Gap]:
+    """Raises `UnsupportedModelError` for all that can be told without comparing the engines."""
     random_state = global_states()
-    program = Program(network, mode)
-    # Two clients, of which the first has a shorter batch, so the rest of its rows are padding.
-    size = len(examples) * 2 // 3
-    pair = torch.stack([examples, examples.flip(0)])
-    padded, gradients = _first_client(program, network, pair, [size, len(examples)])
+    with without_dropout(x.dtype):
+        comparison = Comparison(network, federation, x, y)
+        sees_padding = comparison.sees_padding()
     if global_states() != random_state:
         raise UnsupportedModelError("it draws random numbers outside dropout")
-    alone, _ = _first_client(program, network, examples[None, :size], [size])
-    if not _agree(padded, alone):
+    for mode in MODES:
+        spare = copy.deepcopy(network)
+        spare.set_trained(spare.layout.parameters())
+        spare.set_mode(mode)
+        refuse_hidden_effects(spare.module, x)
+    if sees_padding:
         raise UnsupportedModelError("its output for a sample depends on the rest of the batch")
-
-    network.set_mode(mode)
-    network.set_trained(network.layout.parameters())
-    live = network.tensors()
-    logits = network.module(examples[:size].clone())
-    real = gradients_of(_loss(logits), {name: live[name] for name in network.layout.parameters()})
-    if gradients.keys() != real.keys():
-        raise UnsupportedModelError("it stops gradients in a way that tracing does not see")
-    if global_states() != random_state:
-        return  # functional dropout, which the engines draw differently
-    if not _agree(padded, {"": logits, **network.read(network.layout.buffers())}):
-        raise UnsupportedModelError("its forward pass has effects that tracing does not see")
-    # Rounding can tip a ReLU, and a bias before BatchNorm has only noise for a gradient: hence the slack.
-    noise = 1e-4 * max((float(gradient.norm()) for gradient in real.values()), default=0)
-    if not _agree(gradients, real, share=0.1, noise=noise):
-        raise UnsupportedModelError("it changes gradients in a way that tracing does not see")
+    _refuse_task_with_memory(network, x, y)
+    with without_dropout(x.dtype):
+        return comparison.gaps()
 
 
-def _first_client(program: Program, network: Network, x: Tensor, sizes: list[int]) -> tuple[Tensors, Tensors]:
-    """The first client's logits (under the empty name) and buffers after a pass; and its gradients."""
-    weights = stacked(network.tensors(), len(x))
-    weights |= {name: weights[name].clone() for name in network.layout.buffers()}
-    trained = {name: weights[name].requires_grad_() for name in network.layout.parameters()}
-    generators = [torch.Generator().manual_seed(0) for _ in sizes]
-    logits = program(Pass(weights, sizes, generators), x).logits[0, : sizes[0]]
-    gradients = {name: stack[0] for name, stack in gradients_of(_loss(logits), trained).items()}
-    return {"": logits, **{name: weights[name][0] for name in network.layout.buffers()}}, gradients
-
-
-def _loss(logits: Tensor) -> Tensor:
-    """Every logit has its own weight, since a normalization may make their plain sum constant."""
-    return (logits.flatten() * torch.arange(logits.numel()).cos()).sum()
-
-
-def _agree(ours: Tensors, theirs: Tensors, share: float = 1e-3, noise: float = 1e-6) -> bool:
-    return all(
-        ours[name].shape == tensor.shape
-        and (ours[name].double() - tensor.double()).norm() <= share * tensor.double().norm() + noise
-        for name, tensor in theirs.items()
-    )
+@torch.no_grad()
+def _refuse_task_with_memory(network: Network, x: Tensor, y: Tensor) -> None:
+    """The engines take the clients' steps in different orders."""
+    with left_unchanged(network.module):
+        output = network.module.eval()(x.clone())
+    task = copy.deepcopy(network.task)
+    task.losses(output.clone(), y.clone())  # which may fill a cache
+    before = python_state(task)
+    task.losses(output, y.clone())
+    if changed := first_change(before, python_state(task)):
+        raise UnsupportedModelError(f"the task's loss changes the Python value {changed}")

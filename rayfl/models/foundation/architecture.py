@@ -1,6 +1,6 @@
 """The model `hf`: a frozen Hugging Face backbone, of which only low-rank adapters train (Hu et al., 2022)."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
@@ -10,6 +10,7 @@ from rayfl.core.errors import InputError, suggest
 from rayfl.core.model import Shape
 from rayfl.core.options import one_or_many
 from rayfl.models.architecture import Architecture
+from rayfl.models.foundation.chat import end_of_turn
 from rayfl.models.foundation.language import LanguageModel
 from rayfl.models.foundation.layers import AdaptedLinear, LowRank, Mix, Mixed
 from rayfl.models.foundation.loading import (
@@ -21,6 +22,8 @@ from rayfl.models.foundation.loading import (
 )
 from rayfl.models.foundation.prompts import PADDING, TEMPLATE, Prompter, checked_template
 from rayfl.models.foundation.vision import VisionModel
+from rayfl.models.pixels import Images, Pixels, find_range
+from rayfl.models.size_limit import require_memory
 
 _QKV = "c_attn"  # GPT-2's queries, keys and values, side by side
 _ATTENTION = ("q", "v", "q_proj", "v_proj", "query", "value", _QKV, "qkv_proj", "query_key_value")
@@ -39,8 +42,12 @@ class HuggingFaceModel(Architecture):
     dropout: float = Field(0.05, ge=0, lt=1)
     layers: Annotated[tuple[str, ...], one_or_many] = ()  # ends of names; default: queries and values
     template: Annotated[str, AfterValidator(checked_template)] = TEMPLATE
+    chat: bool = (
+        True  # whether to use the backbone's stop tokens, and its chat format unless `template` is set
+    )
     prompt_tokens: int = Field(512, ge=2)
     size: PositiveInt | None = None  # of an image's side; default: the backbone's own
+    pixels: Pixels = "auto"
     eval_batch_size: PositiveInt = 32
     dtype: Literal["float32", "bfloat16"] = "float32"  # of the backbone; adapters are float32
     trust_remote_code: bool = False
@@ -52,10 +59,17 @@ class HuggingFaceModel(Architecture):
     def head_name(self) -> str | None:
         return "head" if self._takes_images() else None
 
+    def for_data(self, images: Images) -> tuple[Self, list[str]]:
+        if self.pixels != "auto" or images.x.ndim != 4 or not self._takes_images():
+            return self, []
+        pixels, notices = find_range(images)
+        return self.model_copy(update={"pixels": pixels}), notices
+
     def tokenized(self, texts: NDArray[Any], new_tokens: int) -> tuple[NDArray[Any], list[str]]:
         if self._takes_images():
             raise InputError(f"model.backbone: {self.backbone} takes images, but the data is text")
-        x, cut = self._prompter().encode(texts.tolist())
+        prompter = self._prompter()
+        x, cut = prompter.encode(texts.tolist())
         config = load_config(self._origin())
         prompts, answers = (x != PADDING).sum(2).T  # their lengths
         longest = answers.clip(min=new_tokens) + (0 if config.is_encoder_decoder else prompts.max())
@@ -67,9 +81,14 @@ class HuggingFaceModel(Architecture):
                 f"answer up to {answers.clip(min=new_tokens).max()}. Lower model.prompt_tokens or "
                 "task.max_new_tokens: an answer in the data is never cut."
             )
-        if not cut:
-            return x, []
-        return x, [f"{cut} of {len(x)} prompts lose their middle, to fit {self.prompt_tokens} tokens."]
+        notices = []
+        if prompter.is_chat:
+            notices.append("Prompts are in the backbone's chat format. model.chat=false turns that off.")
+        if cut:
+            notices.append(
+                f"{cut} of {len(x)} prompts lose their middle, to fit {self.prompt_tokens} tokens."
+            )
+        return x, notices
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         is_text = not self._takes_images()
@@ -82,13 +101,21 @@ class HuggingFaceModel(Architecture):
         for option in unused:
             if getattr(self, option) != type(self).model_fields[option].default:
                 raise InputError(f"model.{option} does not apply to {self.backbone}")
+        if self.size:
+            require_memory("model.size", f"{self.examples} images", 4 * self.examples * 3 * self.size**2)
         backbone = load_backbone(self._origin(), self.dtype, is_text)
         mix = Mix()
         self._add_adapters(backbone, mix)
         if is_text:
-            return LanguageModel(backbone, mix, self._prompter(), self.eval_batch_size)
+            stops = backbone.generation_config.eos_token_id
+            prompter = self._prompter()
+            backbone.generation_config.eos_token_id = (
+                sorted({prompter.end, *stops}) if self.chat else [prompter.end]
+            )
+            return LanguageModel(backbone, mix, prompter, self.eval_batch_size)
         expected = load_preprocessing(self._origin())
-        return VisionModel(backbone, mix, expected._replace(size=self.size or expected.size), classes)
+        pixels = (-1.0, 1.0) if self.pixels == "auto" else self.pixels
+        return VisionModel(backbone, mix, expected._replace(size=self.size or expected.size), classes, pixels)
 
     def _add_adapters(self, backbone: Any, mix: Mix) -> None:
         to_logits = backbone.get_output_embeddings()
@@ -104,6 +131,8 @@ class HuggingFaceModel(Architecture):
         chosen = ending_in(*(self.layers or _ATTENTION))
         if not chosen:
             raise InputError(f"model.layers: say which of {self.backbone}'s to adapt. {suggest('', known)}")
+        size = 4 * self.rank * sum(sum(_sizes(maps[name])) for name in chosen)
+        require_memory("model.rank", "the adapters", size)
         for name in chosen:
             inputs, outputs = _sizes(maps[name])
             branch = LowRank(inputs, outputs, self.rank, qkv=name.endswith(_QKV) and outputs == 3 * inputs)
@@ -117,7 +146,17 @@ class HuggingFaceModel(Architecture):
         return hasattr(load_config(self._origin()), "num_channels")
 
     def _prompter(self) -> Prompter:
-        return Prompter(load_tokenizer(self._origin()), self.template, self.prompt_tokens)
+        tokenizer = load_tokenizer(self._origin())
+        has_format = bool(tokenizer.chat_template) and not load_config(self._origin()).is_encoder_decoder
+        if not (self.chat and has_format and self.template == TEMPLATE):
+            return Prompter(tokenizer, self.template, self.prompt_tokens)
+        try:
+            end_of_turn(tokenizer)
+        except Exception as error:
+            raise InputError(
+                f"model.backbone: {self.backbone}'s chat template fails ({error}). Set model.chat: false."
+            ) from error
+        return Prompter(tokenizer, "{instruction}", self.prompt_tokens, is_chat=True)
 
 
 def _sizes(layer: nn.Module) -> tuple[int, ...]:

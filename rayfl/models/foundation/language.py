@@ -1,6 +1,7 @@
 """A causal or an encoder-decoder language model. Its output is each answer's mean loss per token."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -78,7 +79,7 @@ class LanguageModel(Adapted):
     @torch.no_grad()
     def answer(self, x: Tensor, beams: int, max_new_tokens: int) -> list[str]:
         """Prompts of like length are batched together. The samples' own answers are not looked at."""
-        tokenizer = self.prompter.tokenizer
+        tokenizer, stops = self.prompter.tokenizer, self.backbone.generation_config.eos_token_id
         answers = [""] * len(x)
         for batch in (x[:, 0] != PADDING).sum(1).argsort(stable=True).split(self.batch_size):
             beat()
@@ -86,7 +87,9 @@ class LanguageModel(Adapted):
             inputs = self._padded(_rows(x[batch, 0]), "left" if self._is_causal else "right")
             tokens = self.backbone.generate(**inputs, num_beams=beams, max_new_tokens=max_new_tokens)
             new = tokens[:, inputs["input_ids"].shape[1] if self._is_causal else 1 :]
-            texts = tokenizer.batch_decode(new, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            # A stop token need not be a special one, which decoding would skip.
+            rows = [list(takewhile(lambda token: token not in stops, row)) for row in new.tolist()]
+            texts = tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             for position, text in zip(batch.tolist(), texts, strict=True):
                 answers[position] = text.strip()
         return answers

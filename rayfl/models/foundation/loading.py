@@ -1,6 +1,7 @@
 """Loads backbones and tokenizers with `transformers`. The last of each is kept, for a sweep's trials."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -28,6 +29,10 @@ class Origin(NamedTuple):
         return cls(name, trusts_code, tuple(sorted((file.name, file.stat().st_mtime_ns) for file in files)))
 
 
+# Unless this is set, transformers asks a service on the hub to convert a repository that has only pickles.
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+
+
 @contextmanager
 def _transformers(origin: Origin) -> Iterator[Any]:
     try:
@@ -41,6 +46,8 @@ def _transformers(origin: Origin) -> Iterator[Any]:
     had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    conversion = os.environ.get(_NO_CONVERSION)
+    os.environ[_NO_CONVERSION] = "1"
     try:
         yield transformers
     except InputError:
@@ -51,9 +58,19 @@ def _transformers(origin: Origin) -> Iterator[Any]:
                 f"model.backbone: {origin.name} runs Python code of its own. If you have read and trust it, "
                 "set model.trust_remote_code: true."
             ) from error
+        if "file named model.safetensors" in str(error):
+            raise InputError(
+                f"model.backbone: {origin.name} has no model.safetensors, and rayfl loads no pickles, such "
+                "as pytorch_model.bin. If you trust it, load it with transformers. Write it and its "
+                "tokenizer or image processor to a folder with save_pretrained, and name that folder."
+            ) from error
         cause = " ".join(str(error).split())[:400]
         raise InputError(f"model.backbone: {origin.name} cannot be loaded: {cause}") from error
     finally:
+        if conversion is None:
+            del os.environ[_NO_CONVERSION]
+        else:
+            os.environ[_NO_CONVERSION] = conversion
         logging.set_verbosity(level)
         if had_bars:
             logging.enable_progress_bar()
@@ -117,16 +134,28 @@ def _backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
         if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
             raise InputError(f"model.backbone: {origin.name} has no weights for {missing[0]}")
         if is_text:  # drop the backbone's own settings for sampling and penalties
-            tokenizer = load_tokenizer(origin)
-            start = backbone.generation_config.decoder_start_token_id
-            end, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
-            backbone.generation_config = library.GenerationConfig(
-                eos_token_id=end, pad_token_id=end if pad is None else pad, decoder_start_token_id=start
-            )
+            tokens = _special_tokens(backbone, load_tokenizer(origin))
+            backbone.generation_config = library.GenerationConfig(**tokens)
         if problem := _unsupported_reason(backbone.eval(), is_text):
             raise InputError(f"model.backbone: {origin.name} {problem}")
     freeze(backbone)
     return backbone
+
+
+def _special_tokens(backbone: Any, tokenizer: Any) -> dict[str, Any]:
+    own, end = backbone.generation_config, tokenizer.eos_token_id
+    stops = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
+    pad = end if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    start = None
+    if backbone.config.is_encoder_decoder:
+        # transformers' own `generate` falls back on the beginning token, and T5 starts with padding.
+        named = getattr(backbone.config, "decoder_start_token_id", None)
+        start = next(t for t in (own.decoder_start_token_id, named, own.bos_token_id, pad) if t is not None)
+    return {
+        "eos_token_id": [end, *(token for token in stops if token not in (end, None))],
+        "pad_token_id": pad,
+        "decoder_start_token_id": start,
+    }
 
 
 @torch.no_grad()

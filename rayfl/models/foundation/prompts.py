@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayfl.core.errors import InputError
+from rayfl.models.foundation.chat import chat_prompt, end_of_turn
 
 PADDING = -1
 TEMPLATE = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
@@ -32,6 +33,12 @@ class Prompter:
     tokenizer: Any
     template: str
     most_tokens: int  # of a prompt
+    is_chat: bool = False  # whether the filled template is a user's turn, in the tokenizer's chat format
+
+    @property
+    def end(self) -> int:
+        """The token that follows an answer."""
+        return end_of_turn(self.tokenizer) if self.is_chat else self.tokenizer.eos_token_id
 
     def prompt(self, instruction: str, input: str) -> str:
         """The filled template. An empty `input` drops its paragraph.
@@ -42,7 +49,8 @@ class Prompter:
             instruction = "\n\n".join(filter(None, (instruction, input)))
         paragraphs = self.template.split("\n\n")
         kept = [part for part in paragraphs if input or "{input}" not in part or "{instruction}" in part]
-        return "\n\n".join(kept).format(instruction=instruction, input=input)
+        filled = "\n\n".join(kept).format(instruction=instruction, input=input)
+        return chat_prompt(self.tokenizer, filled) if self.is_chat else filled
 
     def encode(self, records: Iterable[Sequence[str]]) -> tuple[NDArray[np.int32], int]:
         """The samples for (instruction, input, answer) records, and how many prompts were cut.
@@ -50,11 +58,13 @@ class Prompter:
         A long prompt loses its middle, so that its opening and the cue to answer both stay.
         """
         instructions, inputs, outputs = zip(*records, strict=True)
-        whole = self.tokenizer(list(map(self.prompt, instructions, inputs)), verbose=False)["input_ids"]
+        texts = list(map(self.prompt, instructions, inputs))
+        whole = self.tokenizer(texts, add_special_tokens=not self.is_chat, verbose=False)["input_ids"]
         most, half = self.most_tokens, self.most_tokens // 2
         prompts = [ids if len(ids) <= most else ids[:half] + ids[half - most :] for ids in whole]
         answers = self.tokenizer(list(outputs), add_special_tokens=False, verbose=False)["input_ids"]
-        answers = [[*ids, self.tokenizer.eos_token_id] for ids in answers]
+        end = self.end
+        answers = [[*ids, end] for ids in answers]
         x = np.full((len(prompts), 2, max(map(len, (*prompts, *answers)))), PADDING, np.int32)
         for sample, rows in zip(x, zip(prompts, answers, strict=True), strict=True):
             for row, ids in zip(sample, rows, strict=True):

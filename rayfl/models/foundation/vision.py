@@ -10,19 +10,21 @@ from torch.nn import functional
 from rayfl.models.foundation.adapted import Adapted, Representation
 from rayfl.models.foundation.layers import Mix, Mixed
 from rayfl.models.foundation.loading import Preprocessing
+from rayfl.models.pixels import Range, gain_and_shift
 
 
 class VisionModel(Adapted):
     gain: Tensor
     shift: Tensor
 
-    def __init__(self, backbone: Any, mix: Mix, expected: Preprocessing, outputs: int) -> None:
+    def __init__(
+        self, backbone: Any, mix: Mix, expected: Preprocessing, outputs: int, pixels: Range | None = (-1, 1)
+    ) -> None:
         super().__init__(backbone, mix)
         self.size = expected.size
-        # From pixels between −1 and 1 to what the backbone was trained on.
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (expected.mean, expected.std))
-        self.register_buffer("gain", 0.5 / std, persistent=False)
-        self.register_buffer("shift", (0.5 - mean) / std, persistent=False)
+        gain, shift = gain_and_shift(pixels, expected.mean, expected.std)
+        self.register_buffer("gain", gain, persistent=False)
+        self.register_buffer("shift", shift, persistent=False)
         self.head = Mixed(nn.Linear(backbone.config.hidden_size, outputs), mix)
         stretches = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if stretches else {}
