@@ -11,12 +11,15 @@ from rayfl.core.errors import InputError
 from rayfl.core.options import Options, UnknownKeyError
 from rayfl.core.tensors import is_within
 
+_LONGEST_SHOWN = 200  # characters of a value
+_MOST_LINES = 20
 _SYNONYMS = {"learning_rate": "lr", "dataset": "source"}
 # For text that was probably meant as something else.
 _HINTS = {
     "[Nn]one": "For none, write null.",
     r"[\d.]+ ?%": "Write a fraction, as in 0.5.",
-    r"0,\d+": "Write a decimal point, as in 0.5.",
+    r"-?[1-9]\d{0,2}([, '.\xa0]\d{3})+": "Write a number as 1000, or a list as [200, 200].",
+    r"-?\d+,\d+(e-?\d+)?": "Write a decimal point, as in 0.5, or a list as [1, 2].",
     r"\w+(, ?\w+)+": "Write a list as [a, b].",
 }
 
@@ -33,7 +36,7 @@ def explained(
         yield
     except ValidationError as error:
         lines: dict[str, str] = {}
-        for problem in error.errors():
+        for problem in error.errors()[: 5 * _MOST_LINES]:
             # A location also holds the names of the types that a union tried.
             key = ".".join(str(part) for part in problem["loc"] if not set("[-") & set(str(part)))
             stray = getattr(problem.get("ctx", {}).get("error"), "key", None)
@@ -42,12 +45,14 @@ def explained(
             place = "the overrides: " if blamed and at_fault else origin
             message = _message(problem, key, list(_keys(schema)))
             lines.setdefault(key, place + (f"{key}: {message}" if key else message))
-        raise InputError("\n".join(lines.values())) from None
+        raise InputError("\n".join(list(lines.values())[:_MOST_LINES])) from None
 
 
 def _message(problem: Mapping[str, Any], key: str, keys: list[str]) -> str:
     kind, given = problem["type"], problem["input"]
     shown = "null" if given is None else repr(given)
+    if len(shown) > _LONGEST_SHOWN:
+        shown = f"{shown[:_LONGEST_SHOWN]}..."
     if kind == "missing":
         return "this key is required"
     if given is None and key.rpartition(".")[2].isdecimal():
@@ -57,6 +62,8 @@ def _message(problem: Mapping[str, Any], key: str, keys: list[str]) -> str:
         message = str(error)
         if isinstance(error, UnknownKeyError) and (places := _places_of(str(error.key), keys)):
             message = f"{message.partition('. ')[0]}. Did you mean {' or '.join(places)}?"
+    elif kind == "string_type" and isinstance(given, int | float):
+        message = f"should be text, but YAML reads it as {shown}. Put it in quotes."
     elif kind == "model_type":
         inside = [path.rpartition(".")[2] for path in keys if path.rpartition(".")[0] == key]
         message = f"should be keys and values, not {shown}"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rayfl.core.errors import InputError, suggest
+from rayfl.storage.settings_size import MOST_LEVELS, TOO_DEEP, over_limit
 from rayfl.storage.yaml_files import parse_yaml
 
 # Setting one of each pair unsets the other.
@@ -23,7 +24,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"{word!r} is not an override. Write dotted.key=value, as in train.lr=0.1")
         if not value.strip():  # as from a shell variable that is not set
             raise InputError(f"the override {word!r} has no value. To unset the key, write {key}=null")
-        overrides[key] = parse_yaml(value, f"the override {word!r}")
+        overrides[key] = parse_yaml(value, f"the override {word if len(word) < 200 else key!r}")
     return overrides
 
 
@@ -81,6 +82,8 @@ def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
 def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
         return value
+    if len(path) > MOST_LEVELS:
+        raise over_limit(f"cannot set {key[:40]}...: {TOO_DEEP}")
     if isinstance(node, list | tuple):  # an empty list gets its first item
         return _set_in_list(list(node) or [None], path, value, key)
     if isinstance(node, str):
@@ -102,7 +105,7 @@ def _set_in_list(items: list[Any], path: list[str], value: Any, key: str) -> lis
     names = [
         str(item.get("label") or item.get("name") if isinstance(item, Mapping) else item) for item in items
     ]
-    if path[0].isdecimal() and int(path[0]) < len(items):
+    if path[0].isdecimal() and float(path[0]) < len(items):  # `int` refuses thousands of digits
         position = int(path[0])
     elif path[0] in names:
         position = names.index(path[0])

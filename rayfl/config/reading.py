@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rayfl.config.defaults import ChangedDefaults, with_kept_defaults
+from rayfl.config.limits import check_given
 from rayfl.config.messages import explained
 from rayfl.config.overrides import apply_overrides
 from rayfl.config.paths import anchor_paths
@@ -18,6 +19,7 @@ ExperimentLike = Experiment | Mapping[str, Any] | str | os.PathLike[str]
 def read_experiment(given: ExperimentLike, overrides: Mapping[str, Any] | None = None) -> Experiment:
     if isinstance(given, Experiment) and not overrides:
         return given
+    check_given(overrides, "the overrides")
     origin = "" if isinstance(given, Experiment | Mapping) else f"{given}: "
     settings = anchor_paths(apply_overrides(read_settings(given, Path.cwd()), overrides or {}), Path.cwd())
     with explained(origin, Experiment, overrides or ()):
@@ -46,5 +48,6 @@ def read_settings(given: ExperimentLike, base: Path) -> dict[str, Any]:
         settings["data"]["source"] = given.data.source.as_written()
         return settings
     if isinstance(given, Mapping):
+        check_given(given, "the experiment")
         return anchor_paths(given, base)
     return anchor_paths(read_mapping(Path(given)), Path(given).absolute().parent)

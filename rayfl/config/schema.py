@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from rayfl.algorithms import ALGORITHMS
+from rayfl.config.limits import check_counts
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm, Personalizer
 from rayfl.core.options import Options, one_or_many
@@ -129,6 +130,11 @@ class Experiment(Options):
     def _task_follows_the_data(cls, given: Any, info: ValidationInfo) -> Any:
         usual = "generation" if "data" in info.data and info.data["data"].source.is_text else "classification"
         return {"name": usual, **(given or {})} if given is None or isinstance(given, Mapping) else given
+
+    @model_validator(mode="after")
+    def _is_within_limits(self) -> Self:
+        check_counts(self)
+        return self
 
     @model_validator(mode="after")
     def _is_unambiguous(self) -> Self:

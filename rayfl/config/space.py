@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
+from rayfl.config.limits import LARGEST_INTEGER, MOST_TRIALS, require_at_most
 from rayfl.core.errors import InputError
 from rayfl.core.options import Options
 
@@ -49,7 +50,10 @@ class Range(Options):
     def _is_not_empty(self) -> Self:
         if (ends := self.ends) and ends[0] >= ends[1]:
             raise InputError(f"the lower end comes first, and must be below the upper one: {list(ends)}")
+        for end in self.randint or ():
+            require_at_most(abs(end), LARGEST_INTEGER, "an end of randint")
         values = self.values or ()
+        require_at_most(len(values), MOST_TRIALS, "the number of values", "Use uniform or randint")
         if repeated := [value for position, value in enumerate(values) if value in values[:position]]:
             raise InputError(f"{repeated[0]!r} is listed twice")
         return self
@@ -117,6 +121,12 @@ Point = dict[str, Any]  # a value for each key of a space
 
 def describe(point: Point) -> str:
     return " ".join(f"{key}={value}" for key, value in point.items())
+
+
+def space_size(space: Space) -> float:
+    """How many different points it has."""
+    sizes = [values.size for values in space.values()]
+    return math.inf if math.inf in sizes else math.prod(sizes)
 
 
 def grid_size(space: Space) -> int:

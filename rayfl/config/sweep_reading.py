@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from rayfl.algorithms import ALGORITHMS
 from rayfl.config.default_spaces import DEFAULT, pop_default_spaces, with_default_space
 from rayfl.config.defaults import ChangedDefaults
+from rayfl.config.limits import check_given
 from rayfl.config.messages import explained
 from rayfl.config.overrides import apply_overrides, apply_sweep_override, dotted, sweep_path
 from rayfl.config.paths import anchor_paths, anchor_sweep_paths
@@ -40,7 +41,9 @@ def read_sweep(
 
     With the `defaults` that a folder has recorded, a key that is left out means what it meant then.
     """
+    check_given(overrides, "the overrides")
     if isinstance(given, Mapping):
+        check_given(given, "the sweep")
         origin, base, content = "", Path.cwd(), dict(given)
     else:
         origin, base, content = f"{given}: ", Path(given).absolute().parent, read_mapping(Path(given))
@@ -79,6 +82,7 @@ def read_sweep(
     for key in changes.experiment:
         if is_written_out or key != "personalize":  # else the methods were made from it
             _refuse_if_replaced(sweep, key)
+    sweep.check_size()
     return _with_personalizer_options(sweep, changes.personalizers)
 
 

@@ -8,8 +8,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from rayfl.config.defaults import ChangedDefaults, with_kept_defaults
+from rayfl.config.limits import (
+    LARGEST_INTEGER,
+    MOST_METHODS,
+    MOST_RUNS,
+    MOST_SEEDS,
+    MOST_TRIALS,
+    require_at_most,
+)
 from rayfl.config.overrides import dotted
-from rayfl.config.space import Space, grid_size
+from rayfl.config.space import Space, grid_size, space_size
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.tensors import is_within
@@ -102,6 +110,9 @@ class Sweep(Options):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         _refuse_fixed_keys(self.space)
+        require_at_most(len(self.methods), MOST_METHODS, "the number of methods", "Split the sweep")
+        require_at_most(len(self.seeds), MOST_SEEDS, "the number of seeds", "List fewer")
+        require_at_most(max(self.seeds), LARGEST_INTEGER, "seeds")
         if len(set(self.seeds)) < len(self.seeds):
             raise InputError("seeds lists one of them twice")
         if self.baseline is not None and self.baseline not in self.methods:
@@ -135,7 +146,21 @@ class Sweep(Options):
         return {key: values for key, values in self.space.items() if not method.sets(key)} | method.space
 
     def trials_of(self, label: str) -> int:
-        return self.trials or grid_size(self.space_of(label))
+        """No trial is repeated, so a small space has fewer than `trials`."""
+        space = self.space_of(label)
+        return int(min(self.trials or grid_size(space), space_size(space)))
+
+    def check_size(self) -> None:
+        """For a sweep that has its default spaces."""
+        advice = "Set `trials` to fewer: they are then a sample of the space"
+        for label in self.methods:
+            require_at_most(self.trials_of(label), MOST_TRIALS, f"the number of trials of {label}", advice)
+            points = grid_size(self.space_of(label))
+            require_at_most(
+                points, LARGEST_INTEGER, f"the size of {label}'s grid", "Use choice for some keys"
+            )
+        runs = sum(self.trials_of(label) + len(self.seeds) for label in self.methods)
+        require_at_most(runs, MOST_RUNS, "the trials and seeds of all methods", "Split the sweep")
 
     def to_dict(self) -> dict[str, Any]:
         def plain(space: Space) -> dict[str, Any]:

@@ -4,14 +4,13 @@ A wave depends only on the seed and on the scores of earlier waves, never on whi
 a search picks the same trials on any cluster, and a resumed one retraces its steps.
 """
 
-import math
 from collections.abc import Generator
 from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
-from rayfl.config.space import Point, Range, Space, grid_size
+from rayfl.config.space import Point, Range, Space, grid_size, space_size
 from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator, seed_of
 
@@ -34,18 +33,18 @@ def random_points(space: Space, trials: int, seed: int) -> list[Point]:
         {key: grids[key][i] for key, i in zip(grids, np.unravel_index(cell, shape), strict=True)}
         for cell in cells
     ]
-    points: list[Point] = []
-    for number in range(int(min(trials, math.prod(values.size for values in space.values())))):
+    points: dict[str, Point] = {}
+    for number in range(int(min(trials, space_size(space)))):
         candidates = (
             {key: values.draw(generator(seed, key, number, attempt)) for key, values in space.items()}
             | grid[number % len(grid)]
             for attempt in count()
         )
         for point in islice(candidates, _ATTEMPTS):
-            if point not in points:
-                points.append(point)
+            if repr(point) not in points:
+                points[repr(point)] = point
                 break
-    return points
+    return list(points.values())
 
 
 def random_search(space: Space, trials: int, seed: int) -> Search:

@@ -20,6 +20,11 @@ from rayfl.storage.yaml_files import dump_yaml, parse_yaml, read_mapping
         ("y", "y"),
         ("~", None),
         ("010", 10),
+        ("08", 8),
+        ("-010", -10),
+        ("-09", -9),
+        ("-.5", -0.5),
+        ("+.5", 0.5),
         ("0x1f", 31),
         ("0o10", "0o10"),
         ("1_000", 1000),
@@ -41,13 +46,34 @@ def test_a_key_may_replace_a_merged_one_but_not_appear_twice():
         parse_yaml("{x: 1, x: 3}", "")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a:\t{b: false,\tc: [1,5]}\t# tabs\n\t\n\t# more\nd: x y\t\n",
+        "a:\n\xa0\xa0b:\xa0false\xa0\n\xa0\xa0c\xa0: [1,\xa05]\nd: x y\xa0# pasted\n",
+        "---\na: {b: false, c: [1, 5]}\nd: x y\n---\n",
+    ],
+)
+def test_tabs_no_break_spaces_and_an_empty_document_change_nothing(text):
+    assert parse_yaml(text, "") == {"a": {"b": False, "c": [1, 5]}, "d": "x y"}
+
+
+def test_text_keeps_its_own_spaces_and_escapes():
+    assert parse_yaml('[a\xa0b, "\xa0", "\\t", "Q:\\nA:"]', "") == ["a\xa0b", "\xa0", "\t", "Q:\nA:"]
+
+
+def test_a_stored_file_means_what_release_1_wrote():
+    assert parse_yaml("[08, -.5, a\xa0]", "", is_stored=True) == ["08", "-.5", "a\xa0"]
+
+
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
-WORDS = st.text("018.eE+-_:xno é#\n", max_size=5)
+WORDS = st.text("018.eE+-_:xno é#\n\t\xa0\u201c,", max_size=5)
 
 
 @given(st.dictionaries(WORDS, st.lists(SCALARS | WORDS, max_size=3), max_size=3))
 def test_what_is_written_reads_back_equal(content):
-    assert parse_yaml(dump_yaml(content), "") == content
+    written = dump_yaml(content)
+    assert parse_yaml(written, "") == parse_yaml(written, "", is_stored=True) == content
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
