@@ -14,7 +14,7 @@ from rayfl.evaluation.labels import shared_label
 from rayfl.report.methods import ReportData, ReportedMethod, ReportedRun
 from rayfl.runner.result import Result, load
 from rayfl.storage.folder import RunFolder
-from rayfl.storage.sweep_folder import SweepResult, load_sweep
+from rayfl.storage.sweep_folder import SweepFolder, SweepResult, load_sweep
 
 RunOrSweep = Result | SweepResult
 SPLITS = ("test", "val")  # in order of preference
@@ -24,11 +24,11 @@ def open_folder(path: Path) -> RunOrSweep:
     summary = RunFolder(path).summary
     if not path.is_dir():
         raise InputError(f"{path} is not a folder. Give the --out of rayfl run, tune or study.")
-    if not summary.is_file():
+    is_sweep = SweepFolder(path).has_own_files()
+    if not (summary.is_file() or is_sweep or RunFolder(path).has_own_files()):
         raise InputError(f"{path} is not the folder of a run, a sweep or a study: it has no {summary.name}")
-    is_sweep = False
     with suppress(OSError, ValueError, TypeError):  # `load` says what is wrong with it
-        is_sweep = "kind" in json.loads(summary.read_bytes())
+        is_sweep |= "kind" in json.loads(summary.read_bytes())
     return load_sweep(path) if is_sweep else load(path)
 
 
@@ -86,7 +86,8 @@ def open_run(sweep: SweepResult, row: dict[str, Any]) -> ReportedRun | None:
     if not row.get("folder"):
         return None
     folder = RunFolder(sweep.path / row["folder"])
-    return ReportedRun(load(folder.path)) if folder.config.is_file() else None
+    has_begun = folder.config.is_file() or folder.trained_config.is_file()
+    return ReportedRun(load(folder.path)) if has_begun else None
 
 
 def best_trial(sweep: SweepResult, label: str) -> dict[str, Any] | None:

@@ -42,7 +42,7 @@ def restore_model(
             f"the run in {folder.path} has not finished: it is {summary.status}. Resume it first."
         )
     # The stored settings leave out only the keys that are at their first default.
-    experiment, _ = read_for_folder(folder.trained_config, overrides, defaults={})
+    experiment, _ = read_for_folder(folder.read_trained_config(), overrides, defaults={})
     prepared = prepare(experiment)
     if changes := prepared.identity.changes_from(folder.read_trained_config(), summary.inputs):
         raise InputError(

@@ -9,6 +9,7 @@ from rayfl.config.identity import canonical, differences, settings_changes
 from rayfl.config.reading import ExperimentLike, read_for_folder
 from rayfl.core.errors import InputError, indented
 from rayfl.runner.preparation import Prepared, build_data, prepare
+from rayfl.runner.recovery import stored_summary
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.summary import Summary, versions
 
@@ -40,10 +41,8 @@ def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
     """The summary of the run to resume, or None for a new one. Anything else is refused."""
     if folder.is_unused():
         return None
-    if not folder.summary.is_file():
-        raise InputError(f"{folder.path} holds something other than a rayfl run. Choose another --out.")
-    summary, has_progress = folder.read_summary(), bool(folder.checkpoints.paths())
-    if not has_progress and not folder.config.exists():
+    summary, has_progress = stored_summary(folder, prepared), bool(folder.checkpoints.paths())
+    if not has_progress and not folder.has_trained_config():
         return None  # it died while creating the folder
 
     inputs = summary.inputs if has_progress else prepared.identity.inputs

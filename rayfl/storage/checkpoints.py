@@ -6,6 +6,7 @@ lies. So it writes only the clients that have changed.
 
 import json
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,10 @@ from rayfl.storage.segments import Segments
 
 _CONCLUDED = "_concluded"  # such a name sorts after that of its round
 Log = list[dict[str, Any]]  # a row for each round
+
+
+class DamagedCheckpointsError(InputError):
+    """A run has checkpoints, but none is whole."""
 
 
 def save_tensors(path: Path, tensors: Tensors) -> None:
@@ -62,6 +67,11 @@ class Checkpoints:
     def paths(self) -> list[Path]:
         """Newest first."""
         return sorted(self._folder.glob("round-*.safetensors"), reverse=True)
+
+    def last_round(self) -> int:
+        """By the files' names."""
+        numbers = (number for path in self.paths() for number in re.findall(r"\d+", path.name))
+        return max(map(int, numbers), default=0)
 
     def files(self) -> list[Path]:
         """All that a copy needs, with the files that others refer to first."""
@@ -121,7 +131,7 @@ class Checkpoints:
             return RunState(len(log), broadcast, server, visits, last_visit, clients, is_concluded), log
         if problems:
             listed = "; ".join(dict.fromkeys(problems))
-            raise InputError(f"{listed}. To train from the start, delete {self._folder}.")
+            raise DamagedCheckpointsError(f"{listed}. To train from the start, delete {self._folder}.")
         return None
 
 

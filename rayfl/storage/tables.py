@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayfl.core.errors import reading
+from rayfl.core.errors import InputError
 from rayfl.storage.checkpoints import Log
 from rayfl.storage.files import FORMAT, atomically
 
@@ -30,8 +30,21 @@ def read_table(path: Path) -> pa.Table:
     """An empty table where the run has not got as far as writing one."""
     if not path.exists():
         return pa.table({})
-    with reading(path, "Parquet"):
+    try:
         return pq.ParquetFile(path).read()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(
+            f"{path} cannot be read as Parquet ({str(error).rstrip('.')}). To write it again, repeat the "
+            "command that made its folder, with the same --out. Finished rounds are kept."
+        ) from error
+
+
+def is_readable(path: Path) -> bool:
+    try:
+        read_table(path)
+    except InputError:
+        return False
+    return True
 
 
 def rounds_table(log: Log) -> pa.Table:

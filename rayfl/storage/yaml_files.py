@@ -89,7 +89,7 @@ class _Loader(_StoredLoader):
         if not self.flow_level and self.peek() != "\0" and is_indented_by_tab(self.get_mark()):
             raise slip(TAB, self.get_mark())
 
-    def fetch_flow_collection_start(self, TokenClass: Any) -> None:  # noqa: N803
+    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
         """The scanner looks ahead, which takes longer with each open bracket."""
         if self.flow_level > MOST_LEVELS:
             raise RecursionError

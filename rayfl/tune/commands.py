@@ -23,6 +23,7 @@ from rayfl.storage.summary import versions
 from rayfl.storage.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
 from rayfl.tune.cautions import cautions
 from rayfl.tune.display import SweepDisplay
+from rayfl.tune.moving import with_paths_of
 from rayfl.tune.planning import Planner, Trial
 from rayfl.tune.records import write_results, write_trials
 from rayfl.tune.trial_queue import EarlierSweep, TrialQueue
@@ -118,9 +119,9 @@ def _continued(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep
     """`tune` leaves a study's own keys as they are, so that its runs and its table stay."""
     if not folder.config.exists():
         return sweep, EarlierSweep()
-    stored = folder.read_config()
+    stored = with_paths_of(folder.read_config(), sweep.to_dict())
     before, _ = read_for_folder(stored["experiment"], None, sweep.defaults)
-    earlier = EarlierSweep(folder.read_summary().kind == "study", before.rounds)
+    earlier = EarlierSweep(folder.read_summary_to_resume().kind == "study", before.rounds)
     if earlier.is_study and not is_study:
         baseline = stored["baseline"] if stored["baseline"] in sweep.methods else None
         kept = {"seeds": tuple(stored["seeds"]), "columns": tuple(stored["columns"]), "baseline": baseline}

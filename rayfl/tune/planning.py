@@ -2,11 +2,13 @@
 
 import glob
 import json
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from rayfl.config.identity import Identity
 from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Experiment
 from rayfl.config.space import Point, describe
@@ -18,9 +20,10 @@ from rayfl.data.settings import DataSettings
 from rayfl.evaluation.metrics import METRICS
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.storage.files import write_text
-from rayfl.storage.folder import RunFolder
+from rayfl.storage.folder import DamagedFolderError, RunFolder
 from rayfl.storage.summary import Summary
-from rayfl.storage.sweep_folder import file_name
+from rayfl.storage.sweep_folder import SweepFolder, file_name
+from rayfl.tune.moving import FormerPlaces
 from rayfl.tune.trial import final_results, without_final_diagnostics
 
 TrialStatus = Literal["pending", "finished", "diverged", "failed", "stopped"]
@@ -37,7 +40,7 @@ class Trial:
     experiment: Experiment | None = None  # None if the values make no valid experiment
     name: str = ""  # of its folder, within the sweep's
     folder: Path | None = None
-    stage: str = ""
+    stage: str = ""  # the name of its stage's folder
     data: str = ""  # the federation's digest
     splits: tuple[str, ...] = ()  # that it is scored on
     status: TrialStatus = "pending"
@@ -72,15 +75,21 @@ class Trial:
     def read_back(self, retry: bool = True) -> None:
         """Read the folder. An unfinished trial stays pending, and with `retry` so does a failed one."""
         assert self.folder
-        if (folder := RunFolder(self.folder)).summary.exists():
+        folder = RunFolder(self.folder)
+        try:
             self.summary = summary = folder.read_summary()
-            self.error, self.rounds = summary.error, summary.rounds
-            if summary.status == "finished" or summary.status == "diverged":
+        except DamagedFolderError:
+            return  # it has not begun, or else running it writes the summary again
+        self.error, self.rounds = summary.error, summary.rounds
+        if summary.status == "finished" or summary.status == "diverged":
+            if not folder.has_damaged_results():
                 self.status = summary.status
-            elif (mark := self.folder / _STOPPED).exists():
-                self.status, self.rounds = "stopped", int(mark.read_text() or 0)
-            elif summary.status == "failed" and not retry:
-                self.status = "failed"
+        elif (mark := self.folder / _STOPPED).exists():
+            self.status = "stopped"
+            with suppress(ValueError):
+                self.rounds = int(mark.read_bytes())
+        elif summary.status == "failed" and not retry:
+            self.status = "failed"
 
     def end(self, stopped_at: int | None, error: str | None) -> None:
         assert self.folder
@@ -96,6 +105,7 @@ class Planner:
         """`folder` is the sweep's, if it may hold trials already."""
         self._sweep = sweep
         self._folder = folder
+        self._places = None if folder is None else FormerPlaces(SweepFolder(folder))
         self._stored_settings = cache(_stored_settings)
         self._federation = lru_cache(maxsize=2)(_build)
         self._trials: dict[str, Trial] = {}
@@ -114,8 +124,9 @@ class Planner:
             except InputError as error:
                 trial.status, trial.error = "failed", str(error)
                 return trial
-            trial.name = f"{stem}-{prepared.identity.trial_key()}"
-            trial.experiment, trial.stage = prepared.experiment, prepared.identity.stage_key()
+            identity = prepared.identity
+            trial.name = self._stored_trial(identity, stem) or f"{stem}-{identity.trial_key()}"
+            trial.experiment, trial.stage = prepared.experiment, self.stage_of(identity)
             trial.data, trial.splits = (
                 prepared.identity.inputs["data"],
                 tuple(prepared.job.federation.held_out),
@@ -144,14 +155,28 @@ class Planner:
                 )
         return prepared
 
+    def stage_of(self, identity: Identity, rounds: int | None = None) -> str:
+        """The name of the folder of its federated stage, or of one with other `rounds`."""
+        if rounds is not None:
+            identity = replace(identity, experiment=identity.experiment.model_copy(update={"rounds": rounds}))
+        found = self._places and self._places.find(identity, lambda one: f"stages/{one.stage_key()}")
+        return Path(found).name if found else identity.stage_key()
+
+    def save_former_places(self) -> None:
+        if self._places:
+            self._places.save()
+
+    def _stored_trial(self, identity: Identity, stem: str) -> str | None:
+        return self._places.find(identity, lambda one: f"{stem}-{one.trial_key()}") if self._places else None
+
     def _prepare_as_stored(self, experiment: Experiment, stem: str) -> Prepared:
         """A trial that is stored under another resolution of its engine keeps that one."""
         prepared = self.prepare(experiment)
-        if self._folder is None or (self._folder / f"{stem}-{prepared.identity.trial_key()}").exists():
+        if self._folder is None or self._stored_trial(prepared.identity, stem):
             return prepared
         for stored in self._stored_settings(self._folder / stem):
             former = prepared.identity.with_stored_engine(experiment.engine, stored)
-            if (self._folder / f"{stem}-{former.trial_key()}").exists():
+            if self._stored_trial(former, stem):
                 return self.prepare(former.experiment)
         return prepared
 
@@ -165,7 +190,7 @@ class Planner:
 def _stored_settings(stem: Path) -> list[dict[str, Any]]:
     """Of the run folders whose names begin with `stem`, the settings of one for each engine."""
     folders = map(RunFolder, sorted(stem.parent.glob(f"{glob.escape(stem.name)}-*")))
-    found = [folder.read_trained_config() for folder in folders if folder.trained_config.exists()]
+    found = [folder.read_trained_config() for folder in folders if folder.has_trained_config()]
     return list({repr(settings.get("engine")): settings for settings in found}.values())
 
 

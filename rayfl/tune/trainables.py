@@ -129,7 +129,10 @@ def trainable(
                 "Tune's storage is a URI, but run folders need a path. Give rayfl.trainable an `out`."
             )
         folder = root or Path(storage.experiment_fs_path)
-        work = TrialRun(prepared, folder / "trials" / prepared.identity.trial_key(), folder / "stages")
+        identity = prepared.identity
+        work = TrialRun(
+            prepared, folder / "trials" / identity.trial_key(), folder / "stages" / identity.stage_key()
+        )
         run_and_report(work, plan_of(prepared.experiment))
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:

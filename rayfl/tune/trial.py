@@ -14,9 +14,11 @@ from rayfl.runner.backends import Backend
 from rayfl.runner.events import Event
 from rayfl.runner.footprint import require_room
 from rayfl.runner.preparation import Prepared
+from rayfl.runner.recovery import mend_named_folder
 from rayfl.runner.resuming import begin_run
+from rayfl.storage.checkpoints import DamagedCheckpointsError
 from rayfl.storage.files import atomically
-from rayfl.storage.folder import RunFolder
+from rayfl.storage.folder import DamagedFolderError, RunFolder
 from rayfl.storage.summary import Summary
 
 
@@ -24,8 +26,8 @@ from rayfl.storage.summary import Summary
 class TrialRun:
     prepared: Prepared
     folder: Path
-    stages: Path
-    earlier_rounds: int = 0  # of the sweep that the folder held before
+    stage: Path
+    shorter_stage: Path | None = None  # with the fewer rounds of the sweep that the folder held before
     marker_file: Path | None = None  # a file that shows whether this node sees the sweep's folder
 
     def run(self, backend: Backend) -> Generator[Event]:
@@ -36,10 +38,21 @@ class TrialRun:
                 "it then keeps the trials' drivers on this node."
             )
         require_room(self.prepared, self.folder)
-        folder, stage = RunFolder(self.folder), RunFolder(self.stages / self.prepared.identity.stage_key())
+        try:
+            yield from self._run(backend)
+        except DamagedCheckpointsError:
+            # The two folders share their files, so the user could not mend one without the other.
+            for folder in map(RunFolder, (self.folder, self.stage)):
+                with folder.locked(wait=True):
+                    for path in reversed(folder.checkpoints.files()):
+                        path.unlink()
+            yield from replace(self, shorter_stage=None)._run(backend)
+
+    def _run(self, backend: Backend) -> Generator[Event]:
+        folder, stage = RunFolder(self.folder), RunFolder(self.stage)
         with folder.locked(wait=True), _recorded(self.prepared, folder):
             with stage.locked(wait=True):
-                if not stage.summary.exists() or stage.read_summary().status != "finished":
+                if not _is_trained(stage):
                     shared = _stage_alone(self.prepared)
                     # The trial then takes up the last sound round, and diverges in its own folder too.
                     with (
@@ -55,13 +68,12 @@ class TrialRun:
                 yield from events
 
     def _continue_shorter_stage(self, stage: RunFolder) -> None:
-        experiment = self.prepared.experiment
-        if not 0 < self.earlier_rounds < experiment.rounds or stage.checkpoints.paths():
+        if self.shorter_stage is None or stage.checkpoints.paths():
             return
-        fewer_rounds = experiment.model_copy(update={"rounds": self.earlier_rounds})
-        earlier = replace(self.prepared.identity, experiment=fewer_rounds)
-        shorter = RunFolder(self.stages / earlier.stage_key())
-        if shorter.config.exists() and not settings_changes(shorter.read_trained_config(), experiment):
+        shorter = RunFolder(self.shorter_stage)
+        if shorter.has_trained_config() and not settings_changes(
+            shorter.read_trained_config(), self.prepared.experiment, files_may_move=True
+        ):
             with shorter.locked(wait=True):
                 for path in shorter.checkpoints.files():
                     _share(path, stage.path / path.relative_to(shorter.path))
@@ -82,6 +94,14 @@ def without_final_diagnostics(experiment: Experiment) -> Experiment:
     return experiment.model_copy(update={"eval": evaluation})
 
 
+def _is_trained(stage: RunFolder) -> bool:
+    try:
+        summary = stage.read_summary()
+    except DamagedFolderError:
+        return False
+    return summary.status == "finished" and summary.rounds == stage.checkpoints.last_round()
+
+
 def _stage_alone(prepared: Prepared) -> Prepared:
     experiment = without_final_diagnostics(prepared.experiment).model_copy(update={"personalize": ()})
     return replace(prepared, identity=replace(prepared.identity, experiment=experiment))
@@ -89,6 +109,7 @@ def _stage_alone(prepared: Prepared) -> Prepared:
 
 @contextmanager
 def _recorded(prepared: Prepared, folder: RunFolder) -> Iterator[None]:
+    mend_named_folder(folder, prepared)
     begin_run(folder, prepared)
     try:
         with failures_as_run_errors():

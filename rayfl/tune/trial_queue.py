@@ -64,9 +64,13 @@ class TrialQueue:
     def run_of(self, trial: Trial) -> TrialRun:
         assert trial.experiment
         assert trial.folder
-        return TrialRun(
-            self.planner.prepare(trial.experiment), trial.folder, self.folder.stages, self._earlier.rounds
-        )
+        prepared, stages, shorter = self.planner.prepare(trial.experiment), self.folder.stages, None
+        if 0 < self._earlier.rounds < trial.experiment.rounds:
+            shorter = stages / self.planner.stage_of(prepared.identity, self._earlier.rounds)
+        # Its hash is taken again, in case the data has changed since the trial was planned.
+        stage = stages / self.planner.stage_of(prepared.identity)
+        self.planner.save_former_places()
+        return TrialRun(prepared, trial.folder, stage, shorter)
 
     def score(self, trial: Trial) -> float | None:
         return trial.results.get(self.sweep.metric)

@@ -13,6 +13,7 @@ from rayfl.core.methods import Method
 from rayfl.personalize import PERSONALIZERS
 from rayfl.runner.recording import TRAINING_MEASURES
 from rayfl.storage.sweep_folder import SweepFolder
+from rayfl.tune.moving import with_paths_of
 from rayfl.tune.planning import Planner, Trial
 from rayfl.tune.searches import SEARCHES, random_points
 
@@ -23,10 +24,10 @@ _ALSO_PERSONAL = ("train.batch_size", "train.max_grad_norm")
 def check_folder(folder: SweepFolder, sweep: Sweep, experiment: Experiment) -> None:
     if folder.is_unused():
         return
-    summary = folder.read_summary()
+    summary = folder.read_summary_to_resume()
     if not folder.config.exists():
         return  # it died while creating the folder
-    stored = folder.read_config()
+    stored = with_paths_of(folder.read_config(), sweep.to_dict())
     before, _ = read_for_folder(stored["experiment"], None, summary.changed_defaults)
     if changes := sweep_changes(stored, before, sweep, experiment):
         raise InputError(f"{folder.path} holds a different sweep:{indented(changes)}\nChoose another --out.")
