@@ -56,9 +56,7 @@ def _entry(name: str, entry: type[Component], common: list[str]) -> Iterator[tup
 
 def _options(component: type[Component]) -> list[str]:
     def shown(default: Any) -> str:
-        plain = (
-            to_jsonable_python(default, serialize_as_any=True) if default is not PydanticUndefined else "?"
-        )
+        plain = to_jsonable_python(default) if default is not PydanticUndefined else "?"
         return (
             plain
             if isinstance(plain, str) and plain.isprintable()

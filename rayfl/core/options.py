@@ -67,7 +67,18 @@ class Options(BaseModel):
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain data, with every default filled in."""
+        _build_serializers(self)
         return self.model_dump(mode="json", by_alias=True, serialize_as_any=True)
+
+
+def _build_serializers(value: Any) -> None:
+    """Before 2.14, pydantic does not build a deferred class that it meets inside another's value."""
+    if isinstance(value, BaseModel):
+        type(value).model_rebuild()
+        value = dict(value)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _build_serializers(item)
 
 
 class Component(Options):
