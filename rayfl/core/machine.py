@@ -1,27 +1,41 @@
 """What this machine lets this process use. A scheduler or a container may allow less than it has."""
 
+import math
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def usable_cpus() -> int:
-    from joblib import cpu_count  # it heeds the affinity mask and cgroup quotas; actors never need it
+    from joblib import cpu_count  # it heeds the affinity mask; actors never need it
 
-    return min([cpu_count(), *_numbers("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE")])
+    limits = [cpu_count(), _number("SLURM_CPUS_PER_TASK"), _number("SLURM_CPUS_ON_NODE")]
+    for folder in _cgroups("cpu"):
+        quota = _read_numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2:  # microseconds in each period, and the period
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limit for limit in limits if limit > 0)
 
 
 def usable_memory() -> int:
-    limits = [psutil.virtual_memory().total, *(mb * 2**20 for mb in _numbers("SLURM_MEM_PER_NODE"))]
-    for file in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
+    limits = [
+        psutil.virtual_memory().total,
+        2**20 * _number("SLURM_MEM_PER_NODE"),
+        2**20 * _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE"),
+        2**20 * _number("SLURM_MEM_PER_GPU") * _number("SLURM_GPUS_ON_NODE"),
+    ]
+    for folder in _cgroups("memory"):
+        limits += _read_numbers(folder, "memory.max", "memory.limit_in_bytes")
+    if hasattr(psutil, "RLIMIT_AS"):  # ulimit -v
+        limits.append(psutil.Process().rlimit(psutil.RLIMIT_AS)[0])
+    return min(limit for limit in limits if limit > 0)
 
 
 def free_disk(folder: Path) -> int:
@@ -30,6 +44,26 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free  # noqa: PTH110
 
 
-def _numbers(*variables: str) -> list[int]:
-    values = (os.environ.get(name, "") for name in variables)
-    return [int(value) for value in values if value.isdecimal() and int(value)]
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors. In a container, only the last may exist."""
+    with suppress(OSError):
+        for line in os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                root = _CGROUP_ROOT / controller if controllers else _CGROUP_ROOT  # version 1, or version 2
+                own = Path(name.lstrip("/"))
+                yield from (root / path for path in (own, *own.parents))
+
+
+def _read_numbers(folder: Path, *names: str) -> list[int]:
+    """Of those files that exist. Where there is no limit, they say `max` or -1, which are left out."""
+    words: list[bytes] = []
+    for name in names:
+        with suppress(OSError):
+            words += (folder / name).read_bytes().split()
+    return [int(word) for word in words if word.isdigit()]
+
+
+def _number(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0
