@@ -1,6 +1,7 @@
 """The `rayfl` command. Each command imports what it needs when it runs, so that help comes at once."""
 
 import gc
+import io
 import signal
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,12 @@ def _interrupt_once(*_: object) -> None:
     raise KeyboardInterrupt
 
 
+def _print(*lines: str, stderr: bool = False) -> None:
+    from rayfl.report.console import PlainConsole
+
+    PlainConsole(stderr=stderr).out(*lines, sep="\n")
+
+
 @contextmanager
 def exit_status() -> Iterator[None]:
     """2 for bad input, 1 for a failed run, 130 for an interrupted one."""
@@ -44,10 +51,10 @@ def exit_status() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        _print(f"Error: {error}", stderr=True)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt as interrupt:
-        print("Interrupted.", *getattr(interrupt, "__notes__", ()), file=sys.stderr)
+        _print(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), stderr=True)
         raise typer.Exit(130) from None
 
 
@@ -169,7 +176,7 @@ def report(
         from rayfl.launch import new_folder
         from rayfl.report import command
 
-        print(f"{'Report':<10}{command.report(folders, out, new_folder)}")
+        _print(f"{'Report':<10}{command.report(folders, out, new_folder)}")
 
 
 @app.command()
@@ -199,7 +206,7 @@ def export(
         from rayfl.cli import exporting
         from rayfl.config.overrides import parse_overrides
 
-        print(*exporting.export(folder, out, client, method, parse_overrides(overrides or [])), sep="\n")
+        _print(*exporting.export(folder, out, client, method, parse_overrides(overrides or [])))
 
 
 @app.command()
@@ -269,4 +276,6 @@ def list_components(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # for what the user's code and Ray print
     app(prog_name="rayfl")

@@ -1,6 +1,5 @@
 """`rayfl inspect`: the federation and the resource plan, without training."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,17 @@ from rich.filesize import decimal
 from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError, failures_as_run_errors
+from rayfl.core.machine import free_disk, usable_cpus, usable_memory
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.tables import labels_table
+from rayfl.report.console import PlainConsole
 from rayfl.report.figures import save_image, styled
 from rayfl.report.plots.label_map import label_map
 from rayfl.report.table import ResultTable, short
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import needs_of
 from rayfl.runner.footprint import Footprint, measured_state_bytes, require_room
-from rayfl.core.machine import free_disk, usable_cpus, usable_memory
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.resources import plan_resources
 from rayfl.simulation.devices import gpu_count
@@ -90,7 +90,7 @@ def _label_plot(federation: Federation) -> Iterator[tuple[str, str]]:
     drawn = drawn[np.linspace(0, len(drawn) - 1, min(len(drawn), _COLUMNS), dtype=int)]
     grid, is_drawn = np.zeros((len(federation.classes), len(drawn))), np.isin(clients, drawn)
     grid[classes[is_drawn], np.searchsorted(drawn, clients[is_drawn])] = shares[is_drawn]
-    shades = " ░▒▓█" if (sys.stdout.encoding or "").lower().startswith("utf") else " .:*#"
+    shades = " ░▒▓█" if PlainConsole().encoding.startswith("utf") else " .:*#"
     key = "  ".join(f"{shade} over {step:.0%}" for shade, step in zip(shades[1:], _STEPS, strict=True))
     yield "Labels", f"a row is a class, and a column one of {len(drawn)} clients:  {key}"
     for name, row in zip(federation.classes[:_ROWS], np.searchsorted(_STEPS, grid), strict=False):

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rich import box, progress
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rayfl.report.console import PlainConsole
 from rayfl.report.table import ResultTable, main_split, matrix_tables, result_table
 from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
@@ -19,7 +19,7 @@ from rayfl.storage.folder import RunFolder
 
 class Display:
     def __init__(self, quiet: bool) -> None:
-        self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
+        self._console = PlainConsole(quiet)
 
     def line(self, topic: str, text: object) -> None:
         self._console.print(Text.assemble((f"{topic:<10}", "bold"), str(text)), soft_wrap=True)

@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 import rayfl
 from rayfl.cli import app
+from rayfl.core.machine import usable_cpus, usable_memory
 from rayfl.core.tensors import size_in_bytes
 from rayfl.runner.footprint import Footprint, measured_state_bytes
-from rayfl.core.machine import usable_cpus, usable_memory
 from rayfl.runner.preparation import prepare
 from rayfl.storage.yaml_files import dump_yaml
 from tests.support import MLP, simulate, small
