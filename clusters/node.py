@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import shlex
 import site
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -41,7 +43,7 @@ def avoid_metadata_lookups(scratch: Path) -> None:
         with patch.dict(os.environ, HOME=real_home):
             return start_raylet(*arguments, **keywords)
 
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    (scratch / "ray_bootstrap_config.yaml").write_bytes(b"{}")
     os.environ.update(HOME=str(scratch), PYTHONUSERBASE=site.getuserbase())
     patch.object(services, "start_raylet", start_at_home).start()
 
@@ -54,6 +56,8 @@ def main(scratch: str, *options: str) -> None:
 
     # Otherwise every head serves ray:// clients, on port 10001. Now it takes --ray-client-server-port.
     patch.object(scripts, "get_ray_client_dependency_error", ImportError).start()
+    # The raylet splits its commands by the shell's rules, but Ray joins them by those of Windows.
+    patch.object(subprocess, "list2cmdline", shlex.join).start()
     scripts.cli(["start", *options], prog_name="ray")
 
 

@@ -5,11 +5,11 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=8
-#SBATCH --mem=32G
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
 #SBATCH --open-mode=append
+# Memory has no default here, because sbatch refuses --mem together with --mem-per-cpu.
 set -uo pipefail
 
 refuse() {
@@ -33,7 +33,11 @@ cpus=${SLURM_CPUS_PER_TASK:-1}
 # Ray would size itself by the machine, and take fixed ports that another job may hold. 0 is any free port.
 options=("--num-cpus=$cpus" "--num-gpus=${SLURM_GPUS_ON_NODE:-0}"
   --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0)
-((${SLURM_MEM_PER_NODE:-0} == 0)) || options+=("--object-store-memory=$((SLURM_MEM_PER_NODE * 300000))")
+megabytes=${SLURM_MEM_PER_NODE:-0}
+((megabytes > 0)) || megabytes=$((${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-$cpus}))
+((megabytes > 0)) || megabytes=$((${SLURM_MEM_PER_GPU:-0} * ${SLURM_GPUS_ON_NODE:-0}))
+((megabytes == 0)) ||
+  options+=("--object-store-memory=$((megabytes * 300000))" "--memory=$((megabytes * 700000))")
 head_options=(--port=0 --no-monitor)
 if ((workers == 0)); then
   head_options+=(--node-ip-address=127.0.0.1)
@@ -45,7 +49,9 @@ export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 signal='' logs='' nodes=()
 trap 'signal=${signal:-USR1}' USR1
 trap 'signal=${signal:-TERM}' TERM
-scratch=$(mktemp -d "${RAY_TMPDIR:-${TMPDIR:-/tmp}}/rayfl-XXXXXX") || exit 1
+temporary=${RAY_TMPDIR:-${TMPDIR:-/tmp}}
+[[ $temporary =~ ^/[A-Za-z0-9/._-]{0,28}$ ]] || temporary=/tmp # a socket's path has at most 107 bytes
+scratch=$(mktemp -d "$temporary/rayfl-XXXXXX") || exit 1
 
 is_alive() { kill -0 "$1" 2>/dev/null; }
 

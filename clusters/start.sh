@@ -46,7 +46,9 @@ export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=
 export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=${RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S:-0}
 
 # It holds Ray's sockets and logs, out of other users' reach.
-scratch=$(mktemp -d "${RAY_TMPDIR:-${TMPDIR:-/tmp}}/rayfl-XXXXXX")
+temporary=${RAY_TMPDIR:-${TMPDIR:-/tmp}}
+[[ $temporary =~ ^/[A-Za-z0-9/._-]{0,28}$ ]] || temporary=/tmp # a socket's path has at most 107 bytes
+scratch=$(mktemp -d "$temporary/rayfl-XXXXXX")
 node='' stopping=''
 # shellcheck disable=SC2317  # the trap calls it
 stop() {

@@ -25,6 +25,7 @@ from rayfl.storage.folder import RunFolder
 
 _RemoteDriver = ray.remote(DriverActor)
 _START_SECONDS = 60  # for all the client actors to come up
+_DRIVER_START_SECONDS = 600
 _SAVE_SECONDS = 100
 _STOP_SECONDS = 10
 _MOST_DEATHS = 4
@@ -56,6 +57,7 @@ class RayBackend:
                 "Remove that object from it, or set runtime.backend=local."
             ) from error
         folder.stop_request.unlink(missing_ok=True)
+        self._await_driver()  # until then, an interrupt has nothing to save, and so need not wait
         try:
             yield from self._run_with_restarts(run, folder)
         except (KeyboardInterrupt, GeneratorExit):
@@ -79,6 +81,15 @@ class RayBackend:
         here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
         driver: Handle = _RemoteDriver.options(num_cpus=0, scheduling_strategy=here)
         self._driver = driver.remote(self.client_actors, self.plan, start_seconds)
+
+    def _await_driver(self) -> None:
+        """Where a worker process cannot start, Ray goes on trying for ever."""
+        answered, _ = ray.wait([self._driver.ping.remote()], timeout=_DRIVER_START_SECONDS)
+        if not answered:
+            raise RunError(
+                f"Ray has started no process for the driver in {_DRIVER_START_SECONDS} s. "
+                "To run without Ray, set runtime.backend=local."
+            )
 
     def _run_with_restarts(self, run: list[Any], folder: RunFolder) -> Iterator[Event]:
         furthest: dict[str, int] = {}

@@ -3,30 +3,41 @@
 import logging
 import os
 import secrets
+import shlex
 import signal
 import site
 import socket
-import tempfile
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray._private import node, ray_constants, services
+from ray._private import node, ray_constants, services, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.job_config import JobConfig
+from ray.util.client import ray as ray_client
 
 from rayfl.core.errors import InputError
-from rayfl.core.machine import usable_cpus
+from rayfl.core.machine import usable_cpus, usable_memory
+from rayfl.distributed.scratch import scratch_folder
 
 _CONNECT_SECONDS = 10
+_HOME = "USERPROFILE" if os.name == "nt" else "HOME"
+_RUN_ON_A_NODE = (
+    "Run rayfl on one of the cluster's nodes, with the address `auto` or HOST:PORT, "
+    "or send the command there with `ray job submit`."
+)
 
 
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Ray for the length of a block. One that the caller started is left running."""
+    if ray_client.is_connected():
+        raise InputError(f"rayfl cannot work through Ray Client (ray://). {_RUN_ON_A_NODE}")
     if ray.is_initialized():
         if address not in (None, "auto", ray.get_runtime_context().gcs_address):
             raise InputError(
@@ -35,7 +46,10 @@ def connected(address: str | None) -> Iterator[None]:
             )
         yield
         return
+    origin = "runtime.address" if address else "RAY_ADDRESS"
     address = address or os.environ.get("RAY_ADDRESS")
+    if address and "://" in address:  # Ray Client has no streaming generators
+        raise InputError(f"{origin} is {address}, but rayfl cannot work through a URL. {_RUN_ON_A_NODE}")
     with private_ray() if address in (None, "", "local") else _joined(address):
         yield
 
@@ -43,7 +57,7 @@ def connected(address: str | None) -> Iterator[None]:
 @contextmanager
 def _joined(address: str | None) -> Iterator[None]:
     try:
-        if address and address != "auto" and "://" not in address:
+        if address and address != "auto":
             _require_listener(address)
         _init(address=address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
@@ -71,7 +85,7 @@ def _require_listener(address: str) -> None:
 def private_ray(**options: Any) -> AbstractContextManager[None]:
     """A Ray that listens only on loopback, asks for a token, and contacts nothing.
 
-    Options go to `ray.init`.
+    Options go to `ray.init`. Ray's temporary folder is removed at the end.
     """
     return private_ray_while(lambda: None, {}, options)
 
@@ -95,28 +109,59 @@ def private_ray_while(
         "RAY_prestart_worker_first_driver": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     }
     tokens = AuthenticationTokenLoader.instance()  # remembers the first token that a process sees
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rayfl-")))
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        scratch = stack.enter_context(scratch_folder())
+        (scratch / "ray_bootstrap_config.yaml").write_bytes(b"{}")
         stack.enter_context(patch.dict(os.environ, settings))
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read at import
         tokens.reset_cache()
         stack.callback(tokens.reset_cache)
         stack.callback(ray.shutdown)
-        options = {"num_cpus": usable_cpus()} | options
-        real_home = {"env_vars": {"HOME": str(Path.home())}}
+        defaults = {"num_cpus": usable_cpus(), "_temp_dir": str(scratch), "job_config": _SameImports()}
+        options = defaults | _memory_options(options.get("object_store_memory")) | options
+        # Ray expands variables in these values, so a home with a $ in its path cannot be given directly.
+        workers: dict[str, Any] = {"env_vars": {_HOME: "${RAYFL_REAL_HOME}"}}
+        homes = {_HOME: str(scratch), "RAYFL_REAL_HOME": os.path.expanduser("~")}  # noqa: PTH111 (never raises)
+        if os.name == "posix":
+            workers["py_executable"] = shlex.quote(sys.executable)  # Ray puts it in a shell line as it is
         # One machine has no use for the dashboard's server or the autoscaler, which take seconds to start.
         unused: Any = dict.fromkeys(("start_api_server", "start_monitor"), lambda *_, **__: None)
         with (
-            patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()),
+            patch.dict(os.environ, homes, PYTHONUSERBASE=site.getuserbase()),
+            # The raylet splits its commands by the shell's rules, but Ray joins them by those of Windows.
+            patch.object(subprocess, "list2cmdline", shlex.join) if os.name == "posix" else nullcontext(),
             patch.multiple(node.Node, create=True, **unused),
             _after_launching(meanwhile),
             _interrupts_held(),
         ):
-            _init(address="local", include_dashboard=False, runtime_env=runtime_env | real_home, **options)
+            _init(address="local", include_dashboard=False, runtime_env=runtime_env | workers, **options)
         yield
+
+
+class _SameImports(JobConfig):
+    """Workers find modules where this process does.
+
+    Ray would search the working directory first, where a `profile.py` or a `datasets/` hides the real one.
+    """
+
+    def _serialize(self) -> Any:
+        paths = [os.path.abspath(path) for path in (*sys.path, os.curdir)]  # noqa: PTH100
+        self._py_driver_sys_path = paths[::-1]  # a worker puts each in front of those before it
+        return super()._serialize()
+
+
+def _memory_options(store: int | None) -> dict[str, int]:
+    """Ray sees a container's limit, but not that of a scheduler's job."""
+    if (memory := usable_memory()) >= utils.estimate_available_memory():
+        return {}
+    if store is None:
+        store = max(
+            utils.resolve_object_store_memory(memory), ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES
+        )
+    return {"object_store_memory": store, "_memory": max(memory - store, 0)}
 
 
 def _after_launching(meanwhile: Callable[[], object]) -> AbstractContextManager[object]:
@@ -134,7 +179,12 @@ def _after_launching(meanwhile: Callable[[], object]) -> AbstractContextManager[
 def _init(**options: Any) -> None:
     """`ray.init`, quietly, and leaving the caller's handling of SIGTERM in place."""
     handler = signal.getsignal(signal.SIGTERM)
-    with patch("ray._private.utils.set_sigterm_handler") if callable(handler) else nullcontext():
+    # Under `uv run`, Ray would upload the working directory and build a second environment from it.
+    uses_uv = ray_constants.env_bool("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+    with (
+        patch("ray._private.utils.set_sigterm_handler") if callable(handler) else nullcontext(),
+        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", uses_uv),
+    ):
         ray.init(logging_level=logging.ERROR, **options)
     if callable(handler) and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Ray's native one would abort the process in mid-checkpoint
