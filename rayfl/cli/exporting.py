@@ -1,5 +1,6 @@
 """`rayfl export`: a run's model, in a form that needs no rayfl."""
 
+import io
 import json
 import os
 import shutil
@@ -20,7 +21,7 @@ from rayfl.models.foundation.peft_format import write_adapter
 from rayfl.models.foundation.weighting import Weigher
 from rayfl.models.tasks import Regression
 from rayfl.runner.restoring import Restored, restore_model
-from rayfl.storage.files import FORMAT
+from rayfl.storage.files import FORMAT, writing
 from rayfl.storage.folder import RunFolder
 
 _SUFFIXES = (".pt2", ".pt", ".pth", ".safetensors")
@@ -40,7 +41,7 @@ def export(
         if os.path.lexists(path):
             raise InputError(f"{path} exists. Remove it, or choose another --out.")
 
-    with failures_as_run_errors(), _staging(out) as scratch:
+    with failures_as_run_errors(), writing(out.absolute().parent), _staging(out) as scratch:
         restored = restore_model(folder, client, method, overrides)
         description = json.dumps(_description(restored, client), indent=2, ensure_ascii=False) + "\n"
         if isinstance(restored.module, Adapted):
@@ -72,14 +73,17 @@ def _staging(out: Path) -> Iterator[Path]:
 
 def _write_model(restored: Restored, path: Path) -> list[str]:
     module, suffix = restored.module, path.suffix.lower()
+    content = io.BytesIO()  # on a full disk, PyTorch's own writer aborts the process
     if suffix == ".pt2":
-        torch.export.save(_program(module, restored), path)
+        torch.export.save(_program(module, restored), content)
+        path.write_bytes(content.getbuffer())
         return [f"{'Load':<10}torch.export.load(FILE).module()"]
     if suffix == ".safetensors":
         save_file(copied(module.state_dict()), path)
         lines = [f"{'Load':<10}model.load_state_dict(safetensors.torch.load_file(FILE))"]
     else:
-        torch.save(dict(module.state_dict()), path)
+        torch.save(dict(module.state_dict()), content)
+        path.write_bytes(content.getbuffer())
         lines = [f"{'Load':<10}model.load_state_dict(torch.load(FILE))"]
     if added := [name for name, _ in module.named_parameters() if name not in restored.prepared.tensor_names]:
         lines.append(

@@ -7,6 +7,7 @@ from rayfl.core.errors import InputError
 from rayfl.report.contents import contents_of
 from rayfl.report.loading import RunOrSweep, open_folder
 from rayfl.report.page import MARK, write_page
+from rayfl.storage.files import DiskFullError
 from rayfl.storage.folder import RunFolder
 
 
@@ -21,6 +22,8 @@ def report(paths: Sequence[Path], out: Path | None, new_folder: Callable[[str], 
     try:
         _check_destination(folders, out)
         return write_page(contents, out)
+    except DiskFullError:
+        raise
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from error
 

@@ -20,7 +20,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from rayfl.core.errors import InputError
 from rayfl.report.table import short
-from rayfl.storage.files import atomically
+from rayfl.storage.files import DiskFullError, atomically
 
 HALF_WIDTH, FULL_WIDTH = 5.6, 11.6  # inches, for one column of the page and for both
 TEXT_COLOUR, GREY, SHADE = "#1c2330", "#5b6472", "#eef0f4"
@@ -199,9 +199,8 @@ def save(plot: Plot, folder: Path) -> str:
     image = io.BytesIO()
     plot.figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
     plot.figure.set_layout_engine(None)  # the layout is the slow part, and it is done
-    with atomically(folder / f"{plot.name}.pdf") as scratch:
-        metadata = {"Creator": _CREATOR, "Title": plot.name, "CreationDate": None}
-        plot.figure.savefig(scratch, format="pdf", metadata=metadata)
+    metadata = {"Creator": _CREATOR, "Title": plot.name, "CreationDate": None}
+    _write(plot.figure, folder / f"{plot.name}.pdf", format="pdf", metadata=metadata)
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
@@ -210,10 +209,19 @@ def save_image(figure: Figure, path: Path) -> None:
     if extension not in ("png", "pdf", "svg"):
         raise InputError(f"{path}: a plot's name must end in .png, .pdf or .svg")
     try:
-        with atomically(path) as scratch:
-            figure.savefig(scratch, format=extension, dpi=130)
+        _write(figure, path, format=extension, dpi=130)
+    except DiskFullError:
+        raise
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _write(figure: Figure, path: Path, **options: Any) -> None:
+    """By way of memory, because matplotlib answers a full disk with an unrelated error."""
+    content = io.BytesIO()
+    figure.savefig(content, **options)
+    with atomically(path) as scratch:
+        scratch.write_bytes(content.getbuffer())
 
 
 def remove_stale(folder: Path, names: set[str]) -> None:

@@ -7,9 +7,9 @@ import torch
 from rich.filesize import decimal
 
 from rayfl.core.errors import InputError
+from rayfl.core.machine import free_disk, usable_memory
 from rayfl.core.tensors import size_in_bytes
 from rayfl.engine.choice import activation_bytes
-from rayfl.core.machine import free_disk, usable_memory
 from rayfl.runner.preparation import Prepared
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.job import Job
@@ -17,6 +17,7 @@ from rayfl.simulation.plan import Tree
 from rayfl.simulation.rounds import first_state
 from rayfl.simulation.training import TrainTask
 from rayfl.simulation.worker import Worker
+from rayfl.storage.files import DiskTooSmallError
 
 _PROCESS = 350_000_000  # once it has imported torch
 _CLIENT_COPIES = 3  # of a client's weights as it trains: its own, their gradients, and a moment
@@ -88,10 +89,11 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
             prepared, measured_state_bytes(job) if job.rounds and most.disk > room else None
         )
     if footprint.disk > room:
-        raise InputError(
+        raise DiskTooSmallError(
             f"the run needs about {decimal(footprint.disk)} of disk, but {folder} has {decimal(room)}. "
             f"Checkpoints hold up to {_DISK_COPIES} copies of the model and of the clients' states "
-            f"({decimal(footprint.states)}). Choose another --out, or use fewer clients or a smaller model."
+            f"({decimal(footprint.states)}). Free some space, choose another --out, "
+            "or use fewer clients or a smaller model."
         )
     on_gpu = runtime.gpus_per_actor != 0 and torch.cuda.device_count()
     trains_here = 0 if runtime.joins_a_cluster or on_gpu else footprint.training

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rayfl.core.errors import RunError
+from rayfl.core.errors import InputError, RunError
 
 # The version of everything in a run folder. Raise it, with a migration, for any change to what is stored.
 FORMAT = 1
@@ -22,6 +22,10 @@ class DiskFullError(RunError, OSError):
     pass
 
 
+class DiskTooSmallError(InputError):
+    """A run is refused before it starts."""
+
+
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Report a full disk as such, however the library that met it words it."""
@@ -32,7 +36,7 @@ def writing(folder: Path) -> Iterator[None]:
         if is_full or any(f"(os error {number})" in str(error) for number in _NO_ROOM):
             raise DiskFullError(
                 f"there is no room left on the disk that holds {folder}. What was saved before is whole: "
-                "free some space, and run the same command to resume."
+                "free some space, and give the command again. With the same folder as --out, a run resumes."
             ) from error
         raise
 

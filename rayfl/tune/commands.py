@@ -19,6 +19,7 @@ from rayfl.report.study_table import write_study_tables
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.callbacks import Callbacks, load_callbacks
 from rayfl.runner.result import load
+from rayfl.storage.files import DiskFullError, DiskTooSmallError
 from rayfl.storage.summary import versions
 from rayfl.storage.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
 from rayfl.tune.cautions import cautions
@@ -158,6 +159,8 @@ def _run_here(queue: TrialQueue) -> None:
         try:
             for _ in work.run(LocalBackend()):
                 pass
+        except (DiskFullError, DiskTooSmallError) as error:  # the disk must not choose the winner
+            raise DiskFullError(str(error)) from error
         except (InputError, RunError) as error:
             problem = str(error)
         queue.end(trial, error=problem)

@@ -26,12 +26,14 @@ from rayfl.runner.events import Evaluated, Event
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.resources import ResourcePlan
 from rayfl.simulation.process import keep_freed_memory
+from rayfl.storage.files import DiskFullError, DiskTooSmallError
 from rayfl.storage.folder import RunFolder
 from rayfl.tune.planning import require_validation_data
 from rayfl.tune.trial import TrialRun, final_results
 
 # The percentage of a trial's rounds after its warmup that it has played. ASHA judges only results with it.
 PROGRESS = "progress"
+DISK_IS_FULL = "disk_is_full"
 _GPU_SHARE = 0.25  # where the cluster has GPUs, and the experiment does not say
 
 
@@ -82,7 +84,8 @@ def run_and_report(work: TrialRun, plan: ResourcePlan, home: str | None = None) 
                 if isinstance(event, Evaluated):
                     tune.report(unknown | interim_result(experiment, event.row))
     except (InputError, RunError) as error:
-        tune.report(unknown | {"error": str(error)})  # or Tune could choose it on an earlier score
+        failure = {"error": str(error), DISK_IS_FULL: isinstance(error, DiskFullError | DiskTooSmallError)}
+        tune.report(unknown | failure)  # or Tune could choose it on an earlier score
         raise
     summary = RunFolder(work.folder).read_summary()
     scores = {k: v for k, v in final_results(experiment, summary).items() if k.startswith("val/")}

@@ -23,9 +23,10 @@ from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.nodes import every_node_sees, this_node
 from rayfl.runner.resources import ResourcePlan
+from rayfl.storage.files import DiskFullError, writing
 from rayfl.tune.mailbox import Mailbox
 from rayfl.tune.planning import Trial
-from rayfl.tune.trainables import PROGRESS, reservation, run_and_report
+from rayfl.tune.trainables import DISK_IS_FULL, PROGRESS, reservation, run_and_report
 from rayfl.tune.trial_queue import TrialQueue
 
 _SETTINGS = {
@@ -71,6 +72,7 @@ def run_on_tune(queue: TrialQueue, plan: ResourcePlan, concurrency: int) -> None
         patch.dict(os.environ, _SETTINGS, TUNE_MAX_PENDING_TRIALS_PG=str(concurrency)),
         patch.object(logging.getLogger("ray.tune"), "level", logging.CRITICAL),
         _leaving_no_actors(mailbox),
+        writing(queue.folder.path),
     ):
         tuner.fit()
     if not queue.is_done:
@@ -129,6 +131,8 @@ class _QueueSearcher(Searcher):
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         self._mailbox.discard.remote(trial_id)
         try:
+            if result and result.get(DISK_IS_FULL):  # the disk must not choose the winner
+                raise DiskFullError(result["error"])
             self._queue.end(self._out.pop(trial_id), self._stopped.get(trial_id), (result or {}).get("error"))
         except Exception as failure:  # here Tune would take it for the trial's, and run that again
             self._failure = failure
