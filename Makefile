@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+FLOORS ?= .venv-floors
+FLOOR_TESTS ?= tests/api tests/cli/test_exit_status.py tests/cli/test_exporting.py tests/cli/test_listing.py \
+	tests/config tests/core tests/data tests/engine tests/formats tests/models tests/report tests/storage tests/tune
 
-.PHONY: install demo test test-all chaos lint format bench bench-peers
+.PHONY: install demo test test-all chaos floors lint format bench bench-peers
 
 install: $(INSTALLED)
 
@@ -23,6 +26,15 @@ test-all: test
 
 chaos: $(INSTALLED)
 	$(BIN)/pytest -v -m "chaos or not chaos" tests/clusters/test_chaos.py
+
+# The oldest dependencies that pyproject.toml allows. They get an environment of their own.
+floors:
+	test -x $(FLOORS)/bin/uv || { $(PYTHON) -m venv $(FLOORS) && $(FLOORS)/bin/python -m pip install uv; }
+	$(FLOORS)/bin/python tests/floors.py >$(FLOORS)/floors.txt
+	$(FLOORS)/bin/uv pip install --python $(FLOORS) -r $(FLOORS)/floors.txt --editable '.[dev]'
+	rm -rf $(FLOORS)/demo
+	$(FLOORS)/bin/rayfl demo --out $(FLOORS)/demo
+	$(FLOORS)/bin/pytest -m "not slow and not chaos" $(FLOOR_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -21,7 +22,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
 from ray.util.client import ray as ray_client
 
-from rayfl.core.errors import InputError
+from rayfl.core.errors import InputError, RunError
 from rayfl.core.machine import usable_cpus, usable_memory
 from rayfl.distributed.scratch import scratch_folder
 
@@ -136,6 +137,7 @@ def private_ray_while(
             patch.multiple(node.Node, create=True, **unused),
             _after_launching(meanwhile),
             _interrupts_held(),
+            _explaining_a_timeout(scratch),
         ):
             _init(address="local", include_dashboard=False, runtime_env=runtime_env | workers, **options)
         yield
@@ -162,6 +164,22 @@ def _memory_options(store: int | None) -> dict[str, int]:
             utils.resolve_object_store_memory(memory), ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES
         )
     return {"object_store_memory": store, "_memory": max(memory - store, 0)}
+
+
+@contextmanager
+def _explaining_a_timeout(scratch: Path) -> Iterator[None]:
+    """Ray's own error gives no cause, and its logs are about to be removed."""
+    try:
+        yield
+    except Exception as error:
+        if "timed out during startup" not in str(error):
+            raise
+        logs = b"".join(path.read_bytes() for path in scratch.glob("session_latest/logs/raylet.err"))
+        first_line = logs.decode(errors="replace").partition("\n")[0]
+        raise RunError(
+            "Ray did not start in time, as happens on a very busy machine or a slow file system. "
+            f"Try again, or set runtime.backend=local. Ray's log begins: {first_line}"
+        ) from error
 
 
 def _after_launching(meanwhile: Callable[[], object]) -> AbstractContextManager[object]:
