@@ -1,6 +1,5 @@
 """`rayfl inspect`: the federation and the resource plan, without training."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from rayfl.core.machine import free_disk, usable_cpus, usable_memory
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.tables import labels_table
+from rayfl.report.console import PlainConsole
 from rayfl.report.figures import save_image, styled
 from rayfl.report.plots.label_map import label_map
 from rayfl.report.table import ResultTable, short
@@ -90,7 +90,7 @@ def _label_plot(federation: Federation) -> Iterator[tuple[str, str]]:
     drawn = drawn[np.linspace(0, len(drawn) - 1, min(len(drawn), _COLUMNS), dtype=int)]
     grid, is_drawn = np.zeros((len(federation.classes), len(drawn))), np.isin(clients, drawn)
     grid[classes[is_drawn], np.searchsorted(drawn, clients[is_drawn])] = shares[is_drawn]
-    shades = " ░▒▓█" if (sys.stdout.encoding or "").lower().startswith("utf") else " .:*#"
+    shades = " ░▒▓█" if PlainConsole().encoding.startswith("utf") else " .:*#"
     key = "  ".join(f"{shade} over {step:.0%}" for shade, step in zip(shades[1:], _STEPS, strict=True))
     yield "Labels", f"a row is a class, and a column one of {len(drawn)} clients:  {key}"
     for name, row in zip(federation.classes[:_ROWS], np.searchsorted(_STEPS, grid), strict=False):

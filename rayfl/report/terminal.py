@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rich import box, progress
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from rayfl.core.notices import Caution
+from rayfl.report.console import PlainConsole
 from rayfl.report.table import ResultTable, main_split, matrix_tables, pooled_table, result_table, table_notes
 from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
@@ -20,7 +20,7 @@ from rayfl.storage.folder import RunFolder
 
 class Display:
     def __init__(self, quiet: bool) -> None:
-        self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
+        self._console = PlainConsole(quiet)
         self._cautions: set[str] = set()  # those that have been shown
 
     def line(self, topic: str, text: object) -> None:
