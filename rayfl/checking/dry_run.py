@@ -67,7 +67,13 @@ def _shrunk(federation: Federation, sizes: Sequence[int]) -> Federation:
     train, none = Rows(np.arange(len(kept)), offsets), Rows(np.arange(0), 0 * offsets)
     splits, names = {"train": train, "val": train, "test": none}, federation.names[clients[: len(rows)]]
     return replace(
-        federation, x=federation.x[kept], y=federation.y[kept], splits=splits, names=names, notes=()
+        federation,
+        x=federation.x[kept],
+        y=federation.y[kept],
+        splits=splits,
+        names=names,
+        notes=(),
+        central=np.arange(0),
     )
 
 
