@@ -11,6 +11,7 @@ import numpy as np
 from rayfl.core.errors import InputError
 from rayfl.core.notices import Caution
 from rayfl.core.randomness import generator
+from rayfl.data.client_checks import disagreement_notices
 from rayfl.data.column_checks import column_notices, row_number_notices
 from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.features import encode
@@ -51,6 +52,7 @@ def _build(settings: DataSettings, targets: bool) -> Federation:
         # A client that has none of the chosen classes is not part of this federation.
         owner, names = _natural_owners(dataset, settings.subsample.of_classes(whole, "data.subsample"))
         notes += client_notices(names)
+        notes += disagreement_notices(dataset, owner, names)
     else:
         owner, names = _partitioned_owners(groups, settings.partition, settings.seed)
         owner = owner[group_of_row]
@@ -168,6 +170,8 @@ def _splits(dataset: Dataset, owner: Array, order: Array | None, settings: DataS
     # A column marks the rows of all members, as it would in one file.
     marked = set(split.tolist()) if fractions.column is not None and dataset.member is not None else set()
     random = generator(settings.seed, "split")
+    if settings.partition is None and (split == TRAIN).all():
+        members = np.zeros_like(members)  # one draw for all, as in one file with a client column
     for member in np.unique(members):
         rows = members == member
         # A partition deals the held-out rows that name no client.
@@ -181,7 +185,7 @@ def _splits(dataset: Dataset, owner: Array, order: Array | None, settings: DataS
 
 
 def _unused_split_notices(dataset: Dataset, split: Array, fractions: Fractions) -> list[str]:
-    """The default shares give way to a source's own sets without a word, but these settings were asked for."""
+    """The default shares give way to a source's own sets without a word, but these were asked for."""
     notices: list[str] = []
     for code, share in ((VAL, fractions.val), (TEST, fractions.test)):
         is_marked = (dataset.has_client() & (dataset.split == code)).any()

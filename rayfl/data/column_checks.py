@@ -10,7 +10,7 @@ import numpy as np
 
 from rayfl.core.errors import InputError
 from rayfl.core.notices import Caution
-from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
+from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.features import MISSING
 from rayfl.data.wording import short_list, short_repr
 
@@ -21,6 +21,8 @@ _INDEX_NAME = re.compile(r"(?i)unnamed: ?\d+(\.\d+)?|\.\.\.\d+|level_\d|__index_
 _ID_NAME = re.compile(
     r"(?i:(.*[ _.])?id|index|idx|row([ _.]?(number|num|no|names))?|n[or]\.?|#)|.*[a-z]I[Dd]"
 )
+_PERSON_NAME = re.compile(r"(?i)patient|subject|participant|person|customer|user")
+_SENTENCE_WORDS = 5
 _CODES_FOR_EMPTY = (-9, -99, -999, -9999, -99999, 999, 9999, 99999, 999999)
 
 
@@ -29,7 +31,7 @@ def row_number_notices(whole: Dataset) -> list[str]:
     found = [
         repr(name)
         for name in whole.x.dtype.names or ()
-        if not whole.lists("input", name) and _numbers_rows(name, whole.x[name])
+        if not whole.lists("input", name) and _numbers_rows(name, whole.x[name], whole.y)
     ]
     if not found:
         return []
@@ -41,7 +43,7 @@ def row_number_notices(whole: Dataset) -> list[str]:
     ]
 
 
-def _numbers_rows(name: str, values: Array) -> bool:
+def _numbers_rows(name: str, values: Array, y: Array) -> bool:
     if values.dtype.hasobject or not (values == values.round()).all():
         return False
     if _INDEX_NAME.fullmatch(name):
@@ -54,7 +56,10 @@ def _numbers_rows(name: str, values: Array) -> bool:
     # The count may start again in each file, or skip rows that were removed. An hour of the day does neither.
     runs_on = max((steps == 1).mean(), (steps == -1).mean()) >= 0.8 and np.ptp(values) >= len(values) / 20
     is_shuffled_count = np.ptp(values) == len(values) - 1 and len(np.unique(values)) == len(values)
-    return bool(runs_on or is_shuffled_count)
+    # Record numbers and time stamps have gaps. They do harm where the rows are sorted by their labels.
+    only_rises = len(values) >= _ENOUGH_ROWS and (steps > 0).all()
+    follows_label = only_rises and y.dtype.kind != "f" and np.count_nonzero(np.diff(y)) < len(np.unique(y))
+    return bool(runs_on or is_shuffled_count or follows_label)
 
 
 def column_notices(dataset: Dataset, split: Array) -> list[str]:
@@ -66,12 +71,14 @@ def column_notices(dataset: Dataset, split: Array) -> list[str]:
     for name in dataset.x.dtype.names or ():
         values = dataset.x[name]
         if values.dtype.hasobject:
-            notices += _free_text_notices(name, values[trained], dataset.lists("categorical", name))
+            notices += _text_notices(name, values[trained], dataset)
         else:
-            notices += _empty_code_notices(name, values[sampled])
+            notices += _empty_code_notices(f"The column {name!r}", values[sampled])
             notices += _other_scale_notices(name, values, sampled, dataset.split)
         if _gives_label(values[sampled], dataset.y[sampled]):
             telling.append(repr(name))
+    if not dataset.classes:
+        notices += _empty_code_notices("The label", dataset.y[sampled])
     if len(notices) > 5:
         notices[5:] = [Caution(f"There are {len(notices) - 5:,} more such cautions about columns.")]
     if telling:
@@ -84,22 +91,47 @@ def column_notices(dataset: Dataset, split: Array) -> list[str]:
     return notices + _repeated_row_notices(dataset.x, split, sampled)
 
 
-def _free_text_notices(name: str, values: Array, is_meant: bool) -> list[str]:
+def _text_notices(name: str, values: Array, dataset: Dataset) -> list[str]:
     words = [word for word in values if word.lower() not in MISSING]
-    distinct = len(set(words))
-    if distinct < _ENOUGH_ROWS / 2 or distinct <= len(words) / 2:
+    distinct = set(words)
+    is_category = dataset.lists("categorical", name)
+    if len(distinct) >= _ENOUGH_ROWS / 2 and len(distinct) > len(words) / 2:
+        # Ids or names beside other inputs only add noise. Sentences, or the only input, were meant to count.
+        are_sentences = np.median([len(word.split()) for word in words[:_SAMPLED_ROWS]]) >= _SENTENCE_WORDS
+        must_count = not is_category and bool(are_sentences or len(dataset.x.dtype.names or ()) == 1)
+        return _free_text_notices(name, words, len(values), must_count)
+    if is_category or dataset.lists("input", name):
         return []
+    if len(distinct) >= _ENOUGH_ROWS and (_ID_NAME.fullmatch(name) or _PERSON_NAME.fullmatch(name)):
+        return [
+            Caution(
+                f"The input {name!r} looks like an id, by which a model can recall labels. Name it in "
+                "data.group or data.ignore, or in data.categorical if it is meant."
+            )
+        ]
+    if {"train"} <= {word.lower() for word in distinct} <= SPLIT_WORDS.keys() and len(distinct) > 1:
+        return [
+            Caution(
+                f"The column {name!r} names splits, but it is an input, and the rows are split anew. To use "
+                f"its splits, set data.split: {name}"
+            )
+        ]
+    return []
+
+
+def _free_text_notices(name: str, words: list[str], rows: int, must_count: bool) -> list[str]:
+    distinct = len(set(words))
     problem = (
         f"the column {name!r} has {distinct:,} different values in {len(words):,} training rows, such as "
         f"{short_repr(words[0])}. Each would be a category of its own, which tells nothing about other rows. "
         "If it holds free text, names or ids, list it in data.ignore."
     )
-    if distinct >= max(_ENOUGH_ROWS, 0.9 * len(words), len(values) / 2) and not is_meant:
+    if distinct >= max(_ENOUGH_ROWS, 0.9 * len(words), rows / 2) and must_count:
         raise InputError(f"{problem} If they are categories, list it in data.categorical.")
     return [Caution(problem[0].upper() + problem[1:])]
 
 
-def _empty_code_notices(name: str, values: Array) -> list[str]:
+def _empty_code_notices(subject: str, values: Array) -> list[str]:
     values = values[~np.isnan(values)]
     if len(values) < _ENOUGH_ROWS:
         return []
@@ -111,8 +143,8 @@ def _empty_code_notices(name: str, values: Array) -> list[str]:
         if stands_apart or code < 0 <= others.min() < others.max():
             return [
                 Caution(
-                    f"The column {name!r} has {code:.0f}, apart from its other values, and it is read as a "
-                    "number. If it stands for a missing value, empty those cells."
+                    f"{subject} has {code:.0f}, apart from its other values, and it is read as a "
+                    "number. If it stands for a missing value, empty those cells or remove their rows."
                 )
             ]
     return []
@@ -170,8 +202,9 @@ def _repeated_row_notices(table: Array, split: Array, sampled: Array) -> list[st
     if tested.sum() < _ENOUGH_ROWS / 2:
         return []
     matches = [((np.bincount(_codes(table[name][sampled])) / len(sampled)) ** 2).sum() for name in names]
-    # Columns may depend on each other, so some must be varied by themselves.
-    if trained.sum() * np.prod(matches) > 0.001 or min(matches) > 0.1:
+    # At most one test row in 100 would match by chance. Columns may depend on each other, so one must be
+    # varied by itself.
+    if trained.sum() * np.prod(matches) > 0.01 or min(matches) > 0.1:
         return []
     keys = np.zeros(len(table), np.int64)
     for name in np.array(names)[np.argsort(matches)]:

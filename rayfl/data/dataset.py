@@ -46,9 +46,7 @@ class Dataset:
     unowned: Array | None = None  # whether a row is from a val or test file that names no clients
     order: Array | None = None  # the column `data.split.order`, as numbers or text
     group_id: Array | None = None  # each row's group as the source names it
-    has_class_order: bool = (
-        False  # whether the source or the user listed the classes; if not, they are sorted
-    )
+    has_class_order: bool = False  # whether the source or the user listed the classes
     # Pairs of a key, such as `ignore`, and a column that the user lists under it, as `normalize_name` has it.
     listed: frozenset[tuple[str, str]] = frozenset()
 
@@ -251,7 +249,7 @@ def _split(part: Part, code: int) -> Array:
 
 
 def group_numbers(ids: Array, split: Array, place: Callable[[int], str]) -> Array:
-    """A number for each row's group. `place` says where a row is, for the refusal of a group in two splits."""
+    """A number for each row's group. `place` says where a row is, if its group is in two splits."""
     names, codes = unique_values(ids)
     first_rows = np.unique(codes, return_index=True)[1][codes]
     in_other_split = split != split[first_rows]

@@ -15,7 +15,7 @@ from rayfl.data import limits
 from rayfl.data.wording import normalize_name, short_list, similar_name_notices, with_one_spelling
 
 # In a column of numbers, these stand for an empty cell.
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", ".")
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "\\n", "nan", "null", "none", "?", "-", ".")
 _ADVICE = "Rename it, or list it in data.ignore."
 
 
@@ -156,6 +156,6 @@ def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]], held_
             notices.append(Caution(notice) if is_suspect else notice)
     if unused := [repr(name) for name, own in fitted.items() if not own]:
         notices.append(f"Columns left out, since no training row has a value: {short_list(unused)}.")
-    for name, own in text.items():
-        notices += similar_name_notices((feature["category"] for feature in own), f"categories of {name!r}")
+    for name in text:
+        notices += similar_name_notices(sorted(set(table[name])), f"categories of {name!r}")
     return notices

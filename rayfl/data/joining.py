@@ -12,10 +12,11 @@ from rayfl.data.parts import concatenate_values, unique_values
 from rayfl.data.wording import is_integer, short_list
 
 
-def shared_classes(parts: Mapping[str, Dataset]) -> tuple[tuple[str, ...], list[str]]:
+def shared_classes(parts: Mapping[str, Dataset], by_members: bool) -> tuple[tuple[str, ...], list[str]]:
     """The members' classes in the order of their outputs, and the notices. Equal names are one class.
 
     Classes that a member lists keep that order. The others are sorted, with those of only test rows last.
+    `by_members` instead takes each member's classes in turn.
     """
     members = list(parts.values())
     if not members[0].classes:
@@ -29,7 +30,15 @@ def shared_classes(parts: Mapping[str, Dataset]) -> tuple[tuple[str, ...], list[
     }
     names.sort(key=lambda name: name not in learned)
     classes = tuple(dict.fromkeys([*(name for own in lists for name in own), *names]))
-    return classes, _unshared_class_notices(parts)
+    notices = _unshared_class_notices(parts)
+    in_turn = tuple(dict.fromkeys(name for member in members for name in member.classes))
+    if not by_members or in_turn == classes:
+        return classes, notices
+    notice = Caution(
+        f"With class_order: members, the outputs stand for the classes {short_list(in_turn)}, and not "
+        f"{short_list(classes)}. Trained weights, and options that give classes by position, must agree."
+    )
+    return in_turn, [*notices, notice]
 
 
 def _unshared_class_notices(parts: Mapping[str, Dataset]) -> list[str]:

@@ -8,8 +8,12 @@ from rayfl.data import limits
 from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.wording import SUMMARY_WORDS, is_integer, short_list, short_repr, similar_name_notices
 
+_FEW_CLASSES = 10  # more may be characters, of which some are digits
 # `None` and `-` are left out: they are ordinary answers, as beside `Mild` or `+`.
-_NO_VALUE = ("na", "n/a", "#n/a", "<na>", "nan", "null", "?", ".", "\\n", "-99", "-999", "-9999")
+_NO_VALUE = (
+    *("na", "n/a", "#n/a", "<na>", "nan", "null", "?", ".", "\\n", "-99", "-999", "-9999"),
+    *("missing", "unknown", "unlabeled", "unlabelled", "#value!", "#div/0!", "#ref!", "#name?", "#num!"),
+)
 
 
 def check_classes(whole: Dataset, origin: str) -> None:
@@ -41,14 +45,27 @@ def class_notices(dataset: Dataset, origin: str, label: str) -> list[str]:
         notices.append(Caution(f"{rows:,} rows have {len(classes):,} classes. {advice}"))
     if not dataset.has_class_order and not dataset.lists("categorical", label):
         counts = np.bincount(dataset.y, minlength=len(classes))
-        if marks := [k for k, name in enumerate(classes) if name.lower() in _NO_VALUE]:
+        # Beside 0 and 1 alone, -1 is an ordinary class.
+        no_value = (*_NO_VALUE, "-1") if {"0", "2"} <= set(classes) and "-2" not in classes else _NO_VALUE
+        if marks := [k for k, name in enumerate(classes) if name.lower() in no_value]:
             notices.append(
                 Caution(
                     f"Labels that look like empty cells are trained and scored as classes: "
                     f"{_with_counts(classes, counts, marks)}. If those rows have no label, remove them."
                 )
             )
+        elif _mixes_numbers_and_words(classes):
+            shown = _with_counts(classes, counts, list(range(len(classes))), _FEW_CLASSES)
+            notices.append(
+                Caution(
+                    f"The labels mix numbers and words: {shown}. If some mean the same, write them alike."
+                )
+            )
     return notices
+
+
+def _mixes_numbers_and_words(classes: tuple[str, ...]) -> bool:
+    return len(classes) <= _FEW_CLASSES and any(map(is_integer, classes)) and any(map(str.isalpha, classes))
 
 
 def _untrained_class_notices(dataset: Dataset, split: int, origin: str) -> list[str]:

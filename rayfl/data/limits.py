@@ -22,7 +22,7 @@ def require_memory(size: int, what: object, advice: str = "Use a part of the dat
     if size > MEMORY_BYTES:
         amount = decimal(size) if size < 10**24 else "more than any machine has"
         raise InputError(
-            f"{what} would take {amount}, but the limit is half of this machine's memory, "
+            f"{what} would take {amount}, but the limit is half of the memory that this process may use, "
             f"{decimal(MEMORY_BYTES)}. {advice}"
         )
 

@@ -36,11 +36,15 @@ def normalize_name(name: str) -> str:
 
 
 def matching_names(name: str, present: Collection[str]) -> list[str]:
-    """The names that equal `name`, or else those that differ from it only in case and spaces."""
+    """The names that equal `name`, or else those that differ from it only in case and spaces.
+
+    NumPy starts a header with `# `, which is not part of the first name.
+    """
     if exact := [other for other in present if other == name]:
         return exact
     wanted = normalize_name(name)
-    return [other for other in present if normalize_name(other) == wanted]
+    found = [other for other in present if normalize_name(other) == wanted]
+    return found or [other for other in present if normalize_name(other) == f"# {wanted}"]
 
 
 def is_integer(word: str) -> bool:

@@ -96,7 +96,7 @@ def test_natural_clients_keep_their_ids_and_marked_splits(tmp_path):
     who = ["007", "007", "7", "Zoë", "Zoë", "7"]
     part = ["train", " Test", "TRAIN", "valid", "test", "test"]
     federation = build(
-        numbered(tmp_path / "a.npz", [0, 1] * 3, who=who, part=part), client="who", split="part"
+        numbered(tmp_path / "a.npz", [0, 1, 1, 0, 0, 1], who=who, part=part), client="who", split="part"
     )
     assert federation.names.tolist() == ["007", "7", "Zoë"]
     assert [[marks(federation, split, client) for client in range(3)] for split in SPLITS] == [
@@ -105,6 +105,7 @@ def test_natural_clients_keep_their_ids_and_marked_splits(tmp_path):
         [[1], [5], [4]],
     ]
     assert federation.notices() == [
+        "'007' and '7' are kept apart as clients. If they are one, spell them alike.",
         "1 of 3 clients (Zoë) have no train data: they are never sampled.",
         "2 of 3 clients (007, 7) have no val data: val scores leave them out.",
     ]

@@ -5,7 +5,7 @@ import pytest
 
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import SPLITS
-from tests.data.support import build, marks, npz, numbered, rows, write
+from tests.data.support import build, cautions, csv_file, marks, npz, numbered, rows, visits, write
 
 FEW = {"name": "dirichlet_mix", "clients": 3, "samples": 20, "alpha": 0.1}
 
@@ -71,8 +71,25 @@ def test_held_out_files_need_no_client_column_and_then_change_no_client(tmp_path
     assert federation.y[federation.central].tolist() == [1, 0]
     assert federation.x[federation.central, 1:].tolist() == [[1, 0], [0, 0]]
     notices = " ".join(federation.notices())
-    assert "test.csv names no clients, so its 2 rows are the central test set" in notices
-    assert "val.csv names no clients, so its 1 rows are not used" in notices
+    assert "test.csv names no clients for its 2 test rows, so they are the central test set" in notices
+    assert "val.csv names no clients for its 1 val rows, so they are not used" in notices
+
+
+def test_test_rows_whose_client_is_empty_are_the_central_set(tmp_path):
+    columns = visits(site=["a", "b"] * 30 + [""] * 30, part=["train"] * 60 + ["test"] * 30)
+    federation = build(
+        csv_file(tmp_path / "a.csv", columns), client="site", split={"column": "part", "test": 0.2}
+    )
+    assert (federation.names.tolist(), len(federation.central)) == (["a", "b"], 30)
+    assert federation.splits["test"].sizes().tolist() == [6, 6]
+
+
+def test_a_test_set_of_a_client_that_never_trains_is_central_and_suspect(tmp_path):
+    csv_file(tmp_path / "train.csv", visits())
+    csv_file(tmp_path / "test.csv", visits(30, seed=1, site=["server"] * 30))
+    federation = build(tmp_path, client="site")
+    assert federation.central.tolist() == rows(federation, "test", 3).tolist() == list(range(90, 120))
+    assert "(server) have no train data" in cautions(federation)
 
 
 def test_arrays_need_no_clients_for_their_test_set(tmp_path):

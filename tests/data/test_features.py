@@ -1,4 +1,6 @@
+import gzip
 import json
+import runpy
 
 import numpy as np
 import pytest
@@ -31,6 +33,7 @@ def test_a_table_is_encoded_by_its_training_rows(tmp_path):
     assert federation.x[rows(federation, "val")][0].tolist() == pytest.approx([-15 / std, 0, 0, 0, 1])
     assert federation.x[rows(federation, "test")][0].tolist() == pytest.approx([965 / std, 1, 0, 0, 0])
     assert federation.notices() == [
+        "Classes, with their numbers of training rows: 'u' (2), 'v' (2).",
         "Numeric columns, standardized on the training rows: 'age', 'same'.",
         "Categorical columns, with their numbers of categories: 'city' (3).",
         "Empty cells filled with the training median: 'age' (2).",
@@ -94,8 +97,13 @@ def test_sizes_past_a_limit_are_refused(tmp_path, monkeypatch):
     def table(rows, label):
         return write(tmp_path / "a.csv", "x,label\n" + "".join(f"id{k},{k % label}\n" for k in range(rows)))
 
-    refused("'x' has 1,001 categories, but the limit is 1,000.*data.ignore", table(1001, 2), **WHOLE)
-    assert "To predict a number" in whole(table(30, 30)).notices()[0]
+    refused(
+        "'x' has 1,001 categories, but the limit is 1,000.*data.ignore",
+        table(1001, 2),
+        categorical="x",
+        **WHOLE,
+    )
+    assert "To predict a number" in whole(table(30, 30), categorical="x").notices()[0]
     refused("50,001 different labels", npz(tmp_path / "a.npz", x=np.zeros(50_001), y=np.arange(50_001)))
     refused("10,001 columns, but the limit", write(tmp_path / "a.csv", "x," * 10_000 + "label"))
     for name in ("a.csv", "a.json"):
@@ -109,5 +117,13 @@ def test_sizes_past_a_limit_are_refused(tmp_path, monkeypatch):
     parquet(tmp_path / "a.parquet", x=np.zeros(50_000), label=np.zeros(50_000))
     for name in "ab":
         write(tmp_path / "images" / name / "1.png", encoded(0, (300, 300)))
-    for source in (tmp_path / "a.npz", tmp_path / "a.parquet", tmp_path / "images", table(200, 2)):
-        refused("the limit is half of this machine's memory", source, **WHOLE)
+    for source in (tmp_path / "a.npz", tmp_path / "a.parquet", tmp_path / "images"):
+        refused("the limit is half of the memory", source, **WHOLE)
+    refused("200 rows of 200 features would take", table(200, 2), categorical="x", **WHOLE)
+    packed = write(tmp_path / "a.csv.gz", gzip.compress(b"x,label\n" + b"1,a\n" * 50_000))
+    refused("unpacked, would take", packed)
+
+
+def test_the_memory_limit_follows_the_allocation(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "8")
+    assert runpy.run_path(limits.__file__)["MEMORY_BYTES"] == 4 * 2**20

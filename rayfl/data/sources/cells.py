@@ -19,7 +19,7 @@ from rayfl.data import limits
 from rayfl.data.features import MISSING
 from rayfl.data.sources.frame import Frame
 from rayfl.data.sources.source import Columns
-from rayfl.data.wording import SUMMARY_WORDS, normalize_name, short_list, short_repr
+from rayfl.data.wording import SUMMARY_WORDS, matching_names, normalize_name, short_list, short_repr
 
 Row = list[str]
 # The names of a file that has no header row, or whether it has one. None leaves that to its cells.
@@ -55,8 +55,8 @@ class Header:
         return all(len(row) < len(filled(self.names)) for row in self.above)
 
     def place_of(self, name: str) -> int | None:
-        wanted = normalize_name(name)
-        return next((k for k, own in enumerate(self.names) if own and normalize_name(own) == wanted), None)
+        found = matching_names(name, filled(self.names))
+        return self.names.index(found[0]) if found else None
 
 
 def filled(row: Row) -> Row:
@@ -110,7 +110,7 @@ def _is_sample(header: Header, label: str) -> bool:
     numbers = [name for name in names if is_number(name)]
     place = header.place_of(label)
     if place is not None:
-        is_a_name = not is_number(names[place]) and not (numbers and recurs[place])
+        is_a_name = not is_number(names[place]) and not (recurs[place] and (numbers or all(recurs)))
         if is_a_name or (header.is_first and _count_up(numbers)):
             return False
     if not numbers:

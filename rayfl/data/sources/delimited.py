@@ -77,6 +77,8 @@ def _first_rows(content: bytes, separator: str) -> list[Row]:
         for cells in islice(reader, FIRST_ROWS):
             if separator == " " and cells[-1:] == [""]:
                 cells.pop()
+            if separator == " " and cells[:1] == ["#"]:  # NumPy starts a header so
+                cells.pop(0)
             rows.append([cell.strip() for cell in cells])
     return rows
 
@@ -124,8 +126,9 @@ def _has_row_names(header: Header, first_line: str) -> bool:
         return False
     if first_line.startswith('"') or not any(map(is_number, names)):
         return True
-    if header.separator == ",":  # a decimal comma in each row would add a cell too
-        return names == [str(row) for row in range(1, len(names) + 1)]
+    has_points = any("." in cell and is_number(cell) for row in below for cell in row)
+    if header.separator == "," and not has_points:  # a decimal comma in each row would add a cell too
+        return any(names == [str(start + row) for row in range(len(names))] for start in (0, 1))
     return all(name.isdecimal() for name in names)
 
 

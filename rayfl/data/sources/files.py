@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated, Any
 from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 import pyarrow.parquet as pq
 from numpy.lib import format as npy
 from numpy.lib.npyio import NpzFile
+from pydantic import BeforeValidator
 
 from rayfl.core.errors import InputError, reading, suggest
 from rayfl.core.notices import Caution
@@ -34,7 +36,7 @@ from rayfl.data.sources.layouts import (
     split_files_of_any_type,
     suffix_of,
 )
-from rayfl.data.sources.leaf import leaf_files, read_leaf
+from rayfl.data.sources.leaf import leaf_files, looks_like_leaf, read_leaf
 from rayfl.data.sources.numerals import Decimal
 from rayfl.data.sources.objects import named_arrays
 from rayfl.data.sources.source import ColumnName, Columns, Source, read_parts
@@ -83,13 +85,33 @@ def _without_clients(files: Files) -> list[ClientFile]:
     return [ClientFile(split, None, path) for split, paths in files.items() for path in paths]
 
 
+def _tables_in(folder: Path) -> list[ClientFile]:
+    by_split = split_files_of_any_type(folder)
+    return _without_clients(by_split) if TRAIN in by_split else client_files(folder)
+
+
+def _has_image_classes(folder: Path) -> bool:
+    """A single folder of images, such as plots/, is not a set of classes."""
+    folders = (levels for levels, _ in image_files(folder))
+    first = next(folders, None)
+    return any(levels != first for levels in folders)
+
+
+def _header_option(given: Any) -> Any:
+    """A row's number, as pandas takes it, would otherwise pass for true or false."""
+    if isinstance(given, bool | list | tuple | None):
+        return given
+    raise InputError(f"expected true, false or a list of the columns' names, not {given!r}")
+
+
 class FileSource(Source):
     """A file, or a folder: of `train.*` and `test.*`, clients' files, LEAF's, a saved dataset, or images."""
 
     has_columns = True
 
     decimal: Decimal | None = None  # of a text table; by default, what its numbers show
-    header: bool | tuple[ColumnName, ...] | None = None  # the names that a table lacks, or whether it has any
+    # The names that a table lacks, or whether it has any.
+    header: Annotated[bool | tuple[ColumnName, ...] | None, BeforeValidator(_header_option)] = None
     sheet: ColumnName | None = None  # of a workbook; by default, the one that has the label
 
     def _files(self) -> list[ClientFile]:
@@ -99,12 +121,13 @@ class FileSource(Source):
         if is_saved_dataset(path):
             return []
         if TRAIN not in split_files(path):
-            if files := leaf_files(path):
-                return _without_clients(files)
-            if next(image_files(path), None):  # tables and lists beside folders of images only describe them
-                return []
-        by_split = split_files_of_any_type(path)
-        return _without_clients(by_split) if TRAIN in by_split else client_files(path)
+            leaf = _without_clients(leaf_files(path))
+            if any(looks_like_leaf(file.path) for file in leaf):
+                return leaf
+            if _has_image_classes(path):  # tables and lists beside folders of images only describe them
+                return leaf
+            return _tables_in(path) or leaf
+        return _tables_in(path)
 
     @property
     def has_clients(self) -> bool:
@@ -118,10 +141,13 @@ class FileSource(Source):
         if not path.exists():
             beside = [other.name for other in path.parent.glob("*") if suffix_of(other) in SUFFIXES]
             hint = suggest(path.name, beside) if beside else "Paths in an experiment file are relative to it."
+            if "*" in self.name:
+                hint = "Patterns are not expanded. For a file for each client, name their folder."
             raise InputError(f"data.source: there is no file or folder {path}. {hint}")
         if not path.is_dir() and suffix_of(path) not in SUFFIXES:
             raise _unknown_type(path)
-        self._refuse_unused_options({suffix_of(file.path) for file in files})
+        if files or is_saved_dataset(path) or next(image_files(path), None):
+            self._refuse_unused_options({suffix_of(file.path) for file in files})
         if files:
             return self.read(files, columns)
         if is_saved_dataset(path):
@@ -129,6 +155,12 @@ class FileSource(Source):
         spreadsheets = [other for other in visible_entries(path) if suffix_of(other) in OTHER_SPREADSHEETS]
         if spreadsheets and not next(image_files(path), None):
             raise _unknown_type(spreadsheets[0])
+        tables = [other for other in visible_entries(path) if suffix_of(other) in SUFFIXES]
+        if len(tables) == 1 and not next(image_files(path), None):
+            raise InputError(
+                f"data.source: {path} has no train.csv, train.parquet or train.npz, and no table for each of "
+                f"several clients. To read {tables[0].name}, name that file."
+            )
         if key := columns.first_named():
             raise InputError(
                 f"data.{key} names a column, but {path} has no train.csv, train.parquet or train.npz, and no "
@@ -171,6 +203,8 @@ def _unknown_type(path: Path) -> InputError:
         return InputError(
             f"data.source: rayfl does not read {path}. Open it, and save it as .xlsx or as CSV."
         )
+    if suffix_of(path) in (".zip", ".bz2", ".xz", ".7z", ".zst", ".tar", ".tar.gz", ".tgz"):
+        return InputError(f"data.source: rayfl does not read {path}. Unpack it first.")
     known = ", ".join(suffix for suffix in SUFFIXES if not suffix.endswith(".gz"))
     return InputError(f"data.source: {path} is of an unknown type; rayfl reads {known} and .csv.gz")
 

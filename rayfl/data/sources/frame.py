@@ -163,8 +163,8 @@ class Frame:
                 return numbers
             if numbers.ndim > 1 and numbers.dtype.kind in "iu" and _TOKENS.fullmatch(name):
                 raise InputError(
-                    f"{self.origin} has token ids in {name!r}, among {short_list(map(repr, columns))}. A model "
-                    "gets one tensor, and several columns would be standardized, which ruins ids. Set "
+                    f"{self.origin} has token ids in {name!r}, among {short_list(map(repr, columns))}. A "
+                    "model gets one tensor, and several columns would be standardized, which ruins ids. Set "
                     f"data.input: {name}. The model then gets the ids as floats, and can find the padding."
                 )
             flat = numbers.reshape(len(numbers), -1).astype(np.float64, copy=False)

@@ -174,6 +174,8 @@ def _field(record: Record, name: str, place: str) -> str:
     text = value if isinstance(value, str) else json.dumps(value)
     if name != "input" and not text.strip():
         hint = "" if name in record else f" {suggest(name, record)}"
+        if hint and name == "instruction":
+            hint += " JSON records are read as instructions. Save a table as CSV or Parquet."
         raise InputError(f"{place}: the record has no {name}.{hint}")
     try:
         text.encode()

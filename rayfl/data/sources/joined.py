@@ -91,6 +91,7 @@ class Join(Source):
 
     members: tuple[Member, ...]
     labels: Literal["shared", "stacked"] = "shared"
+    class_order: Literal["sorted", "members"] = "sorted"  # of shared labels
 
     @model_validator(mode="after")
     def _members_can_be_told_apart(self) -> Self:
@@ -144,9 +145,10 @@ class Join(Source):
         if self.labels == "stacked":
             classes = tuple(dict.fromkeys(name for part in parts.values() for name in part.classes))
         else:
-            classes, notes = shared_classes(wholes)
+            classes, notes = shared_classes(wholes, self.class_order == "members")
         shares_groups = bool(columns.group) and not any(member.group for member in self.members)
         dataset = join_datasets(parts, classes, bool(columns.client), shares_groups)
         if not columns.is_one_of_many:
             require_ignored(columns, dataset, "The join")
-        return replace(dataset, notes=(*dataset.notes, *notes))
+        has_class_order = dataset.has_class_order or self.labels == "stacked"
+        return replace(dataset, notes=(*dataset.notes, *notes), has_class_order=has_class_order)

@@ -27,7 +27,11 @@ _SPLIT = "|".join(SPLIT_WORDS)
 _SPLIT_FILE = re.compile(rf"(?P<split>{_SPLIT})(-\d+-of-(?P<shards>\d+)(-\w+)?)?")
 _SPLIT_WORDS = SPLIT_WORDS | {"training": TRAIN, "testing": SPLIT_WORDS["test"]}
 _SPLIT_IN_NAME = re.compile(rf"(?i)(?:^|[-_. /])({'|'.join(_SPLIT_WORDS)})(?:[-_. /]|$)")
-_NOT_DATA = re.compile(r"(?i)~\$|(readme|licen[cs]e|notes?)\b")  # Excel keeps ~$a.xlsx beside an open a.xlsx
+_OTHER_SPLIT_IN_NAME = re.compile(r"(?i)(^|[-_. ])(dev|eval|hold[-_]?out)([-_. ]|$)")
+# Excel keeps ~$a.xlsx beside an open a.xlsx.
+_NOT_DATA = re.compile(
+    r"(?i)~\$|(readme|licen[cs]e|notes?|(data[-_ ]?)?dictionary|codebook|metadata|sample_submission)\b"
+)
 Files = Mapping[int, list[Path]]  # by split
 
 
@@ -48,7 +52,7 @@ def stem_of(path: Path) -> str:
 
 
 def names_a_split(path: Path) -> bool:
-    return bool(_SPLIT_IN_NAME.search(stem_of(path)))
+    return bool(_SPLIT_IN_NAME.search(stem_of(path)) or _OTHER_SPLIT_IN_NAME.search(stem_of(path)))
 
 
 def split_files(folder: Path, suffixes: tuple[str, ...] = MAIN_SUFFIXES) -> Files:
@@ -84,24 +88,29 @@ def client_files(folder: Path) -> list[ClientFile]:
     """The files of a folder that has some for each client, by split and client; or none.
 
     A path such as north.csv, north_test.csv, test/north.csv or north/test.csv names a client and a split.
+    If there are no such files, each subfolder is a client, as in north/visits.csv. Files with only one name
+    beside their splits, such as visits_train.csv and visits_test.csv, have no client.
     """
     entries = visible_entries(folder)
-    paths = [path for path, is_folder in entries.items() if not is_folder]
-    for inner in filter(entries.get, entries):
-        is_split = inner.name.lower() in _SPLIT_WORDS
-        paths += [
-            path for path in visible_entries(inner) if is_split or stem_of(path).lower() in _SPLIT_WORDS
-        ]
-    paths = [path for path in paths if not _NOT_DATA.match(path.name) and path.is_file()]
-    tables = [path for path in paths if suffix_of(path) in SUFFIXES and suffix_of(path) != ".json"]
-    tables = [path for path in tables if suffix_of(path) not in _LOOSE_SUFFIXES] or tables
+    inner = [path for own in filter(entries.get, entries) for path in visible_entries(own)]
+    named = [
+        path for path in inner if {path.parent.name.lower(), stem_of(path).lower()} & _SPLIT_WORDS.keys()
+    ]
+    tables = _tables([*entries, *named])
+    keys = [_split_and_client(path.relative_to(folder)) for path in tables]
+    if all(split != TRAIN for split, _ in keys):
+        own = _tables([path for path in inner if path not in tables])
+        keys += [(_split_and_client(Path(path.name))[0], _printable(path.parent.name)) for path in own]
+        tables += own
     found: dict[tuple[int, str | None], Path] = {}
-    for path in tables:
-        key = _split_and_client(path.relative_to(folder))
+    for key, path in zip(keys, tables, strict=True):
         if key in found:
-            raise InputError(f"{folder} has both {found[key].name} and {path.name}; keep one")
+            first, second = (one.relative_to(folder) for one in (found[key], path))
+            raise InputError(f"{folder} has both {first} and {second}; keep one")
         found[key] = path
     trained = [client for split, client in found if split == TRAIN]
+    if len(trained) == 1 < len(found) and all(client == trained[0] for _, client in found):
+        return sorted(ClientFile(split, None, path) for (split, _), path in found.items())
     if len(trained) < 2 or None in trained:
         return []
     clients, _ = unique_values(np.array([client or "" for _, client in found]))
@@ -110,9 +119,19 @@ def client_files(folder: Path) -> list[ClientFile]:
     return sorted(files, key=lambda file: (file.split, places[file.client or ""]))
 
 
+def _tables(paths: list[Path]) -> list[Path]:
+    paths = [path for path in paths if suffix_of(path) in SUFFIXES and suffix_of(path) != ".json"]
+    paths = [path for path in paths if not _NOT_DATA.match(path.name) and path.is_file()]
+    return [path for path in paths if suffix_of(path) not in _LOOSE_SUFFIXES] or paths
+
+
+def _printable(name: str) -> str:
+    """Bytes that are not UTF-8 are escaped, since the name must be written to the result tables."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 def _split_and_client(path: Path) -> tuple[int, str | None]:
-    # Bytes that are not UTF-8 are escaped, since the name must be written to the result tables.
-    name = os.fsencode(path.with_name(stem_of(path)).as_posix()).decode(errors="backslashreplace")
+    name = _printable(path.with_name(stem_of(path)).as_posix())
     match = _SPLIT_IN_NAME.search(name)
     if match is None:
         return TRAIN, name

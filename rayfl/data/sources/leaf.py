@@ -45,6 +45,13 @@ def leaf_files(folder: Path) -> dict[int, list[Path]]:
     return {}
 
 
+def looks_like_leaf(path: Path) -> bool:
+    """Whether the file starts with one of LEAF's keys. They are ASCII in any encoding."""
+    with reading(path, "JSON"), path.open("rb") as file:
+        start = file.read(4096).replace(b"\0", b"")
+    return any(key in start for key in (b'"users"', b'"user_data"', b'"num_samples"', b'"hierarchies"'))
+
+
 def read_leaf(path: Path, columns: Columns) -> Part:
     if key := columns.first_named():
         raise InputError(

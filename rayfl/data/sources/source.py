@@ -101,7 +101,7 @@ def read_parts(
             notes += [*part.notes, f"{part.origin} holds no samples."]
         elif parts and split != TRAIN and _is_unlabelled(part, [own for code, own in parts if code == TRAIN]):
             notes.append(
-                f"{part.origin} is left out, since its labels are all empty or -1. Each client's "
+                f"{part.origin} is left out, since its labels are all empty, ? or -1. Each client's "
                 f"{SPLITS[split]} rows are held out by data.split."
             )
         else:
@@ -119,13 +119,13 @@ def read_parts(
 def _is_unlabelled(part: Part, trained: list[Part]) -> bool:
     """Benchmarks publish their test sets so."""
 
-    def minus_ones(labels: Array) -> Array:
-        return labels == ("-1" if labels.dtype.kind in "OU" else -1)
+    def marks(labels: Array) -> Array:
+        return (labels == "-1") | (labels == "?") if labels.dtype.kind in "OU" else labels == -1
 
     if not part.y.size:
         return False
-    if minus_ones(part.y).all():
-        return not any(minus_ones(own.y).any() for own in trained)
+    if marks(part.y).all():
+        return not any(marks(own.y).any() for own in trained)
     return bool(blank_values(part.y).all())
 
 

@@ -12,7 +12,19 @@ from rayfl.data.building import build_federation
 from rayfl.data.settings import DataSettings
 from rayfl.data.sources.delimited import read_csv
 from rayfl.data.sources.source import Columns
-from tests.data.support import WHOLE, build, encoded, labels, marks, parquet, refused, unscaled, whole, write
+from tests.data.support import (
+    WHOLE,
+    build,
+    contents,
+    encoded,
+    labels,
+    marks,
+    parquet,
+    refused,
+    unscaled,
+    whole,
+    write,
+)
 
 CLEAN = (
     "site,body mass,dose,city,label\n"
@@ -34,11 +46,6 @@ FORMS = {
     "padded title": "sep=;\nVisits;;;;\n" + SEMICOLONS,
     "index": "".join(f"{row or ''},{line}\n" for row, line in enumerate(CLEAN.splitlines())),
 }
-
-
-def contents(federation):
-    categories = [feature["category"] for feature in federation.encoding["features"]]
-    return federation.digest(), federation.names.tolist(), federation.classes, categories
 
 
 def test_a_table_gives_the_same_from_csv_and_parquet(tmp_path):
@@ -81,7 +88,7 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path, form):
             "spans several lines in these rows: 2",
         ),
         (CLEAN.replace("Paris,no", "Paris,No"), "'No' and 'no' are kept apart as classes"),
-        (CLEAN.replace("1e3", "na"), "'NA' and 'na' are kept apart as clients"),
+        (CLEAN.replace("1e3", "na").replace("007", "8"), "'NA' and 'na' are kept apart as clients"),
         (SEMICOLONS.replace("51", "1.051"), "row 3, column 'body mass' has '1.051', whose mark is taken to"),
     ],
     ids=range(9),

@@ -87,7 +87,7 @@ def test_a_folder_may_mix_formats_and_hold_other_files(tmp_path):
     federation = whole(tmp_path, label="y")
     assert (marks(federation, "train"), marks(federation, "val")) == ([0, 1], [7])
     assert labels(federation, "val") == ["b"]
-    assert f"{tmp_path}: these files are not read: test2.csv." in federation.notices()
+    assert f"{tmp_path}: these files are not read: test2.csv, train.txt." in federation.notices()
 
 
 def test_the_shards_of_a_split_are_joined(tmp_path):

@@ -1,4 +1,5 @@
 import sys
+from zipfile import ZipFile
 
 import pytest
 
@@ -38,6 +39,26 @@ def test_a_name_goes_to_the_loader_as_it_is(monkeypatch, name):
     federation = whole({"name": f"hf:{name}", "subset": "small"})
     assert asked == [(name, "small")]
     assert (marks(federation, "train"), federation.x.shape) == ([1, 3, 2], (3, 3))
+
+
+def test_a_test_split_without_labels_is_left_out(tmp_path):
+    train = scans(range(20), [0, 1] * 10)
+    test = scans([99, 99], [0, 1]).map(lambda _: {"label": -1}, features=train.features)
+    datasets.DatasetDict(train=train, test=test).save_to_disk(tmp_path)
+    federation = build(tmp_path, client="site")
+    assert (len(federation.x), len(marks(federation, "test")), len(federation.central)) == (20, 4, 0)
+    assert "is left out, since its labels are all" in federation.notices()[0]
+
+
+def test_images_in_a_zip_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (tmp_path / "pets").mkdir()
+    with ZipFile(tmp_path / "pets/train.zip", "w") as archive:
+        for level, name in enumerate(["cat", "cat", "dog"]):
+            archive.writestr(f"{name}/{level}.png", encoded(level))
+    federation = whole(f"hf:{tmp_path}/pets")
+    assert (marks(federation, "train"), labels(federation, "train")) == ([0, 1, 2], ["cat", "cat", "dog"])
 
 
 def test_a_local_folder_is_relative_to_the_experiment(tmp_path):

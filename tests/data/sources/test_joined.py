@@ -1,10 +1,27 @@
 import numpy as np
 import pytest
 
+from rayfl.config.defaults import with_kept_defaults
 from rayfl.config.reading import read_experiment
+from rayfl.core.randomness import generator
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import SPLITS
-from tests.data.support import build, counts, encoded, labels, marks, npz, numbered, parquet, refused, write
+from tests.data.support import (
+    build,
+    cautions,
+    contents,
+    counts,
+    csv_file,
+    encoded,
+    labels,
+    marks,
+    npz,
+    numbered,
+    of_site,
+    parquet,
+    refused,
+    write,
+)
 
 
 @pytest.fixture
@@ -85,3 +102,78 @@ def test_members_that_do_not_fit_are_refused(members, tmp_path):
     )
     refused("flat has float32 samples", join([members[0], numbered(tmp_path / "flat.npz", [0, 1])]))
     refused("set labels: stacked", join([members[0], numbered(tmp_path / "words.npz", ["a", "b"])]))
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """The first member lacks the first class."""
+    return [numbered(tmp_path / "north.npz", [1, 2] * 5), numbered(tmp_path / "south.npz", [0, 1, 2] * 3)]
+
+
+def test_the_order_of_members_does_not_number_the_classes(uneven):
+    for members in (uneven, uneven[::-1]):
+        federation = build(join(members))
+        assert (federation.classes, cautions(federation)) == (("0", "1", "2"), "")
+
+
+def test_a_folder_of_release_1_keeps_its_order_of_classes_with_a_caution(uneven):
+    settings, _ = with_kept_defaults(read_experiment({"data": {"source": join(uneven)}}).data, {})
+    federation = build_federation(settings)
+    assert federation.classes == ("1", "2", "0")
+    assert "stand for the classes 1, 2, 0, and not 0, 1, 2" in cautions(federation)
+
+
+def test_members_take_the_keys_of_the_data_section_unless_they_have_their_own(tmp_path):
+    north = csv_file(tmp_path / "north.csv", {"id": [7, 9], "x": [1, 2], "outcome": ["u", "v"]})
+    south = csv_file(tmp_path / "south.csv", {"x": [3, 4], "result": ["v", "u"]})
+    source = join([north, {"source": south, "label": "result"}])
+    federation = build(source, label="outcome", ignore="id")
+    assert (marks(federation, "train"), labels(federation, "train")) == ([1, 2, 3, 4], list("uvvu"))
+    refused(
+        "The join has no 'di' for data.ignore",
+        join([north, {"source": north, "id": "b"}]),
+        label="outcome",
+        ignore="di",
+    )
+
+
+def random_sites(random):
+    """A table in which each site has only some of the classes and categories, and the keys to read it."""
+    classes = [[0, 1, 2, 10], [-1, 1, 5, 30], ["yes", "no", "Maybe", "é"]][random.integers(3)]
+    sites = [["a", "b", "c", "d"], ["2", "9", "10", "11"]][random.integers(2)][: random.integers(2, 5)]
+    columns = {"site": [], "label": [], "smoker": [], "dose": []}
+    for site in sites:
+        size = random.integers(4, 30)
+        own = random.choice(classes, random.integers(2, 5), replace=False)
+        columns["site"] += [site] * size
+        columns["label"] += np.resize(own, size).tolist()
+        columns["smoker"] += random.choice(random.choice(["never", "daily", "once", ""], 2), size).tolist()
+        is_empty = random.random(size) < random.choice([0, 0.2, 1])
+        columns["dose"] += np.where(is_empty, "", random.normal(size=size).astype(str)).tolist()
+    rows = len(columns["site"])
+    columns |= {"age": random.integers(20, 90, rows).tolist(), "who": random.integers(25, size=rows).tolist()}
+    choices = [
+        {"ignore": "who"},
+        {"group": "who"},
+        {"categorical": "who", "split": {"stratify": True}},
+        {"split": {"order": "who"}},
+        {"input": ["age", "smoker"], "subsample": 0.8},
+    ]
+    return columns, sites, choices[random.integers(len(choices))]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_join_and_a_folder_equal_the_single_file(tmp_path, seed):
+    random = generator(seed)
+    columns, sites, keys = random_sites(random)
+    files = []
+    for site in sites:
+        own = of_site(columns, site)
+        if files:
+            own = {name: own[name] for name in random.permutation(list(own))}
+        files.append(csv_file(tmp_path / "sites" / f"{site}.csv", own))
+    single = build(csv_file(tmp_path / "all.csv", columns), client="site", **keys)
+    for source in (join(files), tmp_path / "sites"):
+        federation = build(source, **keys)
+        assert (contents(federation), federation.encoding) == (contents(single), single.encoding)
+    assert build(join(files[::-1]), **keys).classes == single.classes

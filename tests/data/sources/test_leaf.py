@@ -17,7 +17,7 @@ def test_each_user_is_a_client_unless_a_partition_pools_them(tmp_path):
     federation = build(file)
     assert federation.names.tolist() == ["007", "7"]
     assert [marks(federation, "train", client) for client in (0, 1)] == [[1, 2], [3]]
-    assert federation.notices() == [f"{file}: these users have no samples: Zoë."]
+    assert federation.notices()[0] == f"{file}: these users have no samples: Zoë."
     assert build(tmp_path, partition={"clients": 3}).train.sizes().tolist() == [1, 1, 1]
     assert build(file, targets=True).y.tolist() == [0, 1, 1]
     refused("data.label names a column, but .* is LEAF's JSON", file, label="y")
@@ -33,6 +33,17 @@ def test_leafs_own_folders(tmp_path):
         "1 of 3 clients (w) have no train data: they are never sampled.",
         "1 of 3 clients (u) have no test data: test scores leave them out.",
     ]
+
+
+@pytest.mark.parametrize("shard", ["train/0", "train/2", "test/0"])
+def test_a_shard_without_users_changes_nothing(tmp_path, shard):
+    leaf(tmp_path / "train/1.json", u=([[1, 2], [3, 4]], [0, 1]))
+    leaf(tmp_path / "test/1.json", u=([[5, 6]], [1]))
+    before = build(tmp_path)
+    empty = leaf(tmp_path / f"{shard}.json")
+    federation = build(tmp_path)
+    assert federation.digest() == before.digest()
+    assert f"{empty} holds no samples." in federation.notices()
 
 
 def test_users_gives_the_order_and_accents_may_be_composed_or_not(tmp_path):

@@ -71,7 +71,7 @@ def test_files_that_number_their_classes_differently_are_refused(tmp_path):
     parquet(tmp_path / "train.parquet", named("dog", "cat"), x=[1, 2], label=[1, 0])
     parquet(tmp_path / "test.parquet", named("cat", "dog"), x=[1], label=[1])
     refused(r"test\.parquet names other classes than", tmp_path)
-    parquet(tmp_path / "test.parquet", named("dog", "cat"), x=[1], label=[-1])
+    parquet(tmp_path / "test.parquet", named("dog", "cat"), x=[1, 2], label=[-1, 0])
     refused(r"test\.parquet: row 0, column 'label' has the label -1, but 2 classes are named", tmp_path)
 
 
