@@ -195,16 +195,21 @@ def _codes(values: Array) -> Array:
     return np.fromiter((places.setdefault(word, len(places)) for word in values), np.int64, len(values))
 
 
+def _chance_of_match(values: Array) -> float:
+    """The share of all pairs of rows that have the same value."""
+    counts = np.bincount(_codes(values))
+    return float((counts * (counts - 1)).sum() / (len(values) * (len(values) - 1)))
+
+
 def _repeated_row_notices(table: Array, split: Array, sampled: Array) -> list[str]:
     """Copies of training rows among the test rows, where the columns are too varied for chance."""
     tested, trained = split == TEST, split == TRAIN
     names = table.dtype.names or ()
-    if tested.sum() < _ENOUGH_ROWS / 2:
+    if tested.sum() < _ENOUGH_ROWS / 2 or len(sampled) < _ENOUGH_ROWS:
         return []
-    matches = [((np.bincount(_codes(table[name][sampled])) / len(sampled)) ** 2).sum() for name in names]
-    # At most one test row in 100 would match by chance. Columns may depend on each other, so one must be
-    # varied by itself.
-    if trained.sum() * np.prod(matches) > 0.01 or min(matches) > 0.1:
+    matches = [_chance_of_match(table[name][sampled]) for name in names]
+    # Columns may depend on each other, so some must be varied by themselves.
+    if trained.sum() * np.prod(matches) > 0.001 or min(matches) > 0.1:
         return []
     keys = np.zeros(len(table), np.int64)
     for name in np.array(names)[np.argsort(matches)]:
