@@ -12,6 +12,7 @@ from rayfl.config.messages import explained
 from rayfl.config.schema import Experiment
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Personalizer, Setup
+from rayfl.core.notices import Caution
 from rayfl.core.randomness import generator
 from rayfl.core.user_imports import Importable
 from rayfl.data.building import build_federation
@@ -42,14 +43,19 @@ class Prepared:
         return self.identity.experiment
 
 
-def prepare(experiment: Experiment, built: tuple[Federation, str] | None = None) -> Prepared:
-    """`built` is the experiment's federation and its digest, if the caller has them already."""
+def prepare(
+    experiment: Experiment, built: tuple[Federation, str] | None = None, is_stored: bool = False
+) -> Prepared:
+    """`built` is the experiment's federation and its digest, if the caller has them already.
+
+    With `is_stored`, a folder has trained the experiment, so the engine that it names is not refused.
+    """
     federation, data_digest = built or build_data(experiment)
     with using_threads(experiment.engine.threads):
-        return _prepare(experiment, federation, data_digest)
+        return _prepare(experiment, federation, data_digest, is_stored)
 
 
-def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -> Prepared:
+def _prepare(experiment: Experiment, federation: Federation, data_digest: str, is_stored: bool) -> Prepared:
     if not federation.held_out:
         raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
     is_new = _new_clients(experiment, federation)
@@ -82,7 +88,11 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str) -
         federation.clients,
         experiment.train.batch_size,
         experiment.model.needs_loop,
+        is_stored,
     )
+    if isinstance(reason, Caution):
+        notices.append(reason)
+        reason = "as this folder was made"
     sampler = PooledSampler if algorithm.pools_data else UniformSampler
     job = Job(
         seed=experiment.seed,

@@ -43,7 +43,7 @@ def restore_model(
         )
     # The stored settings leave out only the keys that are at their first default.
     experiment, _ = read_for_folder(folder.read_trained_config(), overrides, defaults={})
-    prepared = prepare(experiment)
+    prepared = prepare(experiment, is_stored=True)
     if changes := prepared.identity.changes_from(folder.read_trained_config(), summary.inputs, summary.built):
         raise InputError(
             f"{folder.path} was trained with something else:{indented(changes)}\n"

@@ -20,9 +20,9 @@ def prepare_for_folder(
 ) -> Prepared:
     """What the experiment leaves to defaults or to the engine's rule stays as the folder was made."""
     experiment, kept = read_for_folder(given, overrides, folder.recorded_defaults())
-    data = build_data(experiment)
-    prepared, notices = prepare(experiment, data), describe_kept(kept)
-    if folder.checkpoints.paths():
+    data, is_stored = build_data(experiment), bool(folder.checkpoints.paths())
+    prepared, notices = prepare(experiment, data, is_stored), describe_kept(kept)
+    if is_stored:
         stored = folder.read_trained_config()
         former = prepared.identity.with_stored_engine(experiment.engine, stored).experiment
         if former.engine != prepared.experiment.engine and not settings_changes(
@@ -34,7 +34,7 @@ def prepare_for_folder(
                 for key, value in then.items()
                 if value != today[key]
             ]
-            prepared = replace(prepare(former, data), engine_reason="as this folder was made")
+            prepared = replace(prepare(former, data, is_stored), engine_reason="as this folder was made")
     return replace(prepared, notices=prepared.notices + notices)
 
 

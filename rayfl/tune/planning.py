@@ -106,6 +106,7 @@ class Planner:
         self._sweep = sweep
         self._folder = folder
         self._places = None if folder is None else FormerPlaces(SweepFolder(folder))
+        self._has_stages = folder is not None and any(SweepFolder(folder).stages.glob("*"))
         self._stored_settings = cache(_stored_settings)
         self._federation = lru_cache(maxsize=2)(_build)
         self._trials: dict[str, Trial] = {}
@@ -144,9 +145,8 @@ class Planner:
         return experiment if needs_diagnostics else without_final_diagnostics(experiment)
 
     def prepare(self, experiment: Experiment) -> Prepared:
-        prepared = prepare(
-            experiment, self._federation(_Data(experiment.data, experiment.task.numeric, experiment))
-        )
+        data = self._federation(_Data(experiment.data, experiment.task.numeric, experiment))
+        prepared = prepare(experiment, data, self._has_stages)
         for name, digest in prepared.identity.code.items():
             if self._code.setdefault(name, digest) != digest:
                 raise RunError(
