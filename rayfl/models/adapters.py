@@ -26,7 +26,7 @@ def low_rank(layer: nn.Linear | Convolution, rank: int, outputs: int) -> nn.Sequ
         down = convolution(layer.in_channels, rank, bias=False, **geometry)
         up = convolution(rank, outputs, 1, bias=False)
     nn.init.zeros_(up.weight)
-    return nn.Sequential(down, up)
+    return nn.Sequential(down, up).to(next(layer.parameters()).dtype)
 
 
 class _Wrapper(nn.Module):

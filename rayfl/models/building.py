@@ -8,6 +8,7 @@ from itertools import chain
 from typing import TypeVar
 
 from torch import Tensor, nn
+from torch.jit import RecursiveScriptModule
 
 from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.core.methods import Algorithm, Method
@@ -47,6 +48,11 @@ def build_network(
         require_memory_for("model", lambda: architecture.build(shape, outputs))
     with seeded_torch(seed, "model"):
         module = architecture.build(shape, outputs).cpu()
+        if any(isinstance(layer, RecursiveScriptModule) for layer in module.modules()):
+            raise InputError(
+                f"model: {name} is or holds a TorchScript module, whose layers rayfl cannot reach. "
+                "Build the plain nn.Module, and load the weights into it."
+            )
         try:
             output, found = survey(module, examples)  # this also initializes lazy layers
         except _SHAPE_ERRORS as error:

@@ -41,7 +41,7 @@ def likely_slips(network: Network, examples: Tensor) -> list[Caution]:
     found = [*_unsteady_output(network), *_unregistered_weights(module), *_global_hooks()]
     with left_unchanged(module), with_perturbed_weights(module), torch.enable_grad():
         module.train()
-        found += _last_activation(module(examples.clone()), network.task)
+        found += _last_activation(module, examples, network.task)
         found += _weights_without_gradient(module, examples)
         found += _memory_outside_buffers(module, examples)
     return [Caution(text) for text in found]
@@ -65,7 +65,7 @@ def mixed_samples(network: Network) -> str:
     )
     for name, layer in network.module.named_modules():
         if not getattr(layer, "batch_first", True):
-            return f"{text} The samples are along the first axis: does {name} need batch_first=True?"
+            return f"{text} The samples are along the first axis: does the layer {name} need batch_first=True?"
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             return f"{text} The BatchNorm layer {name} uses the batch's own statistics."
     return f"{text} Look for a mean, a softmax or a reshape across the first axis."
@@ -99,18 +99,18 @@ def _global_hooks() -> Iterator[str]:
         )
 
 
-def _last_activation(output: Tensor, task: Task) -> Iterator[str]:
+def _last_activation(module: nn.Module, examples: Tensor, task: Task) -> Iterator[str]:
+    output = module(examples.clone())
     step = output.grad_fn
     while step is not None and step.name().partition("Backward")[0] in _PASSING:
         step = step.next_functions[0][0]
     activation = None if step is None else _ACTIVATIONS.get(step.name().partition("Backward")[0])
     output = output.detach()
-    sums = output.reshape(len(output), -1).sum(1)
-    if output.numel() > len(output) and output.min() >= 0 and (sums - 1).abs().max() < 1e-4:
+    if _are_probabilities(output):
         activation = "softmax"
     if activation is None:
-        return
-    if type(task).losses is Regression.losses:
+        yield from _softmax_in_evaluation(module, examples, task)
+    elif type(task).losses is Regression.losses:
         yield (
             f"The model ends in a {activation}, which limits its output. But it must predict the "
             "standardized label, which can be any number, and is often negative. End it with a linear layer."
@@ -120,6 +120,23 @@ def _last_activation(output: Tensor, task: Task) -> Iterator[str]:
             f"The model ends in a {activation}, but the loss takes logits and applies a softmax of its own. "
             "The model will learn slowly or badly. End it with its linear layer."
         )
+
+
+@torch.no_grad()
+def _softmax_in_evaluation(module: nn.Module, examples: Tensor, task: Task) -> list[str]:
+    with left_unchanged(module):
+        output = module.eval()(examples.clone())
+    if not (_are_probabilities(output) and _takes_logits(task, output)):
+        return []
+    return [
+        "In evaluation mode the model ends in a softmax, but the loss takes logits and applies a softmax of "
+        "its own. The losses that are reported will be wrong. Return logits in both modes."
+    ]
+
+
+def _are_probabilities(output: Tensor) -> bool:
+    sums = output.reshape(len(output), -1).sum(1)
+    return bool(output.numel() > len(output) and output.min() >= 0 and (sums - 1).abs().max() < 1e-4)
 
 
 def _takes_logits(task: Task, output: Tensor) -> bool:

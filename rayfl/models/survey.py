@@ -35,11 +35,11 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
 
     def before(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         order.append(names[layer])
-        if inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:1] == examples.shape[:1]:
+        if inputs and _is_dense(inputs[0]) and inputs[0].shape[:1] == examples.shape[:1]:
             shapes[names[layer]] = tuple(inputs[0].shape[1:])
 
     def after(layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-        if isinstance(output, Tensor) and len(inputs) == 1 and not keywords:
+        if _is_dense(output) and len(inputs) == 1 and not keywords:
             outputs[names[layer]] = output, output.clone()  # the copy shows a later change in place
 
     with ExitStack() as hooks, torch.no_grad():
@@ -66,6 +66,11 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     if varies := variation(module, examples):
         found = replace(found, variation=varies, tails=())  # a tail's input could not be cached
     return result, found
+
+
+def _is_dense(value: Any) -> bool:
+    """Given a padding mask, torch's transformer passes nested tensors between its layers. They have no shape."""
+    return isinstance(value, Tensor) and not value.is_nested
 
 
 @torch.no_grad()

@@ -1,13 +1,18 @@
 """Adapters: Houlsby et al., "Parameter-Efficient Transfer Learning for NLP", ICML 2019.
 
 A residual bottleneck follows each block of a transformer (the numbered children of `blocks` or
-`layers`, that take a sequence of tokens). Any other network gets one, on the head's input. The body
-is frozen, and the adapters and the head train.
+`layers`, that take a sequence of tokens and keep their width). Any other network gets one, on the
+head's input. The body is frozen, and the adapters and the head train.
 """
 
 import re
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
+import torch
 from pydantic import PositiveInt
+from torch import nn
 
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
@@ -16,6 +21,7 @@ from rayfl.core.model import Model
 from rayfl.models.adapters import AdaptedBlock, Bottleneck
 from rayfl.models.foundation.adapted import Adapted
 from rayfl.models.size_limit import require_memory_for
+from rayfl.models.trials import left_unchanged, nested_values
 
 _BLOCK = re.compile(r"(.*\.)?(blocks|layers)\.\d+")
 
@@ -29,18 +35,17 @@ class AdapterTune(Personalizer):
     def prepare(self, model: Model) -> None:
         if isinstance(model.module, Adapted):
             raise InputError("the model hf has adapters already. To tune them, use ft in place of adapter.")
+        dtype = next(model.module.get_submodule(model.head).parameters()).dtype
 
         def adapter(features: int) -> Bottleneck:
             width = max(1, features // self.reduction)
             require_memory_for(f"personalize.{self.title}", lambda: Bottleneck(features, width))
-            made = Bottleneck(features, width)
+            made = Bottleneck(features, width).to(dtype)
             model.group("adapters", made)
             return made
 
-        blocks = {
-            name: shape for name, shape in model.shapes.items() if _BLOCK.fullmatch(name) and len(shape) == 2
-        }
-        for name, (_, features) in blocks.items():
+        blocks = _transformer_blocks(model)
+        for name, features in blocks.items():
             block = model.module.get_submodule(name)
             model.replace(name, AdaptedBlock(block, adapter(features)))
         if not blocks:
@@ -48,3 +53,21 @@ class AdapterTune(Personalizer):
 
     def personalize(self, client: Client) -> None:
         client.fit("adapters", "head")
+
+
+def _transformer_blocks(model: Model) -> dict[str, int]:
+    """Each block's width. Empty if one changes it, as the `layers` of a plain stack do."""
+    shapes = {name: shape for name, shape in model.shapes.items() if _BLOCK.fullmatch(name)}
+    widths = {name: shape[1] for name, shape in shapes.items() if len(shape) == 2}
+    if not widths:
+        return {}
+    given: list[tuple[str, int]] = []
+
+    def note(name: str, block: nn.Module, inputs: object, output: Any) -> None:
+        given.append((name, nested_values(output)[0].size(-1)))
+
+    with left_unchanged(model.module), ExitStack() as hooks, torch.no_grad():
+        for name in widths:
+            hooks.enter_context(model.module.get_submodule(name).register_forward_hook(partial(note, name)))
+        model.module.eval()(torch.ones(2, *model.shapes[""]))
+    return widths if all(widths[name] == width for name, width in given) else {}

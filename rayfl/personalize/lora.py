@@ -3,8 +3,8 @@
 Chosen weights W of the frozen body become W + (alpha / rank)·B·A, and A, B and the head train. By
 default they are the query and value maps of a transformer, or else every Linear and Conv2d layer of the
 body that is called on a batch of samples. A kernel counts as a matrix of outputs by inputs·k·k. The other
-layers (Conv1d, Conv3d, and those that get the tokens first) are chosen by name, or where the body has none
-of the former.
+layers (Conv1d, Conv3d, those whose weight is computed, and those that get the tokens first) are chosen by
+name, or where the body has none of the former.
 """
 
 from collections.abc import Iterable, Mapping
@@ -38,12 +38,14 @@ class LoraTune(Personalizer):
             raise InputError(
                 "the model hf has low-rank adapters already. To tune them, use ft in place of lora."
             )
+        live = dict(model.module.named_parameters())
+        in_body = {id(live[name]) for name in model.layout.groups["body"] if name in live}
         body = {
             name: layer
             for name, layer in model.module.named_modules()
             if isinstance(layer, nn.Linear | Convolution)
             and getattr(layer, "groups", 1) == 1
-            and f"{name}.weight" in model.layout.groups["body"]
+            and in_body.issuperset(map(id, layer.parameters()))
         }
         chosen = self._chosen(body, model)
 
@@ -65,7 +67,9 @@ class LoraTune(Personalizer):
         usual = [
             name
             for name, layer in body.items()
-            if isinstance(layer, nn.Linear | nn.Conv2d) and name in model.shapes
+            if isinstance(layer, nn.Linear | nn.Conv2d)
+            and name in model.shapes
+            and f"{name}.weight" in model.layout.roles
         ]
         if not self.layers:
             return _ending_in(usual or body, *_ATTENTION) or usual or list(body)

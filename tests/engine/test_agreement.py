@@ -119,7 +119,7 @@ def test_a_loss_that_counts_its_calls_falls_back():
 
 def test_a_clients_reported_loss_does_not_depend_on_the_clients_that_are_scored_with_it():
     output, y = torch.zeros(5, 3), torch.tensor([0, 0, 2, 2, 1])
-    found = by_client(WeightedMean().losses, output, y, np.array([2, 0, 3]))
+    found, _ = by_client(WeightedMean().losses, output, y, np.array([2, 0, 3]))
     np.testing.assert_allclose(found, [np.log(3), np.nan, np.log(3)], rtol=1e-6)
 
 

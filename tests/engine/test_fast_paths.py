@@ -136,7 +136,7 @@ def test_clients_that_start_from_different_weights_share_no_history():
         client.fit(epochs=1)
 
     with watching(HistoryLinear, "step") as history, watching(FusedLinear, "step") as fused:
-        clients = Bench(lambda: chain(nn.Linear(60, 60)), (60,)).agreed(method)
+        clients = compared(Bench(lambda: chain(nn.Linear(60, 60)), (60,)), method)
     assert (history.call_count, fused.call_count) == (steps_of(clients) / 2, steps_of(clients) * 3 / 2)
 
 
