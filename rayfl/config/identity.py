@@ -32,7 +32,7 @@ from rayfl.storage.run_state import short_hash
 from rayfl.storage.summary import BuildRecord
 
 Settings = dict[str, Any]
-RecordByKey = Callable[[str], BuildRecord]  # empty where there is no folder
+StoredRecord = Callable[["Identity"], BuildRecord]  # of the folder that it names; empty where there is none
 
 _CHANGE_NO_RESULT = ("runtime", "report")
 _CHANGE_NO_ROUND = ("personalize", "eval")  # each hash below places these two itself
@@ -106,12 +106,12 @@ class Identity:
             parts.append(self.experiment.engine.personal_cohort_size)
         return _hash(parts, self.trial_variant)
 
-    def apart_from(self, of_stage: RecordByKey, of_trial: RecordByKey) -> "Identity":
+    def apart_from(self, of_stage: StoredRecord, of_trial: StoredRecord) -> "Identity":
         """The first variant whose keys name no folder of a sweep that built something else."""
         identity = replace(self, stage_variant=0, trial_variant=0)
-        while conflicts(of_stage(identity.stage_key()), self.built, ROUNDS):
+        while conflicts(of_stage(identity), self.built, ROUNDS):
             identity = replace(identity, stage_variant=identity.stage_variant + 1)
-        while conflicts(of_trial(identity.trial_key()), self.built, ROUNDS, SCORES, NAMES):
+        while conflicts(of_trial(identity), self.built, ROUNDS, SCORES, NAMES):
             identity = replace(identity, trial_variant=identity.trial_variant + 1)
         return identity
 

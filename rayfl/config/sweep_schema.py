@@ -16,6 +16,7 @@ from rayfl.config.limits import (
     MOST_TRIALS,
     require_at_most,
 )
+from rayfl.config.objectives import default_mode
 from rayfl.config.overrides import dotted
 from rayfl.config.space import Space, grid_size, space_size
 from rayfl.core.errors import InputError, suggest
@@ -33,7 +34,6 @@ _FIXED_KEYS = {
     "data.seed": "every trial must see one split, or it would be tuned on another's test rows",
     "data.split": "every trial must see one split, or it would be tuned on another's test rows",
 }
-_LOWER_IS_BETTER = ("val/loss", "val/c_std", "val/cross_std", "val/rmse", "val/mae")
 
 
 def _paths(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -96,11 +96,16 @@ class Sweep(Options):
     @model_validator(mode="before")
     @classmethod
     def _mode_follows_the_metric(cls, given: Any) -> Any:
-        return {"mode": "min", **given} if given.get("metric") in _LOWER_IS_BETTER else given
+        is_minimized = isinstance(metric := given.get("metric"), str) and default_mode(metric) == "min"
+        return {"mode": "min", **given} if is_minimized else given
 
     @field_validator("metric")
     @classmethod
     def _is_a_validation_metric(cls, metric: str) -> str:
+        if metric.rpartition("/")[2].partition("_")[0] == "central" and not metric.startswith("val/central_"):
+            raise InputError(
+                f"{metric} is a score on test data, which must not choose a trial. Use val/pooled"
+            )
         if not metric.startswith("val/"):
             raise InputError(
                 f"trials are chosen on validation data, not {metric}. Use val/{metric.rpartition('/')[2]}"

@@ -13,7 +13,7 @@ from rayfl.report.methods import ReportData
 from rayfl.report.plots.heat_maps import heat_maps
 from rayfl.report.plots.parameters import parameters
 from rayfl.report.plots.scores import differences
-from rayfl.report.study_table import study_table, winners_table
+from rayfl.report.study_table import pairing_notes, study_table, winners_table
 from rayfl.report.table import (
     ADAPTER_COLUMNS,
     CENTRAL,
@@ -141,9 +141,8 @@ def _add_sweep(page: Contents, sweep: SweepResult) -> None:
         scores = tables.scores_table(report)
         more = [replace(scores, title=f"All scores. {scores.title}")]
         drawn = chain(differences(sweep, report), _drawn(plots.SCORES, report))
-        results = Section(
-            "Results", [main, *failures], drawn, _heading_note([main, *more], report), folded=more
-        )
+        note = " ".join([_heading_note([main, *more], report), *pairing_notes(sweep)])
+        results = Section("Results", [main, *failures], drawn, note, folded=more)
         page.sections += [results, search]
         return
     search.tables.extend(failures)

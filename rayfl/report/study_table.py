@@ -6,16 +6,22 @@ import math
 import re
 import statistics
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rich.filesize import decimal
 
+from rayfl.core.errors import InputError
 from rayfl.evaluation.metrics import SHARES
-from rayfl.report.table import COLUMNS, ResultTable, capitalized, metric_title
+from rayfl.report.table import CENTRAL, COLUMNS, ResultTable, capitalized, metric_title, short, table_notes
+from rayfl.runner.result import load
 from rayfl.storage.files import write_text
-from rayfl.storage.sweep_folder import SweepResult
+from rayfl.storage.sweep_folder import DIFFERENT_DATA, SweepResult
 
+_MOST_CAUTIONS = 10
+_LONGEST_NOTE = 1000  # characters
 _LATEX_ESCAPES = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
@@ -29,6 +35,7 @@ _LATEX_ESCAPES = str.maketrans(
         ">": r"\textgreater{}",
         "`": r"\textasciigrave{}",
         "±": r"$\pm$",
+        "²": r"$^2$",
     }
 )
 # An underscore inside a word is not markup, and a bracket makes a link only before a parenthesis.
@@ -52,10 +59,15 @@ class MethodRow:
 
 
 def study_columns(result: SweepResult) -> list[str]:
-    """The sweep's `columns`. The default is the objective, Local, Global and Worst, on test data if any."""
+    """The sweep's `columns`, or else the objective, Local, Global, Worst and Central, on test data if any."""
+    if result.config["columns"]:
+        return list(result.config["columns"])
     split = "test" if "test/local" in result.results.column_names else "val"
     names = dict.fromkeys((result.config["metric"].removeprefix("val/"), "local", "global", "worst"))
-    return list(result.config["columns"]) or [f"{split}/{name}" for name in names]
+    columns = [f"{split}/{name}" for name in names]
+    if "test/central" in result.results.column_names:
+        columns.append("test/central")
+    return columns
 
 
 def baseline_of(result: SweepResult) -> str:
@@ -65,7 +77,7 @@ def baseline_of(result: SweepResult) -> str:
 def method_rows(result: SweepResult) -> list[MethodRow]:
     runs = result.results.to_pylist()
     columns = study_columns(result)
-    baseline = baseline_of(result)
+    baseline, unpaired = baseline_of(result), _on_other_data(result)
 
     def values(label: str, column: str) -> dict[int, float]:
         return {
@@ -77,10 +89,46 @@ def method_rows(result: SweepResult) -> list[MethodRow]:
         by_column = {column: values(label, column) for column in columns}
         statuses = Counter(run["status"] for run in runs if run["method"] == label)
         difference = None
-        if label != baseline:
+        if label != baseline and label not in unpaired:
             difference = paired_interval(by_column[columns[0]], values(baseline, columns[0]))
         rows.append(MethodRow(label, by_column, statuses, difference))
     return rows
+
+
+def _on_other_data(result: SweepResult) -> list[str]:
+    """The methods that were not scored on the baseline's data."""
+    baseline = baseline_of(result)
+    others = [label for label in result.config["methods"] if label != baseline]
+    if "data" not in result.results.column_names:  # release 1 recorded only whether any of them differed
+        return others if DIFFERENT_DATA in result.summary.get("notices", ()) else []
+    data = {run["method"]: run["data"] for run in result.results.to_pylist() if run["data"]}
+    return [label for label in others if label in data and data[label] != data.get(baseline, data[label])]
+
+
+def pairing_notes(result: SweepResult) -> Iterator[str]:
+    if labels := _on_other_data(result):
+        yield f"{', '.join(labels)}: no paired interval, since the data is not that of {baseline_of(result)}."
+
+
+def study_notes(result: SweepResult) -> list[str]:
+    """What the table's headings and empty cells do not say."""
+    notes = list(pairing_notes(result))
+    if any(column.startswith("test/central") for column in study_columns(result)):
+        notes.append(f"{CENTRAL[0]}: {CENTRAL[1]}.")
+    runs = result.results.to_pylist()
+    for folder in {run["method"]: run["folder"] for run in runs if run.get("folder")}.values():
+        with suppress(InputError):  # the run has not begun, or its folder is gone
+            notes += table_notes(load(result.path / folder))
+    return list(dict.fromkeys(notes))
+
+
+def _table_cautions(result: SweepResult) -> list[str]:
+    """As many as fit under a table, with the one about different data first."""
+    cautions = sorted(result.summary.get("cautions", ()), key=lambda text: text != DIFFERENT_DATA)
+    if len(cautions) <= _MOST_CAUTIONS:
+        return cautions
+    shown = cautions[: _MOST_CAUTIONS - 1]
+    return [*shown, f"{len(cautions) - len(shown)} more cautions are in summary.json."]
 
 
 def paired_interval(ours: dict[int, float], theirs: dict[int, float]) -> PairedDifference | None:
@@ -131,6 +179,9 @@ def heading_of(column: str) -> str:
     """Such as "Local" for `test/local`, and "Local (val)" for `val/local`."""
     *groups, name = column.split("/")
     heading = COLUMNS[name][0] if name in COLUMNS else capitalized(metric_title(name))
+    rows, _, further = name.partition("_")
+    if rows in ("pooled", "central") and further:
+        heading = f"{capitalized(rows)} {metric_title(further)}"
     return heading + "".join(f" ({group})" for group in groups if group not in ("test", "training"))
 
 
@@ -166,26 +217,40 @@ def winners_table(result: SweepResult) -> ResultTable:
 
 def write_study_tables(result: SweepResult) -> None:
     table = study_table(result)
+    cautions = [short(text, _LONGEST_NOTE) for text in _table_cautions(result)]
+    notes = [short(text, _LONGEST_NOTE) for text in study_notes(result)]
     # Not with tabulate, which pads the cells, escapes no Markdown, and misses [ * | and -- in LaTeX.
-    for suffix, text in (("md", _markdown(table)), ("tex", _latex(table)), ("csv", _csv(result))):
-        write_text(result.path / f"table.{suffix}", text)
+    write_text(result.path / "table.md", _markdown(table, cautions, notes))
+    write_text(result.path / "table.tex", _latex(table, cautions, notes))
+    write_text(result.path / "table.csv", _csv(result, cautions, notes))
 
 
-def _markdown(table: ResultTable) -> str:
+def _markdown(table: ResultTable, cautions: list[str], notes: list[str]) -> str:
+    def text(cell: str) -> str:
+        return _MARKDOWN_MARKUP.sub(r"\\\g<0>", " ".join(cell.split()))
+
     def line(cells: list[str]) -> str:
-        escaped = (_MARKDOWN_MARKUP.sub(r"\\\g<0>", " ".join(cell.split())) for cell in cells)
-        return f"| {' | '.join(escaped)} |"
+        return f"| {' | '.join(map(text, cells))} |"
 
     rule = "|:--|" + "--:|" * (len(table.headings) - 1)
-    return "\n".join([line(table.headings), rule, *map(line, table.rows), "", f"{table.title}."]) + "\n"
+    paragraphs = [
+        "\n".join([line(table.headings), rule, *map(line, table.rows)]),
+        " ".join([f"{table.title}.", *map(text, notes)]),
+        *(f"**Caution:** {text(caution)}" for caution in cautions),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _latex(table: ResultTable) -> str:
+def _latex(table: ResultTable, cautions: list[str], notes: list[str]) -> str:
     def text(cell: str) -> str:
         return re.sub("-(?=-)", "-{}", cell.translate(_LATEX_ESCAPES))  # or two hyphens would become a dash
 
     def number(cell: str) -> str:
         return re.sub(r"(?<!e)-(?=\d)", "$-$", text(cell))
+
+    def footnote(content: str) -> str:
+        """A row, so that the file stays one tabular, which a paper may put in any box."""
+        return rf"\multicolumn{{{len(table.headings)}}}{{p{{0.8\linewidth}}}}{{\footnotesize {content}}} \\"
 
     lines = [
         rf"% {table.title}. Needs \usepackage{{booktabs}}.",
@@ -195,28 +260,35 @@ def _latex(table: ResultTable) -> str:
         r"\midrule",
         *(" & ".join([text(label), *map(number, cells)]) + r" \\" for label, *cells in table.rows),
         r"\bottomrule",
+        *(footnote(text(note)) for note in notes),
+        *(footnote(rf"\textbf{{Caution:}} {text(caution)}") for caution in cautions),
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _csv(result: SweepResult) -> str:
-    """Unrounded, with scores as fractions."""
+def _csv(result: SweepResult, cautions: list[str], notes: list[str]) -> str:
+    """Unrounded, with scores as fractions. Any cautions and notes get columns of their own."""
+    remarks = {name: " ".join(texts) for name, texts in (("cautions", cautions), ("notes", notes)) if texts}
     columns = study_columns(result)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     statuses = ("finished", "diverged", "failed")
     headings = [f"{column} {part}" for column in columns for part in ("mean", "std")]
-    writer.writerow(["method", *headings, *statuses, "difference", "difference low", "difference high"])
+    differences = ("difference", "difference low", "difference high")
+    writer.writerow(["method", *headings, *statuses, *differences, *remarks])
     for method in method_rows(result):
-        # A spreadsheet would run a cell that begins like a formula.
-        is_formula = method.label.lstrip().startswith(("=", "+", "-", "@"))
-        row: list[Any] = [f"'{method.label}" if is_formula else method.label]
+        row: list[Any] = [_as_text(method.label)]
         for by_seed in method.values.values():
             values = list(by_seed.values())
             row.append(statistics.mean(values) if values else "")
             row.append(statistics.stdev(values) if len(values) > 1 else "")
         row += [method.statuses[status] for status in statuses]
         row += method.difference or ["", "", ""]
-        writer.writerow(row)
+        writer.writerow([*row, *map(_as_text, remarks.values())])
     return text.getvalue()
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -22,7 +22,7 @@ def stored_summary(folder: RunFolder, prepared: Prepared) -> Summary:
     if is_same and folder.checkpoints.paths() and not _was_scored_with(folder, prepared):
         raise InputError(
             f"{folder.summary} is damaged or missing, and nothing else there shows that the data and the "
-            f"code are the same. Restore it, or delete {folder.trained_config.parent} to train from the start."
+            f"code are the same. Restore it, or delete {folder.trained_config.parent} to train afresh."
         )
     return _stand_in(prepared)
 

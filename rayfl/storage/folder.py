@@ -14,12 +14,12 @@ from pydantic import BaseModel
 from rayfl.core.errors import DivergenceError, InputError, reading
 from rayfl.storage.checkpoints import Checkpoints
 from rayfl.storage.files import FORMAT, PARTIAL_SUFFIX, write_text
-from rayfl.storage.summary import Summary
+from rayfl.storage.summary import BuildRecord, Summary
 from rayfl.storage.tables import is_readable
 from rayfl.storage.yaml_files import dump_yaml, read_mapping
 
 _LOCK = ".lock"
-# Every release writes these keys of an experiment, and `report` after them.
+# Every release writes these keys of an experiment, and runtime.callbacks after them.
 _EXPERIMENT_KEYS = {"seed", "data", "task", "model", "algorithm", "rounds", "train", "eval", "personalize"}
 # The part of a summary that changes as the run goes on, and that a resume makes again.
 _PROGRESS = {"status", "error", "rounds", "fingerprint", "results", "fingerprints", "training"}
@@ -193,6 +193,13 @@ class RunFolder(Folder[Summary]):
     def has_own_files(self) -> bool:
         return self._trained_settings() is not None
 
+    def build_record(self) -> BuildRecord:
+        """Empty for a run of release 1, and for one that has not begun."""
+        try:
+            return self.read_summary_to_resume().built
+        except DamagedFolderError:
+            return {}
+
     def has_damaged_results(self) -> bool:
         """Whether a report could not read them. A table that was deleted is only left out."""
         tables = (*self.path.glob("*.parquet"), *self.diagnostics.glob("*.parquet"))
@@ -235,6 +242,12 @@ def _whole_experiment(path: Path) -> dict[str, Any] | None:
     """A file that was cut short is often still YAML, but it lacks the last keys."""
     with suppress(InputError):
         settings = read_mapping(path, is_stored=True)
-        if settings.keys() >= _EXPERIMENT_KEYS and isinstance(settings.get("report"), bool):
+        runtime = settings.get("runtime")
+        has_its_end = isinstance(runtime, dict) and isinstance(runtime.get("callbacks"), list)
+        if (
+            settings.keys() >= _EXPERIMENT_KEYS
+            and has_its_end
+            and settings.get("report", True) in (True, False)
+        ):
             return settings
     return None

@@ -65,7 +65,9 @@ class SweepFolder(Folder[SweepSummary]):
         self.former_places = self.path / "moved.json"
 
     def run_folders(self) -> list[RunFolder]:
-        found = (path for kind in ("stages", "trials", "runs") for path in sorted(self.path.glob(f"{kind}/*")))
+        found = (
+            path for kind in ("stages", "trials", "runs") for path in sorted(self.path.glob(f"{kind}/*"))
+        )
         return [RunFolder(path) for path in found if path.is_dir()]
 
     def read_config(self) -> dict[str, Any]:

@@ -4,31 +4,74 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rayfl.config.defaults import changed_defaults, describe_kept, with_kept_defaults
+from rayfl.config.objectives import default_mode
 from rayfl.config.overrides import dotted
 from rayfl.config.sweep_reading import trial_experiment
 from rayfl.config.sweep_schema import Sweep
+from rayfl.core.notices import Caution, prefixed
 from rayfl.evaluation.metrics import OWN_METRICS
+from rayfl.storage.sweep_folder import DIFFERENT_DATA
 from rayfl.tune.planning import Trial
 from rayfl.tune.trial_queue import TrialQueue
 
 
-def cautions(queue: TrialQueue) -> list[str]:
+def notices(queue: TrialQueue) -> list[str]:
+    """Each of them that bears on the table's scores is a `Caution`."""
     sweep, base = queue.sweep, queue.planner.base
-    found = [f"{label}: {text}" for label in sweep.methods for text in _of_search(queue, label)]
+    found = [prefixed(f"{label}: ", text) for label in sweep.methods for text in _of_search(queue, label)]
     found += [text for label in sweep.methods for text in _of_inheritance(queue, label)]
     runs = [run for runs in queue.runs.values() for run in runs]
     trials = [trial for trials in queue.trials.values() for trial in trials]
     if runs and any(trial.point for trial in trials) and base.seed in sweep.seeds:
-        found.append(f"Seed {base.seed} is also the one that the search used, so it is not a fresh seed.")
-    if len({trial.data for trial in (*trials, *runs) if trial.data}) > 1:
-        found.append("Data keys are set or searched, so not all scores were taken on the same data.")
-    if sweep.scheduler and any(trial.experiment and trial.experiment.personalize for trial in trials):
-        found.append("ASHA stops no trial that has a personalizer, since its score is known only at the end.")
-    curves = [*OWN_METRICS, *(name for diagnostic in base.eval.curves for name in diagnostic.metrics)]
-    if sweep.scheduler and sweep.metric.removeprefix("val/") not in curves:
-        found.append(f"ASHA stopped no trial, since {sweep.metric} is measured only at the end.")
-    found += [text for one in (*queue.winners.values(), *runs) if one.summary for text in one.summary.notices]
+        text = f"Seed {base.seed} is also the one that the search used, so it is not a fresh seed."
+        found.append(Caution(text))
+    if _have_different_data([*trials, *runs]):
+        found.append(Caution(DIFFERENT_DATA))
+    if sweep.mode == "max" and default_mode(sweep.metric) == "min" and any(trial.point for trial in trials):
+        found.append(Caution(f"mode is max, so each winner is the trial with the highest {sweep.metric}."))
+    if sweep.scheduler:
+        found += _of_scheduler(queue, trials)
+    found += attributed({label: _of_runs(queue, label) for label in sweep.methods}, len(sweep.methods))
     return list(dict.fromkeys([*found, *_of_defaults(sweep, [*trials, *runs])]))
+
+
+def attributed(by_label: dict[str, list[str]], methods: int) -> list[str]:
+    """Each notice once. A caution begins with the methods that it is about, unless it is about all."""
+    labels: dict[str, list[str]] = {}
+    for label, texts in by_label.items():
+        for text in dict.fromkeys(texts):
+            labels.setdefault(text, []).append(label)
+    return [
+        prefixed(f"{', '.join(some)}: ", text) if _needs_labels(text, some, methods) else text
+        for text, some in labels.items()
+    ]
+
+
+def _needs_labels(text: str, labels: list[str], methods: int) -> bool:
+    begins_with_them = text.startswith(f"{', '.join(labels)}: ")
+    return isinstance(text, Caution) and len(labels) < methods and not begins_with_them
+
+
+def _of_runs(queue: TrialQueue, label: str) -> list[str]:
+    runs = [queue.winners.get(label), *queue.runs.get(label, ())]
+    return [text for run in runs if run and run.summary for text in run.summary.marked_notices()]
+
+
+def _have_different_data(trials: list[Trial]) -> bool:
+    return len({trial.data for trial in trials if trial.data}) > 1
+
+
+def _of_scheduler(queue: TrialQueue, trials: list[Trial]) -> Iterator[str]:
+    metric, base = queue.sweep.metric, queue.planner.base
+    if any(trial.experiment and trial.experiment.personalize for trial in trials):
+        yield "ASHA stops no trial that has a personalizer, since its score is known only at the end."
+    curves = [
+        *OWN_METRICS,
+        *base.task.metrics[1:],
+        *(name for one in base.eval.curves for name in one.metrics),
+    ]
+    if metric.removeprefix("val/").removeprefix("pooled_") not in curves:
+        yield f"ASHA stopped no trial, since {metric} is measured only at the end."
 
 
 def _of_inheritance(queue: TrialQueue, label: str) -> Iterator[str]:
@@ -37,7 +80,7 @@ def _of_inheritance(queue: TrialQueue, label: str) -> Iterator[str]:
     if "algorithm" in chosen and "personalize" not in chosen and len(queue.planner.base.personalize) == 1:
         title = queue.planner.base.personalize[0].title
         if title.casefold() not in label.casefold():
-            yield (
+            yield Caution(
                 f"{label}: its scores are after the experiment's personalizer, {title}. "
                 "For the algorithm alone, also set personalize: null."
             )
@@ -57,6 +100,8 @@ def _of_defaults(sweep: Sweep, trials: list[Trial]) -> Iterator[str]:
 
 def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:
     trials, winner = queue.trials[label], queue.winners.get(label)
+    if _have_different_data(trials):
+        yield Caution("its trials were scored on different data, so its search chose the easiest data too.")
     for key, values in queue.sweep.space_of(label).items():
         if _had_no_effect(key, [trial for trial in trials if trial.status == "finished"]):
             yield f"{key} had no effect. Trials that differ only in it gave the same models, to the bit."

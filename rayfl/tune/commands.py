@@ -22,13 +22,14 @@ from rayfl.runner.result import load
 from rayfl.storage.files import DiskFullError, DiskTooSmallError
 from rayfl.storage.summary import versions
 from rayfl.storage.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
-from rayfl.tune.cautions import cautions
+from rayfl.tune.cautions import notices
 from rayfl.tune.display import SweepDisplay
 from rayfl.tune.moving import with_paths_of
-from rayfl.tune.planning import Planner, Trial
+from rayfl.tune.planning import Planner, Trial, forget_stops
 from rayfl.tune.records import write_results, write_trials
+from rayfl.tune.rehearsing import rehearse_methods
 from rayfl.tune.trial_queue import EarlierSweep, TrialQueue
-from rayfl.tune.validation import check_folder, check_trials
+from rayfl.tune.validation import check_folder, check_trials, corrects_mode
 
 Out = str | os.PathLike[str] | None
 
@@ -65,7 +66,9 @@ def _run_sweep(
         load_callbacks(planner.base.runtime.callbacks)  # a wrong name is refused before any trial
         if path is not None:  # before the lock, which would be a new file in a stranger's folder
             check_folder(SweepFolder(path), sweep, planner.base)
-        threads = max(experiment.engine.threads for experiment in check_trials(sweep, planner, is_study))
+        trials = check_trials(sweep, planner, is_study)
+        threads = max(trial.experiment.engine.threads for trial in trials if trial.experiment)
+        early_cautions = rehearse_methods(sweep, planner, trials, is_study)
     stem = "sweep" if isinstance(given, Mapping) else Path(given).stem
 
     with _runner(sweep, planner.base.runtime, threads) as (place, run):
@@ -93,7 +96,7 @@ def _run_sweep(
 
             queue.on_end = save
             try:
-                with display.following(queue, place, folder), failures_as_run_errors():
+                with display.following(queue, place, early_cautions), failures_as_run_errors():
                     save()
                     if not queue.is_done:
                         run(queue)
@@ -105,7 +108,8 @@ def _run_sweep(
                 with suppress(OSError):
                     folder.write_summary(summary)
                 raise
-            summary.status, summary.notices = "finished", cautions(queue)
+            summary.status = "finished"
+            summary.set_notices(notices(queue))
             folder.write_summary(summary)
             result = load_sweep(folder.path)
             if queue.has_runs:
@@ -122,6 +126,8 @@ def _continued(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep
         return sweep, EarlierSweep()
     stored = with_paths_of(folder.read_config(), sweep.to_dict())
     before, _ = read_for_folder(stored["experiment"], None, sweep.defaults)
+    if corrects_mode(stored, sweep):
+        forget_stops(folder)
     earlier = EarlierSweep(folder.read_summary_to_resume().kind == "study", before.rounds)
     if earlier.is_study and not is_study:
         baseline = stored["baseline"] if stored["baseline"] in sweep.methods else None

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rayfl.report.study_table import format_value, study_table, winners_table
+from rayfl.core.notices import Caution
+from rayfl.report.study_table import format_value, study_notes, study_table, winners_table
 from rayfl.report.terminal import Display
-from rayfl.storage.sweep_folder import SweepFolder, SweepResult
+from rayfl.storage.sweep_folder import SweepResult
 from rayfl.tune.planning import Trial
 from rayfl.tune.trial_queue import TrialQueue
 
 
 class SweepDisplay(Display):
     @contextmanager
-    def following(self, queue: TrialQueue, place: str, folder: SweepFolder) -> Iterator[None]:
+    def following(self, queue: TrialQueue, place: str, cautions: list[str]) -> Iterator[None]:
         sweep = queue.sweep
         self.line("Methods", ", ".join(_described(queue, label) for label in sweep.methods))
         if any(queue.trials.values()):
@@ -21,7 +22,9 @@ class SweepDisplay(Display):
                 f"{sweep.search}, for the {'highest' if sweep.mode == 'max' else 'lowest'} {sweep.metric}",
             )
         self.line("Runs on", place)
-        self.line("Folder", folder.path)
+        self.line("Folder", queue.folder.path)
+        for caution in cautions:
+            self.notice(caution)
         with self.bars() as self._bars:
             self._bar = self._bars.add_task("trials", total=None, detail="")
             yield
@@ -39,8 +42,14 @@ class SweepDisplay(Display):
             self.table(winners_table(result))
         if result.summary["kind"] == "study":
             self.table(study_table(result))
+            for note in study_notes(result):
+                self.notice(note)
+        cautions = result.summary["cautions"]
         for notice in result.summary["notices"]:
-            self.notice(notice)
+            if notice not in cautions:
+                self.notice(notice)
+        for caution in cautions:
+            self.notice(Caution(caution))
         self.report_line(result.path)
 
 

@@ -3,11 +3,12 @@
 import glob
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from rayfl.config.build_record import NAMES, ROUNDS, SCORES, conflicts
 from rayfl.config.identity import Identity
 from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Experiment
@@ -17,17 +18,21 @@ from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.data.federation import Federation
 from rayfl.data.settings import DataSettings
-from rayfl.evaluation.metrics import METRICS
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.storage.files import write_text
 from rayfl.storage.folder import DamagedFolderError, RunFolder
+from rayfl.storage.run_state import short_hash
 from rayfl.storage.summary import Summary
 from rayfl.storage.sweep_folder import SweepFolder, file_name
-from rayfl.tune.moving import FormerPlaces
+from rayfl.tune.naming import FolderNames
 from rayfl.tune.trial import final_results, without_final_diagnostics
 
 TrialStatus = Literal["pending", "finished", "diverged", "failed", "stopped"]
 _STOPPED = "stopped"  # a file in the folder of a trial that the scheduler ended. It holds the round.
+_DURING_THE_SWEEP = (
+    "during the sweep, so its trials cannot be compared. Run the same command: with the edit undone it goes "
+    "on, and otherwise it starts afresh."
+)
 
 
 @dataclass(eq=False)
@@ -37,12 +42,12 @@ class Trial:
     label: str
     point: Point
     seed: int | None
-    experiment: Experiment | None = None  # None if the values make no valid experiment
+    identity: Identity | None = field(default=None, repr=False)  # None if its values make no experiment
     name: str = ""  # of its folder, within the sweep's
     folder: Path | None = None
     stage: str = ""  # the name of its stage's folder
-    data: str = ""  # the federation's digest
     splits: tuple[str, ...] = ()  # that it is scored on
+    has_central: bool = False  # whether its source has a test set
     status: TrialStatus = "pending"
     error: str | None = None
     rounds: int = 0
@@ -52,6 +57,17 @@ class Trial:
         if self.seed is not None:
             return f"{self.label} on seed {self.seed}"
         return f"{self.label} with {describe(self.point)}" if self.point else self.label
+
+    @property
+    def experiment(self) -> Experiment | None:
+        return self.identity.experiment if self.identity else None
+
+    @property
+    def data(self) -> str | None:
+        """A hash of the clients' rows, and of which clients count in the scores."""
+        if not self.identity:
+            return None
+        return short_hash(f"{self.identity.inputs['data']} {self.identity.experiment.new_clients}".encode())
 
     @property
     def stages(self) -> str:
@@ -81,6 +97,8 @@ class Trial:
         except DamagedFolderError:
             return  # it has not begun, or else running it writes the summary again
         self.error, self.rounds = summary.error, summary.rounds
+        if retry and _can_be_brought_up_to_date(folder, summary):
+            return
         if summary.status == "finished" or summary.status == "diverged":
             if not folder.has_damaged_results():
                 self.status = summary.status
@@ -91,6 +109,14 @@ class Trial:
         elif summary.status == "failed" and not retry:
             self.status = "failed"
 
+    def keep_build_record(self) -> None:
+        """Give one to a trial of release 1 that will not run again, so that a later change is noticed."""
+        if self.status in ("diverged", "stopped") and self.summary and not self.summary.built:
+            assert self.folder
+            assert self.identity
+            self.summary.built = self.identity.built
+            RunFolder(self.folder).write_summary(self.summary)
+
     def end(self, stopped_at: int | None, error: str | None) -> None:
         assert self.folder
         if stopped_at is not None:
@@ -100,12 +126,24 @@ class Trial:
             self.status, self.error = "failed", error or "its process died"
 
 
+def forget_stops(folder: SweepFolder) -> None:
+    """The trials that the scheduler ended will run again."""
+    for run in folder.run_folders():
+        (run.path / _STOPPED).unlink(missing_ok=True)
+
+
+def _can_be_brought_up_to_date(folder: RunFolder, summary: Summary) -> bool:
+    """Whether release 1 finished it. Running it again trains nothing, and adds what that did not record."""
+    has_its_rounds = folder.checkpoints.last_round() == summary.rounds
+    return summary.status == "finished" and not summary.built and has_its_rounds
+
+
 class Planner:
     def __init__(self, sweep: Sweep, folder: Path | None = None) -> None:
         """`folder` is the sweep's, if it may hold trials already."""
         self._sweep = sweep
-        self._folder = folder
-        self._places = None if folder is None else FormerPlaces(SweepFolder(folder))
+        self.folder = folder
+        self.names = FolderNames(folder)
         self._stored_settings = cache(_stored_settings)
         self._federation = lru_cache(maxsize=2)(_build)
         self._trials: dict[str, Trial] = {}
@@ -116,31 +154,28 @@ class Planner:
         key = json.dumps([label, point, seed], default=repr)
         if key not in self._trials:
             self._trials[key] = trial = Trial(label, point, seed)
-            stem = f"trials/{file_name(label)}" if seed is None else f"runs/{file_name(label)}-seed{seed}"
+            prefix = f"trials/{file_name(label)}-" if seed is None else f"runs/{file_name(label)}-seed{seed}-"
             try:
-                prepared = self._prepare_as_stored(self.experiment(label, point, seed), stem)
+                prepared = self._prepare_as_stored(self.experiment(label, point, seed), prefix)
                 if seed is None:
                     self._check_metric(prepared)
             except InputError as error:
                 trial.status, trial.error = "failed", str(error)
                 return trial
-            identity = prepared.identity
-            trial.name = self._stored_trial(identity, stem) or f"{stem}-{identity.trial_key()}"
-            trial.experiment, trial.stage = prepared.experiment, self.stage_of(identity)
-            trial.data, trial.splits = (
-                prepared.identity.inputs["data"],
-                tuple(prepared.job.federation.held_out),
+            trial.identity, federation = prepared.identity, prepared.job.federation
+            trial.name, trial.stage = (
+                self.names.trial(trial.identity, prefix),
+                self.names.stage(trial.identity),
             )
+            trial.splits, trial.has_central = tuple(federation.held_out), bool(len(federation.central))
         return self._trials[key]
 
     def experiment(self, label: str, point: Point, seed: int | None = None) -> Experiment:
         experiment = experiment_of(self._sweep, label, point)
         if seed is not None:
             return experiment.model_copy(update={"seed": seed})
-        needs_diagnostics = self._sweep.metric.removeprefix("val/") not in (
-            *METRICS,
-            *experiment.task.metrics,
-        )
+        measured = [name for diagnostic in experiment.eval.diagnostics for name in diagnostic.metrics]
+        needs_diagnostics = self._sweep.metric.removeprefix("val/") in measured
         return experiment if needs_diagnostics else without_final_diagnostics(experiment)
 
     def prepare(self, experiment: Experiment) -> Prepared:
@@ -149,34 +184,35 @@ class Planner:
         )
         for name, digest in prepared.identity.code.items():
             if self._code.setdefault(name, digest) != digest:
-                raise RunError(
-                    f"{name} was edited during the sweep, so its trials cannot be compared. Run the "
-                    "same command: with the edit undone it goes on, and otherwise it starts afresh."
-                )
+                raise RunError(f"{name} was edited {_DURING_THE_SWEEP}")
         return prepared
 
-    def stage_of(self, identity: Identity, rounds: int | None = None) -> str:
-        """The name of the folder of its federated stage, or of one with other `rounds`."""
-        if rounds is not None:
-            identity = replace(identity, experiment=identity.experiment.model_copy(update={"rounds": rounds}))
-        found = self._places and self._places.find(identity, lambda one: f"stages/{one.stage_key()}")
-        return Path(found).name if found else identity.stage_key()
+    def prepare_to_run(self, trial: Trial) -> Prepared:
+        """It must meet the files that named its folder, or it could not be compared with earlier trials."""
+        assert trial.identity
+        prepared = self.prepare(trial.identity.experiment)
+        if changed := _changed(trial.identity, prepared.identity):
+            # What a model draws from a generator with no seed is different every time.
+            changed -= _changed(prepared.identity, self.prepare(prepared.experiment).identity)
+        if changed:
+            raise RunError(f"{min(changed)} changed {_DURING_THE_SWEEP}")
+        return prepared
 
-    def save_former_places(self) -> None:
-        if self._places:
-            self._places.save()
+    def has_finished(self, trial: Trial) -> bool:
+        """In an earlier command."""
+        with suppress(DamagedFolderError):
+            if self.folder and self.names.is_stored(trial.name):
+                return RunFolder(self.folder / trial.name).read_summary().status == "finished"
+        return False
 
-    def _stored_trial(self, identity: Identity, stem: str) -> str | None:
-        return self._places.find(identity, lambda one: f"{stem}-{one.trial_key()}") if self._places else None
-
-    def _prepare_as_stored(self, experiment: Experiment, stem: str) -> Prepared:
+    def _prepare_as_stored(self, experiment: Experiment, prefix: str) -> Prepared:
         """A trial that is stored under another resolution of its engine keeps that one."""
-        prepared = self.prepare(experiment)
-        if self._folder is None or self._stored_trial(prepared.identity, stem):
+        prepared, names = self.prepare(experiment), self.names
+        if self.folder is None or names.is_stored(names.trial(prepared.identity, prefix)):
             return prepared
-        for stored in self._stored_settings(self._folder / stem):
+        for stored in self._stored_settings(self.folder / prefix):
             former = prepared.identity.with_stored_engine(experiment.engine, stored)
-            if self._stored_trial(former, stem):
+            if names.is_stored(names.trial(former, prefix)):
                 return self.prepare(former.experiment)
         return prepared
 
@@ -187,9 +223,15 @@ class Planner:
             raise InputError(f"metric: the experiment measures no {name!r}. {suggest(name, known)}")
 
 
-def _stored_settings(stem: Path) -> list[dict[str, Any]]:
-    """Of the run folders whose names begin with `stem`, the settings of one for each engine."""
-    folders = map(RunFolder, sorted(stem.parent.glob(f"{glob.escape(stem.name)}-*")))
+def _changed(before: Identity, now: Identity) -> set[str]:
+    inputs = (name for name, digest in now.inputs.items() if before.inputs.get(name) != digest)
+    names = (f"the names of the {thing}" for thing in conflicts(before.built, now.built, NAMES))
+    return {*inputs, *names, *conflicts(before.built, now.built, ROUNDS, SCORES)}
+
+
+def _stored_settings(prefix: Path) -> list[dict[str, Any]]:
+    """Of the run folders whose paths begin with `prefix`, the settings of one for each engine."""
+    folders = map(RunFolder, sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}*")))
     found = [folder.read_trained_config() for folder in folders if folder.has_trained_config()]
     return list({repr(settings.get("engine")): settings for settings in found}.values())
 

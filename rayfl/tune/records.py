@@ -14,7 +14,7 @@ from rayfl.tune.trial_queue import TrialQueue
 
 # Of the columns that may be wholly empty.
 _TYPES = {"score": pa.float64()} | dict.fromkeys(
-    ("error", "fingerprint", "personalized_fingerprint", "folder"), pa.string()
+    ("error", "fingerprint", "personalized_fingerprint", "folder", "data"), pa.string()
 )
 
 
@@ -53,7 +53,7 @@ def write_results(folder: SweepFolder, queue: TrialQueue) -> None:
     for label, trials in queue.trials.items():
         if label in queue.runs:
             rows += [
-                {"method": label, "seed": run.seed} | _outcome(folder, run) | run.results
+                {"method": label, "seed": run.seed} | _outcome(folder, run) | {"data": run.data} | run.results
                 for run in queue.runs[label]
             ]
             continue

@@ -28,6 +28,7 @@ from rayfl.runner.resources import ResourcePlan
 from rayfl.simulation.process import keep_freed_memory
 from rayfl.storage.files import DiskFullError, DiskTooSmallError
 from rayfl.storage.folder import RunFolder
+from rayfl.tune.naming import FolderNames
 from rayfl.tune.planning import require_validation_data
 from rayfl.tune.trial import TrialRun, final_results
 
@@ -132,10 +133,9 @@ def trainable(
                 "Tune's storage is a URI, but run folders need a path. Give rayfl.trainable an `out`."
             )
         folder = root or Path(storage.experiment_fs_path)
-        identity = prepared.identity
-        work = TrialRun(
-            prepared, folder / "trials" / identity.trial_key(), folder / "stages" / identity.stage_key()
-        )
+        identity, names = prepared.identity, FolderNames(folder)
+        work = TrialRun(prepared, folder / names.trial(identity, "trials/"), folder / names.stage(identity))
+        names.save_former_places()
         run_and_report(work, plan_of(prepared.experiment))
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:

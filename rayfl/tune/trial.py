@@ -6,10 +6,11 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rayfl.config.build_record import ROUNDS, SCORES, conflicts
 from rayfl.config.identity import settings_changes
 from rayfl.config.schema import Experiment
 from rayfl.core.errors import DivergenceError, RunError, failures_as_run_errors
-from rayfl.evaluation.labels import new_clients_label
+from rayfl.evaluation.labels import new_clients_label, shared_label
 from rayfl.runner.backends import Backend
 from rayfl.runner.events import Event
 from rayfl.runner.footprint import require_room
@@ -52,20 +53,34 @@ class TrialRun:
         folder, stage = RunFolder(self.folder), RunFolder(self.stage)
         with folder.locked(wait=True), _recorded(self.prepared, folder):
             with stage.locked(wait=True):
-                if not _is_trained(stage):
-                    shared = _stage_alone(self.prepared)
-                    # The trial then takes up the last sound round, and diverges in its own folder too.
-                    with (
-                        suppress(DivergenceError),
-                        _recorded(shared, stage),
-                    ):
-                        self._continue_shorter_stage(stage)
-                        with closing(backend.run(shared, stage)) as events:
-                            yield from events
-                for path in (*stage.checkpoints.files(), *stage.scores.glob("*.safetensors")):
-                    _share(path, folder.path / path.relative_to(stage.path))
+                if self._takes_from(stage, folder):
+                    yield from self._train_stage(backend, stage)
+                    self._take_files(stage, folder)
             with closing(backend.run(self.prepared, folder)) as events:
                 yield from events
+
+    def _takes_from(self, stage: RunFolder, folder: RunFolder) -> bool:
+        """Otherwise the trial has its rounds already, or plays them by itself."""
+        if folder.checkpoints.paths() and not stage.checkpoints.paths():
+            return False  # the stage was deleted
+        return not conflicts(stage.build_record(), self.prepared.identity.built, ROUNDS)
+
+    def _train_stage(self, backend: Backend, stage: RunFolder) -> Iterator[Event]:
+        if _is_trained(stage):
+            return
+        shared = _stage_alone(self.prepared)
+        # The trial then takes up the last sound round, and diverges in its own folder too.
+        with suppress(DivergenceError), _recorded(shared, stage):
+            self._continue_shorter_stage(stage)
+            with closing(backend.run(shared, stage)) as events:
+                yield from events
+
+    def _take_files(self, stage: RunFolder, folder: RunFolder) -> None:
+        paths = stage.checkpoints.files()
+        if not conflicts(stage.build_record(), self.prepared.identity.built, SCORES):
+            paths += stage.scores.glob("*.safetensors")
+        for path in paths:
+            _share(path, folder.path / path.relative_to(stage.path))
 
     def _continue_shorter_stage(self, stage: RunFolder) -> None:
         if self.shorter_stage is None or stage.checkpoints.paths():
@@ -86,6 +101,9 @@ def final_results(experiment: Experiment, summary: Summary) -> dict[str, float]:
     for prefix, label in (("", last), ("new/", new_clients_label(last))):
         for split, metrics in summary.results.get(label, {}).items():
             results |= {f"{prefix}{split}/{name}": value for name, value in metrics.items()}
+    if not experiment.personalize:  # an algorithm with personal models has `central` under its shared one
+        shared = summary.results.get(shared_label(last), {}).get("test", {})
+        results |= {f"test/{name}": value for name, value in shared.items() if name.startswith("central")}
     return results
 
 
@@ -95,11 +113,13 @@ def without_final_diagnostics(experiment: Experiment) -> Experiment:
 
 
 def _is_trained(stage: RunFolder) -> bool:
+    """A stage of release 1 is resumed once, which plays no round and gives it a build record."""
     try:
         summary = stage.read_summary()
     except DamagedFolderError:
         return False
-    return summary.status == "finished" and summary.rounds == stage.checkpoints.last_round()
+    has_its_rounds = summary.rounds == stage.checkpoints.last_round()
+    return summary.status == "finished" and has_its_rounds and bool(summary.built)
 
 
 def _stage_alone(prepared: Prepared) -> Prepared:

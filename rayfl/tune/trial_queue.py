@@ -64,13 +64,11 @@ class TrialQueue:
     def run_of(self, trial: Trial) -> TrialRun:
         assert trial.experiment
         assert trial.folder
-        prepared, stages, shorter = self.planner.prepare(trial.experiment), self.folder.stages, None
+        prepared, names, shorter = self.planner.prepare_to_run(trial), self.planner.names, None
         if 0 < self._earlier.rounds < trial.experiment.rounds:
-            shorter = stages / self.planner.stage_of(prepared.identity, self._earlier.rounds)
-        # Its hash is taken again, in case the data has changed since the trial was planned.
-        stage = stages / self.planner.stage_of(prepared.identity)
-        self.planner.save_former_places()
-        return TrialRun(prepared, trial.folder, stage, shorter)
+            shorter = self.folder.path / names.stage(prepared.identity, self._earlier.rounds)
+        names.save_former_places()
+        return TrialRun(prepared, trial.folder, self.folder.path / trial.stage, shorter)
 
     def score(self, trial: Trial) -> float | None:
         return trial.results.get(self.sweep.metric)
@@ -138,6 +136,7 @@ class TrialQueue:
         if trial.experiment:
             trial.folder = self.folder.path / trial.name
             trial.read_back(retry)
+            trial.keep_build_record()
         return trial
 
     def _signed_score(self, trial: Trial) -> float | None:

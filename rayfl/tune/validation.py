@@ -1,7 +1,10 @@
 """What is refused before any trial starts. Nothing here writes."""
 
+from typing import Any
+
 from rayfl.algorithms import ALGORITHMS
 from rayfl.config.identity import sweep_changes
+from rayfl.config.objectives import was_wrongly_maximized
 from rayfl.config.overrides import dotted
 from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Experiment
@@ -29,18 +32,24 @@ def check_folder(folder: SweepFolder, sweep: Sweep, experiment: Experiment) -> N
         return  # it died while creating the folder
     stored = with_paths_of(folder.read_config(), sweep.to_dict())
     before, _ = read_for_folder(stored["experiment"], None, summary.changed_defaults)
+    if corrects_mode(stored, sweep):
+        stored["mode"] = sweep.mode
     if changes := sweep_changes(stored, before, sweep, experiment):
         raise InputError(f"{folder.path} holds a different sweep:{indented(changes)}\nChoose another --out.")
 
 
-def check_trials(sweep: Sweep, planner: Planner, is_study: bool) -> list[Experiment]:
-    """The experiments of a random search, if every method's can run, be scored and be told apart."""
+def corrects_mode(stored: dict[str, Any], sweep: Sweep) -> bool:
+    return (stored["mode"], sweep.mode) == ("max", "min") and was_wrongly_maximized(sweep.metric)
+
+
+def check_trials(sweep: Sweep, planner: Planner, is_study: bool) -> list[Trial]:
+    """The trials of a random search, if every method's can be prepared, be scored and be told apart."""
     if sweep.scheduler and planner.base.runtime.backend == "local":
         raise InputError("scheduler: asha runs on Ray Tune, so runtime.backend must be ray")
     if sweep.scheduler and not planner.base.eval.every:
         raise InputError("scheduler: asha judges trials as they train, so eval.every cannot be 0")
     next(SEARCHES[sweep.search]({}, 1, 0))  # its library may be missing
-    firsts, experiments = [], []
+    firsts, planned = [], []
     for label in sweep.methods:
         points = random_points(sweep.space_of(label), sweep.trials_of(label), planner.base.seed)
         seed = sweep.seeds[0] if is_study and not sweep.space_of(label) else None
@@ -49,9 +58,9 @@ def check_trials(sweep: Sweep, planner: Planner, is_study: bool) -> list[Experim
         _check_label(sweep, label, own[0])
         _check_keys(sweep, label, trials, own)
         firsts.append(trials[0])
-        experiments += own
+        planned += trials
     _check_columns(sweep, firsts)
-    return experiments
+    return planned
 
 
 def _experiment(sweep: Sweep, trial: Trial) -> Experiment:
@@ -133,6 +142,8 @@ def _check_columns(sweep: Sweep, trials: list[Trial]) -> None:
         if experiment.new_clients:
             splits += [f"new/{split}" for split in trial.splits]
         known |= {f"{split}/{name}" for split in splits for name in experiment.metrics}
+        if trial.has_central:
+            known |= {"test/central", *(f"test/central_{name}" for name in experiment.task.metrics[1:])}
     for column in sweep.columns:
         if column not in known:
             raise InputError(f"columns: the experiment measures no {column!r}. {suggest(column, known)}")

@@ -2,12 +2,15 @@
 
 import os
 import time
+import traceback
 from pathlib import Path
 
 import rayfl
 
 
 def note(folder, name, text):
+    if any(frame.f_code.co_name == "rehearse" for frame, _ in traceback.walk_stack(None)):
+        return
     with Path(folder, name).open("a") as file:
         print(text, file=file)
 
