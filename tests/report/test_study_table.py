@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 from rayfl.report.study_table import paired_interval, write_study_tables
-from rayfl.storage.sweep_folder import SweepResult
+from rayfl.storage.sweep_folder import DIFFERENT_DATA, SweepResult
 
 LABELS = [
     "<script>",
@@ -30,7 +30,7 @@ LABELS = [
 def tables(tmp_path):
     """The three files for methods' scores by seed. In place of a score, a status."""
 
-    def tables(scores, split="test", **config):
+    def tables(scores, split="test", summary=None, **config):
         runs = [
             {"method": label, "seed": seed, "status": score if isinstance(score, str) else "finished"}
             | {f"{split}/local": None if isinstance(score, str) else score, "training/bytes_up": 1234567.0}
@@ -40,7 +40,7 @@ def tables(tmp_path):
         defaults = {"metric": "val/local", "columns": [f"{split}/local"], "baseline": None, "methods": scores}
         results = pa.Table.from_pylist(runs)
         write_study_tables(
-            SweepResult(tmp_path, "finished", {}, {}, defaults | config, pa.table({}), results)
+            SweepResult(tmp_path, "finished", {}, summary or {}, defaults | config, pa.table({}), results)
         )
         return {kind: Path(tmp_path, f"table.{kind}").read_text("utf-8") for kind in ("md", "tex", "csv")}
 
@@ -98,6 +98,24 @@ def test_only_shares_are_percentages(tables):
         "| Method | Local | Bytes up | Seeds | Local vs a |",
         "| a | 50.0 | 1.2 MB | 1 | - |",
     )
+
+
+def test_a_study_of_release_1_on_different_data_has_no_interval(tables):
+    files = tables({"a": [0.5, 0.6], "b": [0.7, 0.9]}, summary={"notices": [DIFFERENT_DATA]})
+    assert files["md"].splitlines()[3] == "| b | 80.0 ± 14.1 | 2 | - |"
+    assert records(files["csv"])[1]["difference low"] == ""
+
+
+def test_cautions_stay_text_and_many_are_counted(tables):
+    cautions = ["=a_b: 5% <b>\x1b\nof it", *(f"Number {number}." for number in range(20)), DIFFERENT_DATA]
+    files = tables({"a": [0.5]}, summary={"cautions": cautions})
+    assert files["md"].split("\n\n")[2:4] == [
+        f"**Caution:** {DIFFERENT_DATA}",
+        r"**Caution:** =a_b: 5% \<b\> of it",
+    ]
+    assert r"\textbf{Caution:} =a\_b: 5\% \textless{}b\textgreater{} of it} \\" in files["tex"]
+    assert all("13 more cautions are in summary.json." in text for text in files.values())
+    assert records(tables({"a": [0.5]}, summary={"cautions": cautions[:1]})["csv"])[0]["cautions"][:2] == "'="
 
 
 def test_labels_stay_text(tables):
