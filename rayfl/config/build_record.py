@@ -142,7 +142,9 @@ def _attributes(layer: nn.Module) -> dict[str, Any]:
 
 
 def _held(component: Component) -> Tensors:
-    return _tensors_in(component.__pydantic_private__ or {})
+    """Pydantic keeps a private attribute beside the options, unless the class declares it."""
+    undeclared = {name: value for name, value in vars(component).items() if name.startswith("_")}
+    return _tensors_in(undeclared | (component.__pydantic_private__ or {}))
 
 
 def _tensors_in(value: Any, name: str = "", depth: int = 5) -> Tensors:

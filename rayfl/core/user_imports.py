@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from rayfl.core.user_modules import Source, Sources, find_own_file, own_modules, source_of, sources_used_by
+from rayfl.core.user_modules import ModuleSource, Sources, find_own_file, own_modules, source_of, sources_used_by
 
 _imported_here: WeakSet[ModuleType] = WeakSet()  # as opposed to those that the user's own program imported
 
@@ -88,7 +88,7 @@ def _wrong_names(modules: dict[str, ModuleType]) -> set[str]:
     return {*edited, *(name for name, one in sources.items() if find_own_file(name) not in (None, one.path))}
 
 
-def _remove_bytecode(sources: list[Source]) -> None:
+def _remove_bytecode(sources: list[ModuleSource]) -> None:
     """Python would trust it after an edit that keeps the file's size and falls in the same second."""
     for source in sources:
         with suppress(OSError):

@@ -17,13 +17,13 @@ import psutil
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleSource:
     path: Path
     text: bytes
     stamp: tuple[int, int] | None  # of the file when it was read; None if it may have been edited before that
 
     @classmethod
-    def read(cls, path: Path) -> "Source":
+    def read(cls, path: Path) -> "ModuleSource":
         stamp = _stamp(path)
         return cls(path, path.read_bytes(), stamp)
 
@@ -32,10 +32,10 @@ class Source:
         return self.stamp is not None and self.stamp == _stamp(self.path)
 
 
-Sources = dict[str, Source]  # by module name
+Sources = dict[str, ModuleSource]  # by module name
 
 # With the spec that it was imported under, which `importlib.reload` replaces.
-_seen: WeakKeyDictionary[ModuleType, tuple[object, Source]] = WeakKeyDictionary()
+_seen: WeakKeyDictionary[ModuleType, tuple[object, ModuleSource]] = WeakKeyDictionary()
 
 
 @cache
@@ -52,7 +52,7 @@ def own_modules() -> dict[str, ModuleType]:
     return {name: one for name, one in list(sys.modules.items()) if name != "__main__" and _own_file(one)}
 
 
-def source_of(module: object, was_just_run: bool = False) -> Source | None:
+def source_of(module: object, was_just_run: bool = False) -> ModuleSource | None:
     """None unless it is one of the user's modules."""
     if not (isinstance(module, ModuleType) and (file := _own_file(module))):
         return None
@@ -60,7 +60,7 @@ def source_of(module: object, was_just_run: bool = False) -> Source | None:
     if module not in _seen or _seen[module][0] is not spec:
         if not Path(file).is_file():
             return None
-        source = Source.read(Path(file).resolve())
+        source = ModuleSource.read(Path(file).resolve())
         if not was_just_run and source.path.stat().st_mtime > _imported_after(file):
             source = replace(source, stamp=None)
         _seen[module] = spec, source
@@ -82,7 +82,7 @@ def sources_used_by(modules: dict[str, ModuleType]) -> Sources:
         visited.add(name)
         source = source_of(module)
         if module is None and (file := find_own_file(name)):
-            source = Source.read(file)
+            source = ModuleSource.read(file)
         if source:
             found[name] = source
             package = name if source.path.name == "__init__.py" else name.rpartition(".")[0]
@@ -99,7 +99,7 @@ def with_defining_files(sources: Sources, values: Iterable[object]) -> Sources:
     files = {function.__code__.co_filename for function in functions if function.__module__ != "__main__"}
     paths = {Path(file).resolve() for file in files if Path(file).is_file()}
     paths -= {source.path for source in sources.values()}
-    return {path.name: Source.read(path) for path in sorted(paths)} | sources
+    return {path.name: ModuleSource.read(path) for path in sorted(paths)} | sources
 
 
 def own_functions(value: object) -> list[FunctionType]:

@@ -29,7 +29,7 @@ def _checked(pixels: Any) -> Any:
 Pixels = Annotated[Literal["auto"] | tuple[FiniteFloat, FiniteFloat] | None, AfterValidator(_checked)]
 
 
-class Rows(Protocol):
+class HasRowNumbers(Protocol):
     @property
     def numbers(self) -> NDArray[Any]: ...
 
@@ -47,7 +47,7 @@ class Images(Protocol):
     def offset(self) -> NDArray[Any] | None: ...
 
     @property
-    def train(self) -> Rows: ...
+    def train(self) -> HasRowNumbers: ...
 
 
 def find_range(images: Images) -> tuple[Range | None, list[str]]:

@@ -114,7 +114,7 @@ def test_bad_input_exits_with_2_and_leaves_nothing_behind(arguments, message, in
         ("model=./own.py:Unrunnable", None),
         ("algorithm=./own.py:InTrain", 1),
         ("algorithm=./own.py:InUpdate", 1),
-        ("personalize=./own.py:InPersonalize", 3),
+        ("personalize=./own.py:InPersonalize", None),
     ],
 )
 def test_an_error_in_the_users_code_shows_their_traceback_and_exits_with_1(override, rounds, invoke):

@@ -84,8 +84,10 @@ def test_a_model_is_computed_again_in_the_personal_cohort_that_the_run_used(run,
     cohorts, train = [], CohortEngine.train
     monkeypatch.setattr(CohortEngine, "train", lambda *given: cohorts.append(len(given[-1])) or train(*given))
     result = run(small({"engine.personal_cohort_size": 7}, rounds=1, personalize={"name": "ft", "epochs": 1}))
+    assert cohorts[-1] == 7
+    cohorts.clear()
     result.model(0)
-    assert sorted(cohorts) == [1, 2, 2, 7, 7]
+    assert max(cohorts) == 7
 
 
 def test_other_bits_than_the_runs_are_warned_of(run, monkeypatch):

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from rayfl.cli import app, exporting
 from rayfl.report import figures
+from rayfl.storage.files import writing
 from tests.support import MLP, small
 
 FULL = Path("/dev/full")
@@ -24,7 +25,8 @@ def assert_one_plain_error(*arguments):
 def test_a_figure(run, monkeypatch):
     @contextmanager
     def on_a_full_disk(path):
-        yield FULL
+        with writing(path.parent):
+            yield FULL
 
     folder = run(small(MLP, rounds=1)).path
     monkeypatch.setattr(figures, "atomically", on_a_full_disk)

@@ -43,7 +43,7 @@ class ReadsItsLayer(nn.Module):
         self.hidden, self.head = nn.Linear(36, 8), nn.Linear(8, 4)
 
     def forward(self, x):
-        if not (self.head.weight.requires_grad == self.hidden.weight.requires_grad):
+        if self.training and self.head.training != self.hidden.training:
             raise RuntimeError("half frozen")
         return self.head(self.hidden(x.flatten(1)).relu())
 

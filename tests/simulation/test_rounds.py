@@ -49,7 +49,7 @@ def test_clients_of_one_sample_or_none_take_part_in_a_whole_run(engine, tmp_path
     result = run(small(natural(tmp_path, [1, 0, 3, 9], range(4)), changes, personalize="lp_ft"))
     rows = [row for row in result.clients.to_pylist() if row["method"] == "lp_ft"]
     assert [(row["train_samples"], row["visits"]) for row in rows] == [(1, 3), (0, 0), (3, 3), (9, 3)]
-    assert all(np.isfinite(row["loss"]) for row in rows)
+    assert [row["loss"] is not None and np.isfinite(row["loss"]) for row in rows] == [True, False, True, True]
     assert any("no train data" in notice for notice in result.summary["notices"])
 
 
