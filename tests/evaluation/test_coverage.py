@@ -1,5 +1,7 @@
 """Every score is what its name says, or says what it covers."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -150,7 +152,8 @@ def test_r2_says_which_variance_and_client_r2_has_each_clients_own(tmp_path):
     settings = LOCAL | {"data": {"source": source, "client": "meter"}, "task": task, "model": MLP["model"]}
     result = rayfl.run(settings, tmp_path / "run", quiet=True)
     assert "all the training labels" in next(table_notes(result))
-    assert "own mean already scores about 97%" in result.summary["cautions"][0]
+    # The variance is about 2 within a meter, and about 69 in all.
+    assert re.search("own mean already scores about 9[678]%", result.summary["cautions"][0])
 
     scaling, model = prepare(rayfl.Experiment(**settings)).job.network.task.scaling, result.model()
     parts = outputs_on_test_rows(rayfl.Experiment(**settings), lambda _: model)

@@ -35,23 +35,22 @@ def test_a_slip_in_a_late_stage_is_shown_before_any_training(tmp_path, changes, 
     assert not (tmp_path / "run").exists()
 
 
-class ReadsItsLayer(nn.Module):
-    """It works until a method wraps its layer."""
-
+class TakesNoBatchOfThree(nn.Module):
     def __init__(self):
         super().__init__()
         self.hidden, self.head = nn.Linear(36, 8), nn.Linear(8, 4)
 
     def forward(self, x):
-        if self.training and self.head.training != self.hidden.training:
-            raise RuntimeError("half frozen")
+        if self.training and len(x) == 3:
+            raise RuntimeError("three samples")
         return self.head(self.hidden(x.flatten(1)).relu())
 
 
 def test_a_combination_that_cannot_run_is_refused(tmp_path):
-    experiment = small(model=f"{__file__}:ReadsItsLayer", personalize="lp", engine="loop")
+    tuning = {"name": "ft", "batch_size": 3}
+    experiment = small(model=f"{__file__}:TakesNoBatchOfThree", personalize=tuning, engine="loop")
     with pytest.raises(
-        rayfl.InputError, match=r"lp cannot run .* at .*test_rehearsal.py, line \d+: half frozen"
+        rayfl.InputError, match=r"ft cannot run .* at .*test_rehearsal.py, line \d+: three samples"
     ):
         rayfl.run(experiment, tmp_path / "run", quiet=True)
 
