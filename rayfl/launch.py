@@ -18,7 +18,7 @@ from rayfl.runner.footprint import Footprint, require_room
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.rehearsal import rehearse
 from rayfl.runner.result import Result, load
-from rayfl.runner.resuming import begin_run, check_folder, prepare_for_folder
+from rayfl.runner.resuming import begin_run, check_folder, prepare_for_folder, was_rehearsed
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.sweep_folder import SweepResult
 
@@ -46,10 +46,12 @@ def run(
     """
     with failures_as_run_errors():
         if out is None:
-            prepared = prepare(read_experiment(experiment, overrides))
+            prepared = rehearse(prepare(read_experiment(experiment, overrides)))
         else:
-            prepared = prepare_for_folder(RunFolder(Path(out).expanduser()), experiment, overrides)
-        prepared = rehearse(prepared)
+            folder = RunFolder(Path(out).expanduser())
+            prepared = prepare_for_folder(folder, experiment, overrides)
+            if not was_rehearsed(folder, prepared):
+                prepared = rehearse(prepared)
     stem = Path(experiment).stem if isinstance(experiment, str | os.PathLike) else "run"
     path = new_folder(stem) if out is None else Path(out).expanduser()
     try:

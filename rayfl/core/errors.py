@@ -56,4 +56,5 @@ def reading(path: Path | str, form: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{path} cannot be read as {form}: {error}") from error
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise InputError(f"{path} cannot be read as {form}: {error}{cause}") from error

@@ -15,7 +15,14 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-from rayfl.core.user_modules import ModuleSource, Sources, find_own_file, own_modules, source_of, sources_used_by
+from rayfl.core.user_modules import (
+    ModuleSource,
+    Sources,
+    find_own_file,
+    own_modules,
+    source_of,
+    sources_used_by,
+)
 
 _imported_here: WeakSet[ModuleType] = WeakSet()  # as opposed to those that the user's own program imported
 

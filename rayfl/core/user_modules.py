@@ -43,7 +43,7 @@ def is_own_file(file: str) -> bool:
     """Whether it is Python code that is part of neither Python, rayfl nor an installed package."""
     if not file.endswith(".py") or "site-packages" in file or "dist-packages" in file:
         return False
-    installed = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])
+    installed = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
     return not any(map(Path(file).is_relative_to, installed))
 
 

@@ -60,7 +60,9 @@ def _unit_notices(table: Array, columns: tuple[str, ...], rows: dict[str, Array]
         low, *_, high = sorted(medians, key=medians.__getitem__)
         is_count = (np.diff(values[low]) > 0).all()
         is_apart = values[low].max() < values[high].min() and 0 < _OTHER_UNIT * medians[low] < medians[high]
-        if is_apart and not is_count:
+        # Another unit scales the spread too. A meter that only stands at another level does not.
+        is_scaled = _OTHER_UNIT / 2 * values[low].std() < values[high].std()
+        if is_apart and is_scaled and not is_count:
             return [
                 Caution(
                     f"The column {column!r} is about {medians[low]:.3g} at {low}, but about "

@@ -17,6 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
+from ray._common.utils import env_bool
 from ray._private import node, ray_constants, services, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
@@ -198,7 +199,7 @@ def _init(**options: Any) -> None:
     """`ray.init`, quietly, and leaving the caller's handling of SIGTERM in place."""
     handler = signal.getsignal(signal.SIGTERM)
     # Under `uv run`, Ray would upload the working directory and build a second environment from it.
-    uses_uv = ray_constants.env_bool("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
+    uses_uv = env_bool("RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
     with (
         patch("ray._private.utils.set_sigterm_handler") if callable(handler) else nullcontext(),
         patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", uses_uv),

@@ -6,11 +6,11 @@ import numpy as np
 
 from rayfl.core.notices import Caution
 from rayfl.data.dataset import Array
+from rayfl.data.wording import short_list
 from rayfl.evaluation.metrics import Scores, metric_title
 from rayfl.simulation.job import Job
 
 _SPLIT_NAMES = {"val": "validation", "test": "test"}
-_EXAMPLES = 5
 _TELLING_R2 = 0.5
 
 
@@ -67,7 +67,7 @@ def regression_cautions(job: Job) -> Iterator[Caution]:
 
 
 def examples(names: Array) -> str:
-    return ", ".join(names[:_EXAMPLES]) + (", ..." if len(names) > _EXAMPLES else "")
+    return short_list(names.tolist())
 
 
 def _some(names: Array, chosen: Array) -> str:

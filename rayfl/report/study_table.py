@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from rich.filesize import decimal
 
 from rayfl.core.errors import InputError
-from rayfl.evaluation.metrics import SHARES
-from rayfl.report.table import CENTRAL, COLUMNS, ResultTable, capitalized, metric_title, short, table_notes
+from rayfl.evaluation.metrics import SHARES, metric_title
+from rayfl.report.table import CENTRAL, COLUMNS, ResultTable, capitalized, short, table_notes
 from rayfl.runner.result import load
 from rayfl.storage.files import write_text
 from rayfl.storage.sweep_folder import DIFFERENT_DATA, SweepResult

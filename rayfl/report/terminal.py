@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rich import box, progress
+from rich.console import JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
@@ -16,6 +17,8 @@ from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
 from rayfl.runner.result import Result
 from rayfl.storage.folder import RunFolder
+
+_LONGEST_UNBROKEN_WORD = 16
 
 
 class Display:
@@ -97,11 +100,15 @@ class Display:
     def table(self, content: ResultTable) -> None:
         table = Table(title=content.title, box=box.SIMPLE_HEAD, title_style="bold")
         for position, heading in enumerate(content.headings):
-            table.add_column(Text(heading), justify="right" if position else "left", overflow="fold")
+            # In a narrow terminal the table sticks out, rather than cut a number or a short word in two.
+            words = " ".join([heading, *(row[position] for row in content.rows)]).split()
+            least = min(max(map(len, words), default=0), _LONGEST_UNBROKEN_WORD)
+            justify: JustifyMethod = "right" if position else "left"
+            table.add_column(Text(heading), justify=justify, overflow="fold", min_width=least)
         for row in content.rows:
             table.add_row(*map(Text, row))
         self._console.print()
-        self._console.print(table)
+        self._console.print(table, crop=False)
 
     def report_line(self, folder: Path) -> None:
         page = RunFolder(folder).report

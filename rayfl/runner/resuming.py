@@ -38,6 +38,15 @@ def prepare_for_folder(
     return replace(prepared, notices=prepared.notices + notices)
 
 
+def was_rehearsed(folder: RunFolder, prepared: Prepared) -> bool:
+    """Whether the folder has rounds already, and all that follows the rounds is as it was then."""
+    if not (folder.checkpoints.paths() and folder.has_trained_config()):
+        return False
+    stored, asked = folder.read_trained_config(), canonical(prepared.experiment)
+    has_same_settings = all(stored.get(key) == asked[key] for key in ("personalize", "eval", "task"))
+    return has_same_settings and not conflicts(folder.build_record(), prepared.identity.built, SCORES)
+
+
 def check_folder(folder: RunFolder, prepared: Prepared) -> Summary | None:
     """The summary of the run to resume, or None for a new one. Anything else is refused."""
     if folder.is_unused():

@@ -1,6 +1,6 @@
 """What would make a sweep's findings misleading."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rayfl.config.defaults import changed_defaults, describe_kept, with_kept_defaults
@@ -35,7 +35,7 @@ def notices(queue: TrialQueue) -> list[str]:
     return list(dict.fromkeys([*found, *_of_defaults(sweep, [*trials, *runs])]))
 
 
-def attributed(by_label: dict[str, list[str]], methods: int) -> list[str]:
+def attributed(by_label: Mapping[str, Sequence[str]], methods: int) -> list[str]:
     """Each notice once. A caution begins with the methods that it is about, unless it is about all."""
     labels: dict[str, list[str]] = {}
     for label, texts in by_label.items():

@@ -51,4 +51,7 @@ def test_an_adaptation_that_diverges_is_reported(run):
     with pytest.raises(rayfl.DivergenceError, match="diverged under per_fedavg"):
         run(small(*changes))
     notices = run(small(*changes, on_divergence="exclude")).summary["notices"]
-    assert "7 clients diverged under per_fedavg, and keep their starting model." in notices
+    assert (
+        "7 clients diverged under per_fedavg, and keep their starting model: 0, 1, 2, 3, 4 and 2 more."
+        in notices
+    )

@@ -108,7 +108,7 @@ BAD_FILES = {
     "rounds: 1:30": "rounds: should be a valid integer, not '1:30'",
     "train: {lr: 0,1}": "the comma cuts 0,1 in two",
     "model: {hidden: [1,024]}": "the comma cuts 1,024 in two",
-    "personalize: {name: ft, label: 2020}": "YAML reads it as 2020. Put it in quotes.",
+    "personalize: {name: ft, label: no}": "YAML reads it as False. Put it in quotes.",
     "personalize: {name: ft, label: \u201cmine\u201d}": "curly quotes",
     r'data: {source: "C:\Users\me\a.csv"}': "Write a path with /, or in single quotes",
     r'data: {source: "data\sites.csv"}': "Write a path with /, or in single quotes",

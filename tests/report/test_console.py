@@ -42,3 +42,10 @@ def test_a_narrow_encoding_loses_only_its_missing_characters(printed, encoding):
     assert "?x" in text
     assert "84.8" in text
     assert "fedprox" in printed(encoding, lambda: app(["list"], standalone_mode=False))
+
+
+def test_a_narrow_terminal_cuts_no_number_and_no_short_word(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    headings, row = ["Method", "Local", "Balanced accuracy", "Accuracy"], ["fedavg", "100.0", "75.0", "95.0"]
+    Display(False).table(ResultTable("Scores", headings, [row]))
+    assert {"Balanced", "accuracy", "Accuracy", *row} <= set(capsys.readouterr().out.split())

@@ -35,6 +35,15 @@ def test_a_slip_in_a_late_stage_is_shown_before_any_training(tmp_path, changes, 
     assert not (tmp_path / "run").exists()
 
 
+def test_a_resumed_run_is_rehearsed_only_for_what_is_new(tmp_path, monkeypatch):
+    rayfl.run(small(MLP, rounds=1), tmp_path, quiet=True)
+    with pytest.raises(rayfl.RunError, match="Misspelt failed in a rehearsal"):
+        rayfl.run(small(MLP, rounds=2, personalize=Misspelt()), tmp_path, quiet=True)
+    assert rayfl.load(tmp_path).summary["rounds"] == 1
+    monkeypatch.setattr("rayfl.launch.rehearse", pytest.fail)
+    assert rayfl.run(small(MLP, rounds=2), tmp_path, quiet=True).summary["rounds"] == 2
+
+
 class TakesNoBatchOfThree(nn.Module):
     def __init__(self):
         super().__init__()

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 import rayfl
+from rayfl.config.identity import settings_changes
+from rayfl.config.reading import read_experiment
 from rayfl.simulation.training import TrainTask
 from rayfl.storage.folder import RunFolder
 
@@ -75,10 +77,10 @@ def test_an_empty_config_does_not_stop_reading_or_exporting(folder, whole):
 
 
 def test_settings_that_are_cut_at_any_line_are_not_taken_for_others(folder):
-    settings, text = folder.read_trained_config(), folder.trained_config.read_text()
+    experiment, text = read_experiment(folder.config), folder.trained_config.read_text()
     for end in range(text.count("\n")):
         folder.trained_config.write_text("".join(text.splitlines(keepends=True)[:end]))
-        assert folder.read_trained_config() | {"report": False} == settings
+        assert not settings_changes(folder.read_trained_config(), experiment)
 
 
 def test_settings_with_the_default_report_are_whole(folder):

@@ -7,8 +7,6 @@ from tests.tune.support import grid, plan, rows
 
 PARTS = """
 import rayfl
-from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
-from torch import nn
 
 
 class Picky(rayfl.Personalizer):
@@ -22,11 +20,6 @@ class Picky(rayfl.Personalizer):
 class Buggy(rayfl.Personalizer):
     def personalize(self, client):
         raise KeyError("a slip")
-
-
-class Blind(Diagnostic):
-    def measure(self, subject):
-        raise rayfl.InputError("it sees nothing")
 """
 
 
@@ -56,8 +49,12 @@ def test_a_method_whose_later_trial_works_runs(tune):
     assert rows(tune(given).trials, "status") == ["failed", "finished"]
 
 
-def test_a_study_rehearses_the_diagnostics_that_its_search_leaves_out(tune, study):
-    given = plan({"rounds": 1, "eval": {"diagnostics": "./parts.py:Blind"}}, space={"train.lr": grid(0.1)})
+def test_a_study_rehearses_the_diagnostics_that_its_search_leaves_out(tune, study, monkeypatch):
+    def blind(self, subject):
+        raise rayfl.InputError("it sees nothing")
+
+    monkeypatch.setattr("rayfl.evaluation.diagnostics.activations.Activations.measure", blind)
+    given = plan({"rounds": 1, "eval": {"diagnostics": "activations"}}, space={"train.lr": grid(0.1)})
     assert tune(given, "out").status == "finished"
     with pytest.raises(rayfl.InputError, match="method fedavg: it sees nothing"):
         study(given, "out")

@@ -138,7 +138,7 @@ def _read_layout(sheet: Any) -> _SheetLayout:
         for _, element in iterparse(source):
             tag = element.tag.rpartition("}")[2]
             if tag == "mergeCell":
-                column, first_row, _, last_row = range_boundaries(element.get("ref"))
+                column, first_row, _, last_row = range_boundaries(element.attrib["ref"])
                 if column and first_row and last_row:
                     merged[first_row][column] = last_row
             elif tag == "row":

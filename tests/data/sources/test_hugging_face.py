@@ -55,8 +55,9 @@ def test_images_in_a_zip_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     (tmp_path / "pets").mkdir()
     with ZipFile(tmp_path / "pets/train.zip", "w") as archive:
-        for level, name in enumerate(["cat", "cat", "dog"]):
-            archive.writestr(f"{name}/{level}.png", encoded(level))
+        archive.writestr("metadata.csv", "file_name,label\n0.png,cat\n1.png,cat\n2.png,dog\n")
+        for level in range(3):
+            archive.writestr(f"{level}.png", encoded(level))
     federation = whole(f"hf:{tmp_path}/pets")
     assert (marks(federation, "train"), labels(federation, "train")) == ([0, 1, 2], ["cat", "cat", "dog"])
 
