@@ -219,7 +219,9 @@ def test_an_interrupt_leaves_nothing_in_the_callers_ray(cluster, tune, notes):
     assert "To resume" in kept.value.__notes__[0]
 
 
-@pytest.mark.parametrize(("how", "backend"), [(signal.SIGINT, "ray"), (signal.SIGKILL, "local")])
+@pytest.mark.parametrize(
+    ("how", "backend"), [(signal.SIGINT, "ray"), (signal.SIGKILL, "ray"), (signal.SIGKILL, "local")]
+)
 def test_a_command_ended_in_the_middle_leaves_no_process_and_resumes(tune, notes, how, backend):
     Path("s.yaml").write_text(yaml.safe_dump(hanging(notes)))
 
