@@ -1,6 +1,7 @@
 """Builds a run's network, and proves on a few real samples that it fits the data."""
 
 import copy
+import inspect
 import re
 import traceback
 from dataclasses import replace
@@ -58,8 +59,15 @@ def build_network(
         except _SHAPE_ERRORS as error:
             raise InputError(
                 f"model: {name} does not fit the data. On float32 samples of shape {shape} it raised "
-                f"{type(error).__name__}{_place(error)}: {error}{_hint(error)}"
+                f"{type(error).__name__}{_place(error)}: {error}{_hint(module, error)}"
             ) from error
+        except TypeError as error:
+            if missing := _further_inputs(module):
+                raise InputError(
+                    f"model: {name} also takes {', '.join(missing)} in forward, but a model gets one tensor. "
+                    "Compute the others from that tensor in forward, as in mask = ids != 0."
+                ) from error
+            raise
 
     fitting: list[tuple[int, ...]] = [(len(examples), outputs)]
     if outputs == 1:
@@ -134,8 +142,18 @@ def _place(error: Exception) -> str:
     return f" at {own[-1][0].f_code.co_filename}, line {own[-1][1]}" if own else ""
 
 
-def _hint(error: Exception) -> str:
-    """PyTorch words its demand for integers in several ways."""
+def _further_inputs(module: nn.Module) -> list[str]:
+    """The arguments that `forward` requires after its first."""
+    further = list(inspect.signature(module.forward).parameters.values())[1:]
+    return [
+        p.name for p in further if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+
+
+def _hint(module: nn.Module, error: Exception) -> str:
+    if any("_orig_mod" in layer._modules for layer in module.modules()):
+        return "\nThe cause may be torch.compile. Return the module without it."
+    # PyTorch words its demand for integers in several ways.
     if re.search(r"Long, Int|must be long|LongTensor|dtype int(32|64)", str(error)):
         return (
             "\nrayfl gives a model all samples as float32. If they are ids, call .long() on them in forward."

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rayfl.core.model import Shape
 from rayfl.models.batches import Variation, smallest_batch, variation
 from rayfl.models.foundation.adapted import Adapted
+from rayfl.models.trials import without_fast_path
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,14 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
 
     def before(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         order.append(names[layer])
-        if inputs and _is_dense(inputs[0]) and inputs[0].shape[:1] == examples.shape[:1]:
+        if inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:1] == examples.shape[:1]:
             shapes[names[layer]] = tuple(inputs[0].shape[1:])
 
     def after(layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-        if _is_dense(output) and len(inputs) == 1 and not keywords:
+        if isinstance(output, Tensor) and len(inputs) == 1 and not keywords:
             outputs[names[layer]] = output, output.clone()  # the copy shows a later change in place
 
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad(), without_fast_path():
         for layer in names:
             hooks.enter_context(layer.register_forward_pre_hook(before))
             hooks.enter_context(layer.register_forward_hook(after, with_kwargs=True))
@@ -66,11 +67,6 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     if varies := variation(module, examples):
         found = replace(found, variation=varies, tails=())  # a tail's input could not be cached
     return result, found
-
-
-def _is_dense(value: Any) -> bool:
-    """Given a padding mask, torch's transformer passes nested tensors between its layers. They have no shape."""
-    return isinstance(value, Tensor) and not value.is_nested
 
 
 @torch.no_grad()

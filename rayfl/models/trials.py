@@ -60,10 +60,22 @@ def buffers_left_unchanged(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for layer, buffers in owners:
-            layer._buffers.update(buffers)
+            for name, buffer in buffers.items():  # a traced module's are not in a real dict
+                layer._buffers[name] = buffer
         for buffer, old in contents:
             if not torch.equal(buffer, old):
                 buffer.data.copy_(old)
+
+
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """On its fast path, torch's transformer gives its layers nested tensors, which have no shape."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 @contextmanager

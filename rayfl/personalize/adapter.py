@@ -21,7 +21,7 @@ from rayfl.core.model import Model
 from rayfl.models.adapters import AdaptedBlock, Bottleneck
 from rayfl.models.foundation.adapted import Adapted
 from rayfl.models.size_limit import require_memory_for
-from rayfl.models.trials import left_unchanged, nested_values
+from rayfl.models.trials import left_unchanged, nested_values, without_fast_path
 
 _BLOCK = re.compile(r"(.*\.)?(blocks|layers)\.\d+")
 
@@ -66,7 +66,7 @@ def _transformer_blocks(model: Model) -> dict[str, int]:
     def note(name: str, block: nn.Module, inputs: object, output: Any) -> None:
         given.append((name, nested_values(output)[0].size(-1)))
 
-    with left_unchanged(model.module), ExitStack() as hooks, torch.no_grad():
+    with left_unchanged(model.module), ExitStack() as hooks, torch.no_grad(), without_fast_path():
         for name in widths:
             hooks.enter_context(model.module.get_submodule(name).register_forward_hook(partial(note, name)))
         model.module.eval()(torch.ones(2, *model.shapes[""]))

@@ -6,7 +6,7 @@ import rayfl
 from rayfl.core.methods import Method
 from rayfl.core.tensors import Role
 from rayfl.models.building import prepare_method
-from tests.engine.support import CLASSES, Bench, Net, chain, normed
+from tests.engine.support import CLASSES, Bench, Net, assert_alike, chain, normed
 from tests.support import assert_same_bits
 
 
@@ -65,9 +65,13 @@ def one_layer(function):
         (one_layer(lambda net, x: (net.fc(x), x)), None, "but it returned tuple"),
         (one_layer(lambda net, x: (x, x) if net.training else net.fc(x)), None, "training mode it returns a"),
         (lambda: nn.Linear(5, 3).requires_grad_(False), None, "has no parameter to train"),
+        (lambda: nn.Embedding(4, 3), None, r"as float32. If they are ids, call \.long\(\)"),
+        (lambda: nn.Bilinear(5, 5, 3), None, "also takes input2 in forward, but a model gets one tensor"),
+        (lambda: chain(torch.jit.script(nn.Linear(5, 5))), None, "is or holds a TorchScript module"),
         (Assorted, "lats", "model.head: .* no submodule 'lats' .* Did you mean 'last'"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_model_that_does_not_fit_is_refused(model, head, message):
     with pytest.raises(rayfl.InputError, match=message):
         Bench(model, (5,), head=head)
@@ -76,6 +80,12 @@ def test_a_model_that_does_not_fit_is_refused(model, head, message):
 def test_a_slip_in_the_models_code_is_not_blamed_on_the_data():
     with pytest.raises(AttributeError, match="cf"):
         Bench(one_layer(lambda net, x: net.cf(x)), (5,))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_traced_layer_trains_as_the_plain_one_does():
+    traced = Bench(lambda: chain(torch.jit.trace(nn.Linear(5, 4), torch.ones(2, 5))), (5,))
+    assert_alike(traced.run("loop"), Bench(lambda: chain(nn.Linear(5, 4)), (5,)).run("loop"))
 
 
 def prepare(bench, change):
