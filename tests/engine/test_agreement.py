@@ -142,6 +142,29 @@ def test_a_folders_engine_is_kept_with_a_caution():
     assert "0.weight has a hook on its gradient" in reason
 
 
+def test_a_folder_whose_model_no_longer_passes_for_cohorts_opens_and_resumes(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def net(classes):\n"
+        "    module = nn.Sequential(nn.Flatten(), nn.Linear(36, classes))\n"
+        "    module[1].bias.register_hook(lambda gradient: gradient * 0)\n"
+        "    return module\n"
+    )
+
+    def trained(folder, rounds):
+        experiment = small(model=f"{tmp_path}/net.py:net", engine="auto", rounds=rounds)
+        return rayfl.run(experiment, tmp_path / folder, quiet=True)
+
+    with patch("rayfl.engine.choice.unsupported_reason", return_value=None):  # as release 1 judged it
+        start, whole = trained("old", 1), trained("whole", 2)
+    assert start.model()[1].bias.shape == (4,)
+    resumed = trained("old", 2)
+    assert (resumed.summary["engine"], resumed.fingerprint) == ("cohort", whole.fingerprint)
+    [caution] = resumed.summary["cautions"]
+    assert caution.startswith("This folder stays on the cohort engine")
+    assert trained("new", 1).summary["engine"] == "loop"
+
+
 def test_a_personalizers_network_is_tried_too(tmp_path):
     (tmp_path / "own.py").write_text(
         "import rayfl, torch\n"

@@ -6,6 +6,9 @@ from torch import nn
 
 import rayfl
 from rayfl.models.adapters import Lora
+from rayfl.models.building import prepare_method
+from rayfl.personalize import PERSONALIZERS
+from tests.engine.support import CLASSES, Bench, Net, chain
 from tests.support import Simulation, assert_close, small
 
 VIT = {
@@ -50,6 +53,82 @@ def test_a_transformer_gets_lora_in_its_attention_and_an_adapter_after_each_bloc
     )
     assert {name.partition(".lora.")[0] for name in lora} == {f"{block}.attn.qkv" for block in blocks}
     assert {name.partition(".adapter.")[0] for name in adapters} == set(blocks)
+
+
+def encoder(batch_first=True):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=batch_first)
+    return nn.TransformerEncoder(layer, 1, enable_nested_tensor=batch_first)
+
+
+def padded(net, x):
+    return net.encoder(x, src_key_padding_mask=(torch.arange(5) > 3).expand(len(x), 5))[:, 0]
+
+
+def stacked_convolutions():
+    layers = nn.Sequential(nn.Conv1d(5, 4, 3), nn.Tanh(), nn.Conv1d(4, 4, 3, padding="same"))
+    return Net(lambda net, x: net.layers(x), layers=layers)
+
+
+FEED_FORWARD = {"0.encoder.layers.0.linear1", "0.encoder.layers.0.linear2"}
+# For samples of shape (5, 8): a body, the layers that lora changes, and where the adapter goes.
+BODIES = {
+    "transformer": (
+        lambda: Net(lambda net, x: net.encoder(x), encoder=encoder()),
+        FEED_FORWARD,
+        "0.encoder.layers.0.adapter",
+    ),
+    "padding mask": (lambda: Net(padded, encoder=encoder()), FEED_FORWARD, "0.encoder.layers.0.adapter"),
+    "tokens first": (
+        lambda: Net(lambda net, x: net.encoder(x.transpose(0, 1)).mean(0), encoder=encoder(False)),
+        FEED_FORWARD | {"0.encoder.layers.0.self_attn.out_proj"},
+        "2.neck",
+    ),
+    "conv1d": (stacked_convolutions, {"0.layers.0", "0.layers.2"}, "2.neck"),
+    "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(5, 4, 3)), {"0"}, "2.neck"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(("name", "group"), [("lora", "lora"), ("adapter", "adapters")])
+@pytest.mark.parametrize("body", BODIES)
+def test_the_added_tensors_start_as_no_change_and_then_count_in_evaluation(body, name, group):
+    build, layers, place = BODIES[body]
+    bench = Bench(lambda: chain(build()), (5, 8), dtype=torch.float32)
+    x, before = bench.examples, bench.network.module.eval()(bench.examples)
+    _, network, _ = prepare_method(PERSONALIZERS.parse(name), bench.network, x, CLASSES, 0)
+    bench.network, bench.start, added = network, network.read(), network.layout.select(group)
+    if name == "lora":
+        assert {tensor.partition(".lora.")[0] for tensor in added} == layers
+    else:
+        assert {tensor.rsplit(".", 2)[0] for tensor in added} == {place}
+    assert_close(network.module.eval()(x), before)
+
+    [client] = bench.run("loop", lambda client: client.fit(group), only=[1])
+    assert bench.changed(client) == set(added)
+    network.load(client.weights)
+    with torch.no_grad():  # torch's transformer then takes a fast path, which calls none of its layers
+        scored = network.module.eval()(x)
+    assert_close(scored, network.module.train()(x))
+    assert not scored.allclose(before, atol=1e-3)
+
+
+def test_both_personalize_torchs_own_transformer(tmp_path, run):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def net(classes):\n"
+        "    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)\n"
+        "    return nn.Sequential(encoder, nn.Flatten(), nn.Linear(40, classes))\n"
+    )
+    methods = [{"name": name, "epochs": 2} for name in ("lora", "adapter", "lp")]
+    changes = {"data.source.features": [5, 8], "model": f"{tmp_path}/net.py:net"}
+    results = run(small(changes, rounds=1, personalize=methods)).results
+    assert len({scores["test"]["loss"] for scores in results.values()}) == 4
+
+
+def test_lora_says_which_layers_it_takes():
+    bench = Bench(lambda: chain(nn.Conv1d(5, 5, 3, groups=5)), (5, 8), dtype=torch.float32)
+    with pytest.raises(rayfl.InputError, match="a Linear layer or an ungrouped Conv1d, Conv2d or Conv3d"):
+        prepare_method(PERSONALIZERS.parse("lora"), bench.network, bench.examples, CLASSES, 0)
 
 
 def test_lora_names_a_layer_that_is_not_there():

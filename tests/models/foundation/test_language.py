@@ -135,7 +135,7 @@ def test_a_backbones_own_code_and_pickles_are_never_run(backbones, tmp_path):
     folder = shutil.copytree(backbones("gpt2"), tmp_path / "own")
     torch.save({}, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    with pytest.raises(rayfl.InputError, match=r"cannot be loaded.*safetensors"):
+    with pytest.raises(rayfl.InputError, match=r"has no model.safetensors.*save_pretrained"):
         prepare(small(adapting(folder)))
 
     (folder / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
