@@ -9,7 +9,7 @@ from itertools import chain
 from typing import TypeVar
 
 from torch import Tensor, nn
-from torch.jit import RecursiveScriptModule
+from torch.jit import RecursiveScriptModule  # type: ignore[attr-defined]
 
 from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.core.methods import Algorithm, Method

@@ -65,7 +65,7 @@ def mixed_samples(network: Network) -> str:
     )
     for name, layer in network.module.named_modules():
         if not getattr(layer, "batch_first", True):
-            return f"{text} The samples are along the first axis: does the layer {name} need batch_first=True?"
+            return f"{text} Samples lie along the first axis: does the layer {name} need batch_first=True?"
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             return f"{text} The BatchNorm layer {name} uses the batch's own statistics."
     return f"{text} Look for a mean, a softmax or a reshape across the first axis."

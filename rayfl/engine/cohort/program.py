@@ -112,7 +112,7 @@ def _varies_with_batches(layer: nn.Module) -> bool:
 def _trace(tracer: _Tracer, root: nn.Module) -> fx.Graph:
     for layer in root.modules():
         if hasattr(layer, "inplace"):
-            layer.inplace = False
+            vars(layer)["inplace"] = False
     try:
         with torch.enable_grad():  # the same trace, whichever pass asks for it first
             graph = tracer.trace(root)
