@@ -65,9 +65,9 @@ class Display:
             cohorts += f", and {engine.personal_cohort_size} to personalize"
         self.line("Data", f"{experiment.data.source.name}: {federation.clients:,} clients, {sizes} samples")
         self.line("Model", f"{experiment.model.title}: {parameters:,} parameters, {rest}")
-        self.line(
-            "Training", f"{experiment.algorithm.title}: {job.rounds} rounds of {job.participants} clients"
-        )
+        rounds = "1 round" if job.rounds == 1 else f"{job.rounds} rounds"
+        participants = "1 client" if job.participants == 1 else f"{job.participants} clients"
+        self.line("Training", f"{experiment.algorithm.title}: {rounds} of {participants}")
         self.line("Engine", f"{engine.name}{cohorts} ({prepared.engine_reason})")
 
     def bars(self) -> progress.Progress:

@@ -151,7 +151,7 @@ def test_images_get_the_backbones_own_size_and_statistics(backbones, tmp_path):
     folder = shutil.copytree(backbones("vit"), tmp_path / "vit")
     stored = {"crop_size": {"height": 9, "width": 9}, "image_mean": [0, 0.5, 1], "image_std": [1, 2, 4]}
     (folder / "preprocessor_config.json").write_text(json.dumps(stored))
-    model, seen = prepare(small(adapting(folder))).job.network.module, {}
+    model, seen = prepare(small(adapting(folder), {"model.pixels": [-1, 1]})).job.network.module, {}
     model.backbone.register_forward_pre_hook(lambda _, __, inputs: seen.update(inputs), with_kwargs=True)
     model(torch.ones(1, 1, 6, 6))  # white
     assert_close(seen["pixel_values"], torch.tensor([1, 0.25, 0]).view(1, 3, 1, 1).expand(1, 3, 9, 9))
