@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.core.errors import InputError, failures_as_run_errors
+from rayfl.core.notices import Caution
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import Backend, LocalBackend, needs_of
 from rayfl.runner.callbacks import Callback, Callbacks, load_callbacks
@@ -21,6 +23,7 @@ from rayfl.runner.result import Result, load
 from rayfl.runner.resuming import begin_run, check_folder, prepare_for_folder, was_rehearsed
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.sweep_folder import SweepResult
+from rayfl.storage.yaml_files import read_mapping
 
 
 def run(
@@ -52,6 +55,7 @@ def run(
             prepared = prepare_for_folder(folder, experiment, overrides)
             if not was_rehearsed(folder, prepared):
                 prepared = rehearse(prepared)
+        prepared = replace(prepared, notices=[*prepared.notices, *_empty_file_cautions(experiment)])
     stem = Path(experiment).stem if isinstance(experiment, str | os.PathLike) else "run"
     path = new_folder(stem) if out is None else Path(out).expanduser()
     try:
@@ -60,6 +64,16 @@ def run(
         if out is None:
             with suppress(OSError):
                 os.removedirs(path)  # only if the run never began, and so left it empty
+
+
+def _empty_file_cautions(experiment: ExperimentLike) -> list[str]:
+    """An empty file is a valid experiment, but is more often one that was never saved."""
+    if not isinstance(experiment, str | os.PathLike):
+        return []
+    path = Path(experiment)
+    if not path.is_file() or read_mapping(path):  # a pipe cannot be read twice
+        return []
+    return [Caution(f"{path.name} holds no settings, so the run uses the defaults.")]
 
 
 def new_folder(stem: str) -> Path:

@@ -152,3 +152,11 @@ def test_without_a_report_an_outdated_one_goes_and_the_command_makes_it_later(tm
 
     assert CliRunner().invoke(app, ["report", str(tmp_path)]).exit_code == 0
     assert "2 of 2 rounds" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("content", "cautions"), [("", 1), ("# rounds: 5\n", 1), ("seed: 1\n", 0)])
+def test_an_experiment_file_without_settings_gets_a_caution(tmp_path, content, cautions):
+    (tmp_path / "new.yaml").write_text(content)
+    overrides = {"rounds": 1, "runtime.backend": "local", "report": False}
+    result = rayfl.run(tmp_path / "new.yaml", tmp_path / "run", overrides=overrides, quiet=True)
+    assert str(result.summary["cautions"]).count("new.yaml holds no settings") == cautions

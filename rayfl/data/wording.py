@@ -15,6 +15,10 @@ SUMMARY_WORDS = re.compile(
     r"(?i)((.+ |sub-?)?totals?|sum|summe|gesamt(summe|ergebnis)?|mean|average|mittelwert):?"
 )
 _PLAIN_NUMBER = re.compile(r"\+?(-?)0*(\d+?)(\.0*)?")
+# What word processors make of quotes and hyphens, and the invisible characters that come with pasted text.
+_PLAIN_MARKS = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---", "\u00ad\u200b\u200e\u200f\u2060\ufeff"
+)
 
 
 def short_list(items: Iterable[str], most: int = 5) -> str:
@@ -74,7 +78,8 @@ def similar_name_notices(words: Iterable[str], what: str) -> list[str]:
     seen: dict[str, str] = {}
     for word in words:
         number = _PLAIN_NUMBER.fullmatch(word)
-        other = seen.setdefault(number[1] + number[2] if number else normalize_name(word).rstrip("."), word)
+        plain = number[1] + number[2] if number else normalize_name(word).translate(_PLAIN_MARKS).rstrip(".")
+        other = seen.setdefault(plain, word)
         if other != word:
             return [
                 Caution(

@@ -90,8 +90,11 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path, form):
         (CLEAN.replace("Paris,no", "Paris,No"), "'No' and 'no' are kept apart as classes"),
         (CLEAN.replace("1e3", "na").replace("007", "8"), "'NA' and 'na' are kept apart as clients"),
         (SEMICOLONS.replace("51", "1.051"), "row 3, column 'body mass' has '1.051', whose mark is taken to"),
+        (CLEAN.replace("1e3", "Mary's").replace("007", "Mary\u2019s"), "are kept apart as clients"),
+        (CLEAN.replace("1e3", "A-1").replace("007", "A\u20131"), "are kept apart as clients"),
+        (CLEAN.replace("Paris,no", "Paris,n\u200bo"), "are kept apart as classes"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_what_the_reader_decided_is_told(tmp_path, content, notice):
     assert notice in "\n".join(build(write(tmp_path / "a.csv", content), client="site").notices())
