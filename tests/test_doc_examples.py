@@ -24,6 +24,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 import yaml
+from openpyxl import Workbook
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -73,6 +74,18 @@ def write_prices(path):
     path.write_text("\n".join(["postcode;price;label", *rows]))
 
 
+def write_heart(path):
+    path.write_text("\n".join(f"{30 + n % 41},{n % 3 % 2},{110 + n % 29},{n % 2}" for n in range(60)))
+
+
+def write_workbook(path):
+    workbook = Workbook()
+    sheet = workbook.create_sheet("2024")
+    for row in [("age", "label"), *((20 + n % 31, n % 2) for n in range(60))]:
+        sheet.append(row)
+    workbook.save(path)
+
+
 def write_photos(path):
     for n in range(60):
         folder = path / ("cat", "dog")[n % 2]
@@ -88,6 +101,8 @@ def write_experiment(path):
 STAND_INS = {
     "visits.csv": write_visits,
     "prices.csv": write_prices,
+    "heart.data": write_heart,
+    "visits.xlsx": write_workbook,
     "photos": write_photos,
     "experiment.yaml": write_experiment,
 }

@@ -122,6 +122,7 @@ class Identity:
         known = {(_without_folders(name), value) for name, value in inputs.items()}
         changes = [
             f"{name}: its contents have changed"
+            + (", or those of a file that it imports" if is_reference(name) else "")
             for name, value in self.inputs.items()
             if (_without_folders(name), value) not in known
         ]
