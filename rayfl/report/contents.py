@@ -37,6 +37,7 @@ _MEANINGS = {
     "Overall": "every model on every client's data",
     "New clients": "Local, for clients that took no part in the rounds",
 }
+_MOST_PAIRED_COLUMNS = 6  # a table with more does not fit half of the page
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def _add_run(page: Contents, run: Result) -> None:
             " The row that ends in .shared is the algorithm's shared model, without any client's own part."
         )
     drawn = _drawn(plots.SCORES, page.report)
-    page.sections.append(Section("Results", shown, drawn, note, matrices, is_paired=True))
+    is_paired = all(len(table.headings) <= _MOST_PAIRED_COLUMNS for table in shown)
+    page.sections.append(Section("Results", shown, drawn, note, matrices, is_paired))
 
 
 def _add_sweep(page: Contents, sweep: SweepResult) -> None:

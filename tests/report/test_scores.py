@@ -2,9 +2,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import rayfl
+from rayfl.report.contents import contents_of
 from rayfl.report.figures import MethodStyle
 from rayfl.report.methods import where
-from rayfl.report.plots import clients, diagnostics, label_map, matrix, scores, tsne
+from rayfl.report.plots import clients, curves, diagnostics, label_map, matrix, scores, tsne
 from rayfl.report.study_table import method_rows
 from rayfl.storage.tables import write_table
 from tests.report.support import METHODS, copy_of, drawn, legend_of, lines, plots_of, points, runs_of
@@ -20,7 +22,7 @@ def own(runs, name):
     return 100 * np.mean(rows, axis=0)
 
 
-def test_local_against_global_has_the_tables_means(study):
+def test_local_vs_global_has_the_tables_means(study):
     plot = drawn(scores.local_vs_global, study)[0]
     assert legend_of(plot) == list(METHODS)[:-1]
     for label in legend_of(plot):
@@ -147,3 +149,18 @@ def test_forty_methods_are_told_apart_as_marks_and_as_lines():
     styles = [MethodStyle(number).line for number in range(40)]
     assert len({(style["color"], style["marker"]) for style in styles}) == 40
     assert len({(style["color"], style["linestyle"]) for style in styles}) == 40
+
+
+def test_a_perfect_run_with_a_central_score_is_drawn_consistently(tmp_path):
+    y = np.arange(200) % 2
+    x = (np.eye(2)[y] + np.random.default_rng(0).normal(0, 0.01, (200, 2))).astype("f")
+    source = {"train": (x[:160], y[:160]), "test": (x[160:], y[160:])}
+    data = {"source": source, "partition": {"name": "iid", "clients": 3}}
+    settings = {"data": data, "algorithm": "ditto", "personalize": "ft", "rounds": 5, "train": {"lr": 0.3}}
+    run = rayfl.run(settings, tmp_path / "run", overrides={"runtime.backend": "local", "report": False})
+    (plot,) = drawn(matrix.cross_client, run)
+    assert [axes.images[0].get_clim() for axes in plot.figure.axes[:2]] == [(99, 100)] * 2
+    (central,), (dots,) = drawn(curves.central, run), drawn(scores.local_vs_global, run)
+    colours = {lines(p.figure.axes[0], "ditto.shared")[0].get_color() for p in (central, dots)}
+    assert len(colours) == 1
+    assert not contents_of([run]).sections[0].is_paired

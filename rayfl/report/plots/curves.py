@@ -73,14 +73,15 @@ def central(report: ReportData) -> Iterator[Plot]:
     if report.split != "test" or not (curves := _curves(report, "test/central")):
         return
     figure, axes = panel(ylabel=report.score_label("central"))
-    labelled = [(replace(stage, label=_shared_model_of(stage)), series) for stage, series in curves]
-    legend(figure, _draw(axes, labelled))
+    legend(figure, _draw(axes, [(_as_shared_model(stage), series) for stage, series in curves]))
     caption = "The shared model on the source's whole test set." + _band_note(curves)
     yield Plot("central_curves", f"Central {report.score_name} over the rounds", caption, figure)
 
 
-def _shared_model_of(stage: ReportedStage) -> str:
-    return next((method.label for method in stage.methods if method.is_shared_model), stage.label)
+def _as_shared_model(stage: ReportedStage) -> ReportedStage:
+    """With the label and the colour of its shared model, if that has a row of its own."""
+    shared = next((method for method in stage.methods if method.is_shared_model), None)
+    return replace(stage, label=shared.label, style=shared.style) if shared else stage
 
 
 def against_bytes(report: ReportData) -> Iterator[Plot]:

@@ -21,6 +21,8 @@ def cross_client(report: ReportData) -> Iterator[Plot]:
     figure.set_layout_engine("compressed")
     lowest = min(np.nanmin(scores) for _, _, scores in found)
     highest = max(np.nanmax(scores) for _, _, scores in found)
+    if lowest == highest:  # Matplotlib would widen the scale of the last panel alone
+        lowest -= 1
     for axes, (method, names, scores) in zip(grid, found, strict=True):
         image = axes.imshow(scores, "viridis", interpolation="none", vmin=lowest, vmax=highest)
         axes.set_title(short(method.label, 24))
