@@ -42,7 +42,7 @@ def net(classes):
 """
 SWEEP = {
     "experiment": {
-        "data": {"source": "rows.csv", "label": "y", "partition": "site", "split": {"val": 0.2}},
+        "data": {"source": "rows.csv", "label": "y", "client": "site", "split": {"val": 0.2}},
         "model": {"name": "./a/net.py:net", "checkpoint": "v1/body.safetensors"},
         "personalize": {"name": "ft", "epochs": 1},
         "rounds": 2,
@@ -96,8 +96,12 @@ def study(project, out="out", **overrides):
     return rayfl.study(project / "sweep.yaml", project / out, overrides=overrides, quiet=True)
 
 
+def final_scores(result):
+    return rows(result.results, "test/loss", "fingerprint")
+
+
 def scores(result):
-    return rows(result.trials, "val/loss", "best"), rows(result.results, "test/loss", "fingerprint")
+    return rows(result.trials, "val/loss", "best"), final_scores(result)
 
 
 def folders(result):
@@ -159,8 +163,8 @@ def test_two_networks_that_each_import_a_helper_are_scored_as_two(project):
     }
     methods = {name: {"set": {"model": model}} for name, model in models.items()}
     for _ in range(2):
-        both = scores(study(project, methods=methods, space=None))[1]
-    alone = [scores(study(project, n, methods={n: methods[n]}, space=None))[1][0] for n in "ab"]
+        both = final_scores(study(project, methods=methods, space=None))
+    alone = [final_scores(study(project, n, methods={n: methods[n]}, space=None))[0] for n in "ab"]
     assert both == alone
     assert both[0] != both[1]
 
@@ -208,10 +212,7 @@ def test_a_study_that_moved_with_its_data_goes_on(project, trained, is_release_1
     trained.clear()
     for name in ("moved", "moved again"):
         project = project.rename(project.with_name(name))
-        assert (scores(study(project))[1], trained) == (
-            rows(first.results, "test/loss", "fingerprint"),
-            set(),
-        )
+        assert (final_scores(study(project)), trained) == (final_scores(first), set())
     longer = study(project, rounds=3)
     assert trained == {3}
     assert longer.results["fingerprint"] == study(project, "fresh", rounds=3).results["fingerprint"]
