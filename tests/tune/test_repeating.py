@@ -164,7 +164,7 @@ def test_two_networks_that_each_import_a_helper_are_scored_as_two(project):
     methods = {name: {"set": {"model": model}} for name, model in models.items()}
     for _ in range(2):
         both = final_scores(study(project, methods=methods, space=None))
-    alone = [final_scores(study(project, n, methods={n: methods[n]}, space=None))[0] for n in "ab"]
+    alone = [final_scores(study(project, n * 2, methods={n: methods[n]}, space=None))[0] for n in "ab"]
     assert both == alone
     assert both[0] != both[1]
 
