@@ -126,7 +126,7 @@ def test_a_personalizer_is_checked_too(own):
 def test_a_sound_method_passes_on_ray_and_reduces_only_when_it_should(own, shared_ray):
     sound = {"algorithm": f"{own}:Sound"}
     passed = found("passed", sound, {"runtime.backend": "ray"}, reduces_to="fedavg", when={"algorithm.mu": 0})
-    assert len(passed) == 11
+    assert len(passed) == 13
     assert list(found("FAILED", sound, reduces_to="fedavg")) == ["Reduces to fedavg"]
 
 

@@ -18,6 +18,7 @@ pytestmark = [linux_only, pytest.mark.slow]
 ROUNDS, CLIENTS, RUNS = 24, 12, 7
 # Each client notes how far the run has got. It waits if that is well past the moment of the next kill.
 METHODS = f"""
+import os
 import time
 from pathlib import Path
 
@@ -27,6 +28,8 @@ from rayfl.personalize.ft import FineTune
 HERE = Path(__file__).parent
 
 def reach(point):
+    if "TEST_NODE" not in os.environ:  # as in the rehearsal
+        return
     (HERE / f"reached-{{point}}").touch()
     while any(int(gate.suffix[1:]) <= point for gate in HERE.glob("gate.*")):
         time.sleep(0.01)

@@ -61,7 +61,7 @@ def test_a_studys_page_is_whole_and_labels_stay_text(study, report, monkeypatch)
 
 def test_the_manual_lists_every_figure(study_plots, diagnosed):
     manual = (Path(rayfl.__file__).parents[1] / "docs" / "reports.md").read_text(encoding="utf-8")
-    names = {*study_plots, *plots_of(diagnosed), "local_vs_global_close"}
+    names = {*study_plots, *plots_of(diagnosed), "local_vs_global_close", "central_curves"}
     general = {re.sub("^(heat_map_).*", r"\1KEY-KEY", re.sub("^(parameter_).*", r"\1KEY", n)) for n in names}
     assert general == set(re.findall(r"^\| `([\w-]+)` \|", manual, re.MULTILINE))
 
@@ -97,6 +97,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(study, report, tmp_path):
     run, broken, edited = (copy_of(runs_of(study, "doomed")[0], tmp_path / name).path for name in "abc")
     (broken / "rounds.parquet").write_text("not Parquet")
     (edited / "config.yaml").write_text("algorithm: fedavg")
+    shutil.rmtree(edited / "checkpoints")  # where its settings have a copy
     Path("mine").mkdir()
     Path("mine/report.html").write_text("my own")
     before = contents(tmp_path)
@@ -104,7 +105,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(study, report, tmp_path):
         ([run, "absent"], "absent is not a folder"),
         (["mine"], "it has no summary.json"),
         ([broken], "rounds.parquet cannot be read"),
-        ([run, edited], "config.yaml cannot be read"),
+        ([run, edited], "config.yaml are damaged or missing"),
         ([run, study.path, "--out", run], "holds a run or a sweep"),
         ([run, "--out", "mine"], "is not a page of rayfl's"),
         ([run, "--out", "mine/report.html"], "cannot write to"),

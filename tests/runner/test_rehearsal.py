@@ -122,6 +122,6 @@ def test_it_leaves_no_trace(run, tmp_path):
 def test_no_built_in_method_fails_it():
     diagnostics = [name for name in DIAGNOSTICS.entries if name != "mixing"]
     for name in ALGORITHMS.entries.keys() - set(ON_ADAPTERS):
-        rehearse(prepare(small(algorithm=name, personalize="ft")))
+        rehearse(prepare(small({"model.channels": [8]}, algorithm=name, personalize="ft")))
     for name in PERSONALIZERS.entries.keys() - {"mix", "etf_ft"}:
         rehearse(prepare(small({"eval.diagnostics": diagnostics}, personalize=name)))

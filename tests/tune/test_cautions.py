@@ -62,8 +62,10 @@ def test_the_table_has_the_central_score_of_each_shared_model(study):
     random = np.random.default_rng(0)
     y = random.integers(3, size=300)
     x = (np.eye(3)[y] + random.normal(0, 0.5, (300, 3))).astype("float32")
-    np.savez("rows.npz", x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=y[200:])
-    data = {"source": "rows.npz", "partition": {"name": "iid", "clients": 3}, "split": {"val": 0.2}}
+    Path("rows").mkdir()
+    np.savez("rows/train.npz", x=x[:200], y=y[:200])
+    np.savez("rows/test.npz", x=x[200:], y=y[200:])
+    data = {"source": "./rows", "partition": {"name": "iid", "clients": 3}, "split": {"val": 0.2}}
     given = plan({"data": data}, methods=["fedavg", "ditto", "ft"], space={"train.lr": grid(0.1)}, seeds=[1])
     result = study(given, "out")
     assert files(result)[0].startswith("| Method | Local | Global | Worst | Central | Seeds |")
