@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rayfl.core.methods import Personalizer as Personalizer
     from rayfl.core.methods import Setup as Setup
     from rayfl.core.model import Model as Model
+    from rayfl.core.penalties import GradientTerm as GradientTerm
     from rayfl.core.penalties import balanced_softmax as balanced_softmax
     from rayfl.core.penalties import log_counts as log_counts
     from rayfl.core.penalties import proximal as proximal
@@ -55,6 +56,7 @@ _MODULES = {
     "DivergenceError": "core.errors",
     "Experiment": "config.schema",
     "FedAvg": "algorithms.fedavg",
+    "GradientTerm": "core.penalties",
     "InputError": "core.errors",
     "Layout": "core.tensors",
     "Model": "core.model",

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
@@ -11,14 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from rayfl.config.reading import ExperimentLike, read_experiment
+from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError, failures_as_run_errors
-from rayfl.core.notices import Caution
+from rayfl.core.notices import Caution, announcements_to
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import Backend, LocalBackend, needs_of
 from rayfl.runner.callbacks import Callback, Callbacks, load_callbacks
 from rayfl.runner.footprint import Footprint, require_room
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.rehearsal import rehearse
+from rayfl.runner.resources import finds_gpu_here
 from rayfl.runner.result import Result, load
 from rayfl.runner.resuming import begin_run, check_folder, prepare_for_folder, was_rehearsed
 from rayfl.storage.folder import RunFolder
@@ -47,19 +50,20 @@ def run(
         InputError: The experiment cannot run as given. Nothing was trained or overwritten.
         RunError: The run failed, or (as `DivergenceError`) diverged. Its checkpoints remain.
     """
-    with failures_as_run_errors():
+    display = Display(quiet)
+    with failures_as_run_errors(), announcements_to(display.notice):
         if out is None:
-            prepared = rehearse(prepare(read_experiment(experiment, overrides)))
+            prepared = rehearse(prepare(read_experiment(experiment, overrides), finds_gpu=finds_gpu))
         else:
             folder = RunFolder(Path(out).expanduser())
-            prepared = prepare_for_folder(folder, experiment, overrides)
+            prepared = prepare_for_folder(folder, experiment, overrides, finds_gpu)
             if not was_rehearsed(folder, prepared):
                 prepared = rehearse(prepared)
         prepared = replace(prepared, notices=[*prepared.notices, *_empty_file_cautions(experiment)])
     stem = Path(experiment).stem if isinstance(experiment, str | os.PathLike) else "run"
     path = new_folder(stem) if out is None else Path(out).expanduser()
     try:
-        return execute(prepared, RunFolder(path), open_backend, Display(quiet), callbacks)
+        return execute(prepared, RunFolder(path), open_backend, display, callbacks)
     finally:
         if out is None:
             with suppress(OSError):
@@ -151,6 +155,17 @@ def _record_failure(folder: RunFolder, error: BaseException, listeners: Callback
             saved, out = folder.read_summary().rounds, shlex.quote(str(folder.path))
             error.add_note(f"{saved} rounds are saved. To resume, add --out {out}")
         listeners.tell("on_end", load(folder.path))
+
+
+def finds_gpu(runtime: Runtime) -> bool:
+    """On the cluster that the run will join, or else on this machine."""
+    if runtime.backend == "ray" and (runtime.joins_a_cluster or "ray" in sys.modules):
+        with suppress(ImportError):  # opening the backend reports it
+            from rayfl.distributed.backend import cluster_has_gpu
+
+            if (answer := cluster_has_gpu(runtime)) is not None:
+                return answer
+    return finds_gpu_here(runtime)
 
 
 def open_backend(prepared: Prepared) -> AbstractContextManager[Backend]:

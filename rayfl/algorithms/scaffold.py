@@ -17,6 +17,7 @@ from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Setup
+from rayfl.core.penalties import GradientTerm
 from rayfl.core.server import Server
 
 
@@ -42,7 +43,7 @@ class Scaffold(FedAvg):
         own = client.state.get("control") or {name: torch.zeros_like(c) for name, c in control.items()}
         drift = {name: control[name] - own[name] for name in control}
 
-        client.fit(correction=lambda name, weight: drift[name])
+        client.fit(correction=GradientTerm(offset=drift))
 
         end, distance = client.weights, client.steps * client.training.lr
         change = {name: (start[name] - end[name]) / distance - control[name] for name in control}

@@ -44,6 +44,10 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free  # noqa: PTH110
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayfl"
+
+
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its ancestors. In a container, only the last may exist."""
     with suppress(OSError):

@@ -1,5 +1,10 @@
 """Notices are sentences for the user. Most are routine; a `Caution` is not."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_listeners: list[Callable[[str], None]] = []
+
 
 class Caution(str):
     """A notice of something suspect, which may make a score misleading.
@@ -13,3 +18,18 @@ class Caution(str):
 def prefixed(prefix: str, notice: str) -> str:
     """A notice of the same kind, with `prefix` before it."""
     return type(notice)(prefix + notice)
+
+
+def announce(text: str) -> None:
+    """Tell whoever is watching something about this machine. No folder records it."""
+    if _listeners:
+        _listeners[-1](text)
+
+
+@contextmanager
+def announcements_to(listener: Callable[[str], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()

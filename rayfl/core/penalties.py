@@ -1,5 +1,7 @@
 """Losses and gradient corrections that several methods share."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from rayfl.core.client import Client, Correction, Loss
@@ -8,9 +10,27 @@ from rayfl.core.tensors import Tensors
 _ABSENT = -1e4  # in place of log 0
 
 
+@dataclass(frozen=True)
+class GradientTerm:
+    """The correction scale·(w − anchor) + offset, for each parameter w.
+
+    It is data and not code, so an engine can apply it inside its own loop.
+    """
+
+    scale: float = 0.0
+    anchor: Tensors | None = None
+    offset: Tensors | None = None
+
+    def __call__(self, name: str, weight: Tensor) -> Tensor:
+        if self.offset is not None and not self.scale:
+            return self.offset[name]
+        pull = (weight if self.anchor is None else weight - self.anchor[name]) * self.scale
+        return pull if self.offset is None else pull + self.offset[name]
+
+
 def proximal(anchor: Tensors, mu: float) -> Correction | None:
     """The gradient of (μ/2)‖w − anchor‖². There is none for μ = 0, which leaves the fit as it was."""
-    return (lambda name, weight: (weight - anchor[name]).mul_(mu)) if mu else None
+    return GradientTerm(mu, anchor) if mu else None
 
 
 def log_counts(client: Client) -> Tensor:

@@ -126,6 +126,14 @@ class RayBackend:
                 folder.stop_request.unlink(missing_ok=True)
 
 
+def cluster_has_gpu(runtime: Runtime) -> bool | None:
+    """None if there is no cluster yet, so that the run will start its own."""
+    if not (runtime.joins_a_cluster or ray.is_initialized()):
+        return None
+    with connected(runtime.address):
+        return any(node.get("GPU") for node in node_resources())
+
+
 @contextmanager
 def ray_backend(runtime: Runtime, needs: Needs) -> Iterator[RayBackend]:
     with connected(runtime.address):

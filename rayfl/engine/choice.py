@@ -1,10 +1,11 @@
 """An experiment's `engine` section, and the fixed rule that resolves `auto`.
 
-The rule reads the experiment alone, never the actor count or free memory: how clients are grouped
-changes the rounding, and so the fingerprint.
+The rule reads the experiment and whether there is a GPU, never the actor count, free memory or a timing: the
+engine and its cohorts change the rounding, and so the fingerprint.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import PositiveInt, model_validator
@@ -22,7 +23,26 @@ from rayfl.engine.loop import LoopEngine
 from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
 
-ENGINES: dict[str, type[Engine]] = {"loop": LoopEngine, "cohort": CohortEngine}
+EngineName = Literal["auto", "compiled", "cohort", "loop"]
+
+
+def _compiled_engine(*arguments: Any) -> Engine:
+    from rayfl.engine.compiled.engine import CompiledEngine
+
+    return CompiledEngine(*arguments)
+
+
+ENGINES: dict[str, Callable[..., Engine]] = {
+    "loop": LoopEngine,
+    "cohort": CohortEngine,
+    "compiled": _compiled_engine,
+}
+_STORED_ANYWAY = {
+    "cohort": "This folder stays on the cohort engine, which may get its model wrong: {}. "
+    "For results that you can trust, run the experiment with another --out.",
+    "compiled": "This folder was made on the compiled engine, which cannot run it here: {}. "
+    "The loop engine stands in, so the last bits of the results may differ.",
+}
 
 # A cohort's weights and activations should stay in the CPU's last-level cache.
 _COHORT_BYTES = 32 * 2**20
@@ -31,7 +51,7 @@ _LARGEST_COHORT = 32
 
 
 class EngineSettings(Options):
-    name: Literal["auto", "cohort", "loop"] = "auto"
+    name: EngineName = "auto"
     cohort_size: PositiveInt | None = None
     personal_cohort_size: PositiveInt | None = None  # for the personalizers alone
     threads: PositiveInt = 1
@@ -61,29 +81,20 @@ def choose_engine(
     batch_size: int,
     needs_loop: str | None = None,
     is_stored: bool = False,
+    has_gpu: Callable[[], bool] = lambda: False,
 ) -> tuple[EngineSettings, str]:
     """The settings with nothing left open, and the reason for the choice. `needs_loop` is the model's.
 
     With `is_stored`, the settings are those that a folder was trained with. They are then kept even if the
-    model no longer passes for the cohort engine, and the reason is a `Caution`.
+    model no longer passes for that engine, and the reason is a `Caution`.
     """
     name, reason = settings.name, "as the experiment asks"
-    if name != "loop":
-        problem = algorithm.needs_loop if name == "auto" else None
-        if problem:
-            name, reason = "loop", f"{algorithm.name} gains nothing from cohorts: {problem}"
-        elif problem := needs_loop or unsupported_reason(network, federation):
-            if name == "auto":
-                name, reason = "loop", f"the model cannot run in cohorts: {problem}"
-            elif is_stored:
-                reason = Caution(
-                    f"This folder stays on the cohort engine, which may get its model wrong: {problem}. "
-                    "For results that you can trust, run the experiment with another --out."
-                )
-            else:
-                raise InputError(f"engine: cohort cannot run this model: {problem}. Use auto or loop.")
-        elif name == "auto":
-            name, reason = "cohort", "every layer of the model has a cohort rule"
+    if name == "auto":
+        name, reason = _fastest(settings, algorithm, network, federation, needs_loop, has_gpu)
+    elif name != "loop" and (problem := needs_loop or unsupported_on(settings, network, federation)):
+        if not is_stored:
+            raise InputError(f"engine: {name} cannot run this model: {problem}. Use auto or loop.")
+        reason = Caution(_STORED_ANYWAY[name].format(problem))
 
     def size(count: int) -> int:
         return settings.cohort_size or (1 if name == "loop" else _cohort_size(network, count, batch_size))
@@ -91,6 +102,44 @@ def choose_engine(
     personal = settings.personal_cohort_size or size(clients)
     resolved = {"name": name, "cohort_size": size(participants), "personal_cohort_size": personal}
     return settings.model_copy(update=resolved), reason
+
+
+def unsupported_on(settings: EngineSettings, network: Network, federation: Federation) -> str | None:
+    """Why the engine that `settings` name cannot run the network. None if it can."""
+    if settings.name != "compiled":
+        return unsupported_reason(network, federation) if settings.name == "cohort" else None
+    if settings.precision == "bfloat16":
+        return "it has no kernels for bfloat16"
+    try:
+        from rayfl.engine.compiled import support  # here, so that the other engines work without LLVM
+    except (ImportError, OSError) as error:
+        return f"the kernels cannot be built: {error}"
+    return support.unsupported_reason(network, federation)
+
+
+def _fastest(
+    settings: EngineSettings,
+    algorithm: Algorithm,
+    network: Network,
+    federation: Federation,
+    needs_loop: str | None,
+    has_gpu: Callable[[], bool],
+) -> tuple[EngineName, str]:
+    if algorithm.needs_loop:
+        return "loop", f"{algorithm.name} gains nothing from the other engines: {algorithm.needs_loop}"
+    if needs_loop:
+        return "loop", f"the model cannot run in cohorts: {needs_loop}"
+    if settings.threads > 1:
+        not_compiled = "the compiled engine has only one thread"
+    elif has_gpu():
+        not_compiled = "the clients train on a GPU"
+    elif problem := unsupported_on(settings.model_copy(update={"name": "compiled"}), network, federation):
+        not_compiled = f"not compiled, since {problem}"
+    else:
+        return "compiled", "every layer of the model has a kernel"
+    if cohort_problem := unsupported_reason(network, federation):
+        return "loop", f"the model cannot run in cohorts: {cohort_problem}"
+    return "cohort", not_compiled
 
 
 def activation_bytes(network: Network, batch_size: int) -> int:

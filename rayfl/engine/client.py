@@ -186,6 +186,7 @@ class EngineClient(Client):
             rates=factors,
             snapshots=snapshots,
             after_step=after_step,
+            holds_module=self._in_module,
         )
         self._is_fitting = True
         try:
@@ -202,6 +203,9 @@ class EngineClient(Client):
         return fitted.loss_sum / seen
 
     def outputs(self) -> tuple[Output, Tensor]:
+        self._refuse_inside_fit()
+        if not self._in_module:
+            return self._engine.outputs(self.weights, self._rows)
         with self._loaded() as network:
             return outputs_of(network, self._engine.samples, self._rows)
 

@@ -30,6 +30,7 @@ class Fit:
     rates: dict[str, float]  # multiples of the learning rate, by tensor
     snapshots: range  # the steps, counted from 1, after which to copy the weights
     after_step: AfterStep | None = None
+    holds_module: bool = False  # whether the method has taken `client.model`, and so may have changed it
 
 
 class Fitted(NamedTuple):

@@ -1,4 +1,4 @@
-"""What the two engines share."""
+"""What the engines share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,10 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rayfl.core.client import Output
+from rayfl.core.tensors import Tensors
+from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.frozen_body import with_cached_inputs
+from rayfl.engine.passes import logits_of, outputs_of
 from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
 
@@ -34,6 +38,15 @@ class Engine(ABC):
 
     def samples(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.federation.samples(*batch, self.device)
+
+    def logits(self, rows: Array) -> tuple[Tensor, Tensor]:
+        """Of the weights that the network holds, in evaluation mode; and the labels."""
+        return logits_of(self.network, self.samples, rows)
+
+    def outputs(self, weights: Tensors, rows: Array) -> tuple[Output, Tensor]:
+        """In evaluation mode; and the labels."""
+        self.network.load(weights)
+        return outputs_of(self.network, self.samples, rows)
 
     @torch.enable_grad()
     def fit(self, fits: list[Fit]) -> list[Fitted]:

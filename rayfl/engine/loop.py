@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.engine import Engine
 from rayfl.engine.optimizer import Optimizer, gradients_of
 from rayfl.engine.precision import Precision, autocast, widened
-from rayfl.engine.step import Gradient, Request, RequestingStep
+from rayfl.engine.step import Forward, Request, RequestingStep
 from rayfl.models.network import EVALUATION, Network
 
 _NO_CHECKPOINTS = (
@@ -32,6 +31,9 @@ class LoopEngine(Engine):
     def train(self, network: Network, samples: Samples, fits: list[Fit]) -> list[Fitted]:
         return [self._train(network, samples, fit) for fit in fits]
 
+    def _passes(self, network: Network, fit: Fit) -> "ModulePasses":
+        return ModulePasses(network, fit, self.precision)
+
     def _train(self, network: Network, samples: Samples, fit: Fit) -> Fitted:
         network.load(fit.weights)
         network.set_trained(fit.trained)
@@ -41,12 +43,13 @@ class LoopEngine(Engine):
         trained = {name: live[name] for name in fit.trained}
         written = [*fit.trained, *network.layout.buffers()]
         optimizer = Optimizer(fit.training, fit.correction, fit.rates, fit.after_step)
+        passes = self._passes(network, fit)
 
         loss_sum = torch.zeros((), device=self.device)
         snapshots = []
         for step, batch in enumerate(fit.batches, 1):
             x, y = samples(batch)
-            loss = fit.training.flooded(_loss(network, fit, self.precision, x, y))
+            loss = fit.training.flooded(passes.loss(x, y))
             optimizer.step(trained, gradients_of(loss, trained), fit.mask)
             loss_sum.add_(loss.detach(), alpha=len(batch.rows))
             if step in fit.snapshots:
@@ -54,33 +57,43 @@ class LoopEngine(Engine):
         return Fitted(network.read(written), loss_sum.item(), snapshots)
 
 
-def _loss(network: Network, fit: Fit, precision: Precision, x: Tensor, y: Tensor) -> Tensor:
-    if fit.loss is None:
-        with autocast(precision, x.device):
-            logits = network.logits(x)
-        return network.task.losses(widened(logits), y).mean()
-    weights = {name: tensor for name, tensor in network.tensors().items() if name in fit.weights}
-    return fit.loss(RequestingStep(x, y, network, weights.copy, partial(_answer, network, fit, precision)))
+class ModulePasses:
+    """The forward passes of one fit, on the network that holds its weights."""
 
+    def __init__(self, network: Network, fit: Fit, precision: Precision) -> None:
+        self._network, self._fit, self._precision = network, fit, precision
+        self._live = network.tensors()
+        self._weights = {name: tensor for name, tensor in self._live.items() if name in fit.weights}
 
-def _answer(network: Network, fit: Fit, precision: Precision, request: Request) -> Any:
-    if isinstance(request, Gradient):
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        if self._fit.loss is None:
+            return self._network.task.losses(self._logits(x), y).mean()
+        return self._fit.loss(RequestingStep(x, y, self._network, self._weights.copy, self._answer))
+
+    def _answer(self, request: Request) -> Any:
+        if isinstance(request, Forward):
+            return self._forward(request)
         loss, tensors = request
         return list(torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True))
-    # A forward pass writes to running statistics. Stand-ins must not change, and nor must the
-    # statistics that an earlier pass has saved for its gradient.
-    live = network.tensors()
-    given = request.weights
-    buffers = {name: given.get(name, live[name]).clone() for name in network.layout.buffers()}
-    if not request.train:
-        network.set_mode(EVALUATION)
-    with (
-        disable_saved_tensors_hooks(_NO_CHECKPOINTS) if given and request.tracked else nullcontext(),
-        autocast(precision, request.x.device),
-    ):
-        logits, features = network.forward(request.x, given | buffers)
-        output = Output(widened(logits), widened(features))
-    if not request.train:
-        network.set_mode(fit.mode)
-    network.load({name: buffer for name, buffer in buffers.items() if name not in given})
-    return output
+
+    def _logits(self, x: Tensor) -> Tensor:
+        with autocast(self._precision, x.device):
+            return widened(self._network.logits(x))
+
+    def _forward(self, request: Forward) -> Output:
+        # A forward pass writes to running statistics. Stand-ins must not change, and nor must the
+        # statistics that an earlier pass has saved for its gradient.
+        network, given = self._network, request.weights
+        buffers = {name: given.get(name, self._live[name]).clone() for name in network.layout.buffers()}
+        if not request.train:
+            network.set_mode(EVALUATION)
+        with (
+            disable_saved_tensors_hooks(_NO_CHECKPOINTS) if given and request.tracked else nullcontext(),
+            autocast(self._precision, request.x.device),
+        ):
+            logits, features = network.forward(request.x, given | buffers)
+            output = Output(widened(logits), widened(features))
+        if not request.train:
+            network.set_mode(self._fit.mode)
+        network.load({name: buffer for name, buffer in buffers.items() if name not in given})
+        return output

@@ -13,7 +13,7 @@ from rayfl.core.client import AfterStep, Correction
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
 class Optimizer:
@@ -79,7 +79,7 @@ class Optimizer:
 
     def _adam(self, name: str, weight: Tensor, gradient: Tensor, lr: float) -> None:
         training = self._training
-        beta1, beta2 = _BETAS
+        beta1, beta2 = BETAS
         step = self._steps[name] = self._steps.get(name, 0) + 1
         if training.weight_decay and training.optimizer == "adamw":
             weight.mul_(1 - lr * training.weight_decay)
@@ -87,7 +87,7 @@ class Optimizer:
             gradient = gradient.add(weight, alpha=training.weight_decay)
         first = self._moment(name, 1, weight).lerp_(gradient, 1 - beta1)
         second = self._moment(name, 2, weight).mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        spread = second.sqrt().div_(math.sqrt(1 - beta2**step)).add_(_EPSILON)
+        spread = second.sqrt().div_(math.sqrt(1 - beta2**step)).add_(EPSILON)
         weight.addcdiv_(first, spread, value=-lr / (1 - beta1**step))
 
     def _moment(self, name: str, order: int, weight: Tensor) -> Tensor:

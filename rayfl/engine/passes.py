@@ -22,6 +22,14 @@ def _batches(network: Network, samples: Samples, rows: Array) -> Iterator[tuple[
 
 
 @torch.no_grad()
+def logits_of(network: Network, samples: Samples, rows: Array) -> tuple[Tensor, Tensor]:
+    """The logits, and the labels."""
+    parts = [(network.logits(x), y) for x, y in _batches(network, samples, rows)]
+    logits, y = (torch.cat(column) for column in zip(*parts, strict=True))
+    return logits, y
+
+
+@torch.no_grad()
 def outputs_of(network: Network, samples: Samples, rows: Array) -> tuple[Output, Tensor]:
     """The logits and features, and the labels."""
     some = rows if len(rows) else np.arange(1)  # with no rows, any one gives the shapes

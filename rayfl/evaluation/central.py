@@ -33,5 +33,5 @@ def _score(worker: Worker, broadcast: Broadcast) -> dict[str, float]:
     job, rows = worker.job, worker.job.federation.central
     job.network.load(job.initial | broadcast.weights)
     as_one_client = replace(job.federation, splits={"test": Rows(rows, np.array([0, len(rows)]))})
-    held_out = HeldOutRows(job.network, as_one_client, "test", np.array([0]), worker.device)
+    held_out = HeldOutRows(job.network, as_one_client, "test", np.array([0]), worker.device, worker.engine)
     return {name: float(held_out.metric(name)[0]) for name in job.network.task.metrics}

@@ -11,7 +11,8 @@ from rayfl.core.errors import RunError
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
-from rayfl.engine.batching import in_order
+from rayfl.engine.engine import Engine
+from rayfl.engine.passes import logits_of
 from rayfl.evaluation.records import SplitScores
 from rayfl.models.network import EVALUATION, Network
 from rayfl.models.tasks import Task
@@ -21,8 +22,16 @@ class HeldOutRows:
     """Some clients' rows of one split. The model runs on them once, however many metrics ask."""
 
     def __init__(
-        self, network: Network, federation: Federation, split: str, clients: Array, device: torch.device
+        self,
+        network: Network,
+        federation: Federation,
+        split: str,
+        clients: Array,
+        device: torch.device,
+        engine: Engine | None = None,
     ) -> None:
+        """Without an `engine`, the module itself runs, with any hooks that it has been given."""
+        self._engine = engine
         self._network = network
         self._federation = federation
         self._device = device
@@ -60,12 +69,14 @@ class HeldOutRows:
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         if self._outputs is None:
-            outputs, labels = [], []
-            for batch in in_order(np.concatenate(self._rows), self._network.pass_size):
-                x, y = self._federation.samples(*batch, self._device)
-                outputs.append(self._network.logits(x))
-                labels.append(y)
-            self._outputs = torch.cat(outputs).cpu(), torch.cat(labels).cpu()
+            rows = np.concatenate(self._rows)
+            if self._engine:
+                logits, y = self._engine.logits(rows)
+            else:
+                logits, y = logits_of(
+                    self._network, lambda batch: self._federation.samples(*batch, self._device), rows
+                )
+            self._outputs = logits.cpu(), y.cpu()
         return self._outputs
 
     def inputs_by_client(self) -> Iterator[Tensor]:
@@ -84,17 +95,18 @@ def score_on_panel(
     panel: Array,
     device: torch.device,
     known: Mapping[str, Array],
+    engine: Engine | None = None,
 ) -> dict[str, SplitScores]:
     """By split, the one row of a client's scores. `known` may have its scores on the panel already."""
     splits = {}
     others = panel != client
     for split in federation.held_out:
-        scores = HeldOutRows(network, federation, split, np.array([client]), device).scores()
+        scores = HeldOutRows(network, federation, split, np.array([client]), device, engine).scores()
         cross = np.full(len(panel), scores.own[0])
         if split in known:
             cross[others] = known[split][others]
         else:
-            cross[others] = HeldOutRows(network, federation, split, panel[others], device).score()
+            cross[others] = HeldOutRows(network, federation, split, panel[others], device, engine).score()
         scores.cross = cross[None]
         splits[split] = scores
     return splits

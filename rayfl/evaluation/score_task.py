@@ -47,7 +47,9 @@ class ScoreTask:
         records = [ScoreRecord() for _ in self.cohorts]
         for split in job.federation.held_out:
             for cohort, record in zip(self.cohorts, records, strict=True):
-                rows = HeldOutRows(job.network, job.federation, split, np.array(cohort), worker.device)
+                rows = HeldOutRows(
+                    job.network, job.federation, split, np.array(cohort), worker.device, worker.engine
+                )
                 record.splits[split] = rows.scores()
         return records
 
@@ -59,7 +61,7 @@ class ScoreTask:
         ):
             for model, on_panel in zip(cohort.models, self._stacked_scores(cohort), strict=True):
                 with cohort.deployed(model):
-                    record = self._score_client(cohort.worker, model, on_panel)
+                    record = self._score_client(cohort, model, on_panel)
                 yield record
 
     def _stacked_scores(self, cohort: CohortModels) -> list[dict[str, Array]]:
@@ -72,11 +74,14 @@ class ScoreTask:
             return [{} for _ in models]
         return panel_scores(worker.evaluation, job.network, job.federation, models, self.panel, worker.device)
 
-    def _score_client(self, worker: Worker, model: ClientModel, on_panel: dict[str, Array]) -> ScoreRecord:
-        job, client, record = worker.job, model.client, ScoreRecord()
+    def _score_client(
+        self, cohort: CohortModels, model: ClientModel, on_panel: dict[str, Array]
+    ) -> ScoreRecord:
+        worker, job, client, record = cohort.worker, cohort.worker.job, model.client, ScoreRecord()
         if not self.has_one_model:
+            engine = None if cohort.predictor.has_hook("deployed") else worker.engine
             record.splits = score_on_panel(
-                job.network, job.federation, client.index, self.panel, worker.device, on_panel
+                job.network, job.federation, client.index, self.panel, worker.device, on_panel, engine
             )
         if self.personalizer is not None or job.algorithm.localizes:
             record.diverged = np.array([model.has_diverged])

@@ -38,4 +38,6 @@ def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
     useful = math.ceil(job.participants / job.cohort_size)
     if job.personalizations:
         useful = max(useful, math.ceil(job.federation.clients / job.personal_cohort_size))
-    return Needs(job.engine.threads, useful, footprint.actor, footprint.data + footprint.driver)
+    return Needs(
+        job.engine.threads, useful, footprint.actor, footprint.data + footprint.driver, job.can_use_gpu
+    )

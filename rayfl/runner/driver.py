@@ -93,7 +93,8 @@ class Driver:
             text = f"Resumed on other hardware ({old} -> {new}): the bits may differ from a fresh run's."
             yield from self._notify(text)
         runtime = self._experiment.runtime
-        if runtime.backend == "local" and runtime.gpus_per_actor and now["devices"] == ["cpu"]:
+        wants_gpu = runtime.gpus_per_actor and self._job.can_use_gpu
+        if runtime.backend == "local" and wants_gpu and now["devices"] == ["cpu"]:
             yield Notice("PyTorch finds no GPU, so the clients train on the CPU.")
 
     def _restore(self) -> Iterator[Event]:

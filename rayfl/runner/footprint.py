@@ -95,7 +95,7 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
             f"({decimal(footprint.states)}). Free some space, choose another --out, "
             "or use fewer clients or a smaller model."
         )
-    on_gpu = runtime.gpus_per_actor != 0 and torch.cuda.device_count()
+    on_gpu = job.can_use_gpu and runtime.gpus_per_actor != 0 and torch.cuda.device_count()
     trains_here = 0 if runtime.joins_a_cluster or on_gpu else footprint.training
     if (need := footprint.data + footprint.driver + trains_here) > usable_memory():
         raise InputError(

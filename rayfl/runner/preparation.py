@@ -18,11 +18,11 @@ from rayfl.core.user_imports import Importable
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
-from rayfl.engine.choice import choose_engine
-from rayfl.engine.cohort.support import unsupported_reason
+from rayfl.engine.choice import choose_engine, unsupported_on
 from rayfl.evaluation.coverage import regression_cautions
 from rayfl.models.building import build_network, prepare_method
 from rayfl.models.tasks import Task
+from rayfl.runner.resources import FindsGpu, finds_gpu_here
 from rayfl.runner.validation import check_batch_size, check_diagnostic, check_private_groups, check_task
 from rayfl.simulation.devices import using_threads
 from rayfl.simulation.job import Job, Personalization
@@ -44,7 +44,10 @@ class Prepared:
 
 
 def prepare(
-    experiment: Experiment, built: tuple[Federation, str] | None = None, is_stored: bool = False
+    experiment: Experiment,
+    built: tuple[Federation, str] | None = None,
+    is_stored: bool = False,
+    finds_gpu: FindsGpu = finds_gpu_here,
 ) -> Prepared:
     """`built` is the experiment's federation and its digest, if the caller has them already.
 
@@ -52,10 +55,12 @@ def prepare(
     """
     federation, data_digest = built or build_data(experiment)
     with using_threads(experiment.engine.threads):
-        return _prepare(experiment, federation, data_digest, is_stored)
+        return _prepare(experiment, federation, data_digest, is_stored, finds_gpu)
 
 
-def _prepare(experiment: Experiment, federation: Federation, data_digest: str, is_stored: bool) -> Prepared:
+def _prepare(
+    experiment: Experiment, federation: Federation, data_digest: str, is_stored: bool, finds_gpu: FindsGpu
+) -> Prepared:
     if not federation.held_out:
         raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
     is_new = _new_clients(experiment, federation)
@@ -79,6 +84,7 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str, i
     for diagnostic in experiment.eval.diagnostics:
         check_diagnostic(diagnostic, network)
 
+    runtime = experiment.runtime
     engine, reason = choose_engine(
         experiment.engine,
         algorithm,
@@ -89,10 +95,16 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str, i
         experiment.train.batch_size,
         experiment.model.needs_loop,
         is_stored,
+        lambda: finds_gpu(runtime) if runtime.gpus_per_actor is None else runtime.gpus_per_actor > 0,
     )
+    resolved = experiment.model_copy(update={"engine": engine})
+    if engine.name == "compiled" and runtime.gpus_per_actor:
+        notices.append(Caution("The compiled engine runs on the CPU, so runtime.gpus_per_actor is not used."))
     if isinstance(reason, Caution):
         notices.append(reason)
         reason = "as this folder was made"
+        if engine.name == "compiled":
+            engine, reason = engine.model_copy(update={"name": "loop"}), "in place of compiled"
     sampler = PooledSampler if algorithm.pools_data else UniformSampler
     job = Job(
         seed=experiment.seed,
@@ -112,7 +124,6 @@ def _prepare(experiment: Experiment, federation: Federation, data_digest: str, i
     notices += regression_cautions(job)
     for _, _, sources in own_sources(experiment, job):
         job.own_modules.append(Importable(sources))
-    resolved = experiment.model_copy(update={"engine": engine})
     identity = Identity.of(resolved, data_digest, network, build_record(experiment, job, of_model))
     return Prepared(identity, job, reason, notices, names)
 
@@ -159,7 +170,7 @@ def _personalization(method: Personalizer, job: Job, examples: Tensor, notices: 
     check_batch_size(key, setup)
     if network is job.network:
         return Personalization(method, network, job.initial, names, engine)
-    if engine.name == "cohort" and (problem := unsupported_reason(network, job.federation)):
+    if problem := unsupported_on(engine, network, job.federation):
         engine = engine.model_copy(update={"name": "loop"})
         notices.append(f"{method.title} runs on the loop engine: {problem}.")
     return Personalization(method, network, network.read(), names, engine)

@@ -1,11 +1,17 @@
 """How many client actors a run gets, and each one's share of the CPUs and GPUs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError
+from rayfl.simulation.devices import gpu_count
+
+# Whether the clients would train on a GPU, if `gpus_per_actor` leaves that open.
+FindsGpu = Callable[[Runtime], bool]
 
 # Ray counts resources in ten-thousandths.
 _PRECISION = 10_000
@@ -19,6 +25,7 @@ class Needs:
     useful: int  # the most actors that the run can keep busy
     actor_bytes: float
     other_bytes: float = 0  # of the driver and the data
+    can_use_gpu: bool = True
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,11 @@ class ResourcePlan:
         return f"{self.actors} client {'actors' if self.actors > 1 else 'actor'}, each with {share}"
 
 
+def finds_gpu_here(runtime: Runtime) -> bool:
+    """Ray's actors are given only NVIDIA's and AMD's."""
+    return bool(gpu_count() if runtime.backend == "local" else torch.cuda.device_count())
+
+
 def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, float]]) -> ResourcePlan:
     """`nodes` has each node's resources."""
     threads = needs.threads
@@ -39,7 +51,7 @@ def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, 
     gpus = [int(node.get("GPU", 0)) for node in nodes]
     if threads > max(cpus):
         raise InputError(f"engine.threads is {threads}, but the largest node has {max(cpus)} CPUs")
-    share = runtime.gpus_per_actor
+    share = runtime.gpus_per_actor if needs.can_use_gpu else 0
     if share and not any(gpus):
         raise InputError(
             f"runtime.gpus_per_actor is {share:g}, but Ray finds no GPU. Remove it, or set it to 0."

@@ -11,17 +11,18 @@ from rayfl.config.reading import ExperimentLike, read_for_folder
 from rayfl.core.errors import InputError, indented
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.runner.recovery import stored_summary
+from rayfl.runner.resources import FindsGpu
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.summary import Summary, versions
 
 
 def prepare_for_folder(
-    folder: RunFolder, given: ExperimentLike, overrides: Mapping[str, Any] | None
+    folder: RunFolder, given: ExperimentLike, overrides: Mapping[str, Any] | None, finds_gpu: FindsGpu
 ) -> Prepared:
     """What the experiment leaves to defaults or to the engine's rule stays as the folder was made."""
     experiment, kept = read_for_folder(given, overrides, folder.recorded_defaults())
     data, is_stored = build_data(experiment), bool(folder.checkpoints.paths())
-    prepared, notices = prepare(experiment, data, is_stored), describe_kept(kept)
+    prepared, notices = prepare(experiment, data, is_stored, finds_gpu), describe_kept(kept)
     if is_stored:
         stored = folder.read_trained_config()
         former = prepared.identity.with_stored_engine(experiment.engine, stored).experiment

@@ -33,6 +33,7 @@ class TaskRunner:
     """Runs one job's tasks on one device, where its model and data stay from task to task."""
 
     def __init__(self, job: Job, device: torch.device, gpu_share: float = 1) -> None:
+        device = device if job.can_use_gpu else torch.device("cpu")
         with computing(job.engine, device):
             self.worker = Worker(replace(job, federation=placed(job.federation, device, gpu_share)), device)
 

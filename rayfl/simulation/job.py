@@ -71,6 +71,15 @@ class Job:
         assert self.engine.personal_cohort_size is not None
         return self.engine.personal_cohort_size
 
+    @property
+    def can_use_gpu(self) -> bool:
+        return self.engine.name != "compiled"
+
+    @property
+    def keeps_clients_apart(self) -> bool:
+        """Whether each client is seeded and summed by itself, so that its cohort changes no result."""
+        return self.engine.name == "compiled"
+
     @cached_property
     def private(self) -> frozenset[str]:
         groups = self.algorithm.private

@@ -203,7 +203,9 @@ def _only(clients: Cohort, by_client: dict[int, T]) -> dict[int, T]:
 
 def _plan(job: Job, group: Group) -> Tree:
     train = job.federation.train
-    cohorts = form_cohorts(group.clients, train.sizes(group.clients), job.cohort_size)
+    cohorts = form_cohorts(
+        group.clients, train.sizes(group.clients), 1 if job.keeps_clients_apart else job.cohort_size
+    )
     return Tree.balanced({cohort: int(train.sizes(np.array(cohort)).sum()) for cohort in cohorts})
 
 

@@ -27,7 +27,7 @@ class Worker:
         self.job = job
         self.device = device
         job.network.module.to(device)
-        self._engine = ENGINES[job.engine.name](job.network, job.federation, device, job.engine.precision)
+        self.engine = ENGINES[job.engine.name](job.network, job.federation, device, job.engine.precision)
         self._initial = copied(job.initial, device)
         self._personalizing: dict[str, Worker] = {}
 
@@ -67,7 +67,7 @@ class Worker:
         for index in cohort:
             trained_on = rows[index] if rows and index in rows else self.job.federation.train.of(index)
             state = copied(saved.get(index, {}), self.device)
-            clients.append(EngineClient(self._engine, context, index, trained_on, state))
+            clients.append(EngineClient(self.engine, context, index, trained_on, state))
         return clients
 
     def run(
@@ -87,8 +87,9 @@ class Worker:
 
         common = context.weights | flatten(context.broadcast)
         versions = [tensor._version for tensor in common.values()]
-        seed_python(seed_of(context.seed, context.round, clients[0].index, "cohort"))
-        self._engine.run([partial(work, client) for client in clients])
+        for together in ([client] for client in clients) if self.job.keeps_clients_apart else [clients]:
+            seed_python(seed_of(context.seed, context.round, together[0].index, "cohort"))
+            self.engine.run([partial(work, client) for client in together])
         for (name, tensor), version in zip(common.items(), versions, strict=True):
             if tensor._version != version:
                 raise RunError(

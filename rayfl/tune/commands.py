@@ -14,6 +14,7 @@ from rayfl.config.schema import Runtime
 from rayfl.config.sweep_reading import read_sweep
 from rayfl.config.sweep_schema import Sweep, SweepLike
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
+from rayfl.core.notices import announcements_to
 from rayfl.launch import new_folder, update_report
 from rayfl.report.study_table import write_study_tables
 from rayfl.runner.backends import LocalBackend
@@ -58,7 +59,7 @@ def study(
 def _run_sweep(
     given: SweepLike, out: Out, overrides: Mapping[str, Any] | None, display: SweepDisplay, is_study: bool
 ) -> SweepResult:
-    with failures_as_run_errors():
+    with failures_as_run_errors(), announcements_to(display.notice):
         path = None if out is None else Path(out).expanduser()
         recorded = None if path is None else SweepFolder(path).recorded_defaults()
         sweep = read_sweep(given, overrides, recorded)

@@ -4,7 +4,7 @@ import glob
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.data.federation import Federation
 from rayfl.data.settings import DataSettings
+from rayfl.launch import finds_gpu
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.storage.files import write_text
 from rayfl.storage.folder import DamagedFolderError, RunFolder
@@ -179,9 +180,13 @@ class Planner:
         needs_diagnostics = self._sweep.metric.removeprefix("val/") in measured
         return experiment if needs_diagnostics else without_final_diagnostics(experiment)
 
+    @cached_property
+    def _finds_gpu(self) -> bool:
+        return finds_gpu(self.base.runtime)
+
     def prepare(self, experiment: Experiment) -> Prepared:
         data = self._federation(_Data(experiment.data, experiment.task.numeric, experiment))
-        prepared = prepare(experiment, data, self._has_stages)
+        prepared = prepare(experiment, data, self._has_stages, lambda _: self._finds_gpu)
         for name, digest in prepared.identity.code.items():
             if self._code.setdefault(name, digest) != digest:
                 raise RunError(f"{name} was edited {_DURING_THE_SWEEP}")

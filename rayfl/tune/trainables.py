@@ -125,7 +125,7 @@ def trainable(
         return trial_plan(chosen.runtime, chosen.engine.threads)[0]
 
     def rayfl_trial(config: dict[str, Any]) -> None:
-        prepared = prepare(trial_experiment(settings, config, base))
+        prepared = prepare(trial_experiment(settings, config, base), finds_gpu=_cluster_has_gpu)
         require_validation_data(prepared)
         storage = tune.get_context().get_storage()
         if root is None and storage.storage_filesystem.type_name != "local":
@@ -156,6 +156,10 @@ class _PoolBackend:
 
 # The client actors serve every trial that this process runs, and end with it.
 _pool_backend = cache(_PoolBackend)
+
+
+def _cluster_has_gpu(_: Runtime) -> bool:
+    return any(node.get("GPU") for node in node_resources())
 
 
 def _unless_exiting(unraisable: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rayfl.core.errors import InputError, reading
+from rayfl.core.machine import user_cache
 from rayfl.core.text import decode_text
 from rayfl.data.dataset import TRAIN, Array, Dataset
 from rayfl.data.parts import Part
@@ -26,7 +27,7 @@ _DOWNLOAD_TIMEOUT_SECONDS = 30
 def cache_folder() -> Path:
     if own := os.environ.get("RAYFL_DATA"):
         return Path(own)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rayfl"
+    return user_cache()
 
 
 def find_file(folders: Sequence[Path], *names: str) -> Path | None:

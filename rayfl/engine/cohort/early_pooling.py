@@ -12,7 +12,8 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from rayfl.engine.cohort.layers import Pass, as_channels, as_clients, conv2d
-from rayfl.engine.cohort.rules import Rule, kind_of, rule_for
+from rayfl.engine.cohort.rules import Rule, rule_for
+from rayfl.engine.tracing import kind_of
 
 _RELUS = {nn.ReLU, functional.relu, torch.relu, "relu"}
 _MAX_POOLS = {nn.MaxPool2d, functional.max_pool2d, torch.max_pool2d}

@@ -1,7 +1,5 @@
 """Traces a model into a list of cohort rules."""
 
-import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,42 +10,22 @@ from rayfl.core.client import Output
 from rayfl.core.tensors import Tensors
 from rayfl.engine.cohort.early_pooling import pool_early
 from rayfl.engine.cohort.layers import Pass
-from rayfl.engine.cohort.rules import Rule, UnsupportedModelError, kind_of, rule_for
+from rayfl.engine.cohort.rules import Rule, rule_for
 from rayfl.engine.precision import Precision, autocast, widened
+from rayfl.engine.tracing import kind_of, trace
 from rayfl.models.network import Mode, Network
-
-
-class _Tracer(fx.Tracer):
-    """Also notes which node is the head's input."""
-
-    proxy_buffer_attributes = True  # or their values at the time of tracing would be baked in
-
-    def __init__(self, head: nn.Module) -> None:
-        super().__init__()
-        self._head = head
-        self.features: fx.Node | None = None
-
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if m is self._head:
-            self.features = args[0].node
-        return super().call_module(m, forward, args, kwargs)
 
 
 class Program:
     """A model's forward pass, in one mode, for any number of clients."""
 
     def __init__(self, network: Network, mode: Mode, precision: Precision = "float32") -> None:
-        # A copy that shares the tensors: it keeps its mode, and tracing leaves constants on it.
-        network = copy.deepcopy(network, {id(tensor): tensor for tensor in network.tensors().values()})
-        network.set_mode(mode)
-        root = network.module
-        tracer = _Tracer(root.get_submodule(network.head))
-        graph = _trace(tracer, root)
-        own_rules = pool_early(graph, root, keep=tracer.features)
+        root, graph, features = trace(network, mode)
+        own_rules = pool_early(graph, root, keep=features)
         nodes = list(graph.nodes)
         self._input = nodes[0]
         self._logits = nodes[-1].args[0]
-        self._features = tracer.features or self._input
+        self._features = features or self._input
 
         self._aliases = network.aliases()
         self._steps = [(node, own_rules.get(node) or self._rule(node, root)) for node in nodes[1:-1]]
@@ -107,21 +85,6 @@ def _varies_with_batches(layer: nn.Module) -> bool:
     if isinstance(layer, _BatchNorm):
         return layer.training or not layer.track_running_stats
     return isinstance(layer, nn.Dropout | nn.Dropout2d) and layer.training
-
-
-def _trace(tracer: _Tracer, root: nn.Module) -> fx.Graph:
-    for layer in root.modules():
-        if hasattr(layer, "inplace"):
-            vars(layer)["inplace"] = False
-    try:
-        with torch.enable_grad():  # the same trace, whichever pass asks for it first
-            graph = tracer.trace(root)
-    except Exception as error:
-        raise UnsupportedModelError(f"its forward pass cannot be traced ({error})") from error
-    for node in graph.nodes:
-        if node.kwargs.get("inplace"):
-            node.update_kwarg("inplace", False)
-    return graph
 
 
 def stacked(tensors: Tensors, clients: int) -> Tensors:

@@ -16,13 +16,10 @@ from torch.nn import functional
 from rayfl.engine.cohort import layers
 from rayfl.engine.cohort.gradient_layout import with_gradient_in_same_layout
 from rayfl.engine.cohort.layers import Pass
+from rayfl.engine.tracing import UnsupportedModelError, kind_of
 
 # Takes the pass and then the node's arguments.
 Rule = Callable[..., Any]
-
-
-class UnsupportedModelError(Exception):
-    """The cohort engine cannot run a model. The message says why."""
 
 
 _LAYERS: dict[type[nn.Module], Rule] = {
@@ -45,11 +42,6 @@ _ELEMENTWISE = {
     *(torch.relu, torch.tanh, torch.sigmoid, "relu", "tanh", "sigmoid"),
 }
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv}
-
-
-def kind_of(node: fx.Node, root: nn.Module) -> Any:
-    """A node's layer class, function or method name."""
-    return type(root.get_submodule(str(node.target))) if node.op == "call_module" else node.target
 
 
 def rule_for(node: fx.Node, root: nn.Module) -> Rule:

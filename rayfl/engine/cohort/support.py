@@ -5,22 +5,20 @@ then a real training step and a scoring pass are compared with the loop engine's
 """
 
 import copy
-import warnings
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rayfl.core.randomness import global_states, seeded_torch
+from rayfl.core.randomness import global_states
 from rayfl.data.federation import Federation
-from rayfl.engine.cohort.comparison import MODES, Comparison, Gap, without_dropout
-from rayfl.engine.cohort.hidden_effects import refuse_hidden_effects, refuse_hooks
-from rayfl.engine.cohort.rules import UnsupportedModelError
+from rayfl.engine.cohort.comparison import CohortComparison
+from rayfl.engine.comparison import Gap, failure_of, without_dropout
+from rayfl.engine.hidden_effects import refuse_hidden_effects, refuse_hooks
+from rayfl.engine.tracing import UnsupportedModelError
 from rayfl.models.network import Network
 from rayfl.models.python_state import first_change, python_state
 from rayfl.models.trials import left_unchanged
 
-_SAMPLES = 9
 _TOLERANCE = 1e-4
 _TIPPED = 2e-2
 _MANY_ACTIVATIONS = 2**16  # bytes for one sample. Among so many, rounding often tips one
@@ -28,16 +26,7 @@ _MANY_ACTIVATIONS = 2**16  # bytes for one sample. Among so many, rounding often
 
 def unsupported_reason(network: Network, federation: Federation) -> str | None:
     """Why the cohort engine cannot be shown to train and score `network` as `loop` does. None if it can."""
-    rows = federation.train.numbers
-    x, y = federation.samples(rows[np.linspace(0, len(rows) - 1, _SAMPLES, dtype=int)])
-    try:
-        with seeded_torch(0, "proof"), warnings.catch_warnings(action="ignore"), torch.enable_grad():
-            _try(network, federation, x.nan_to_num(0, 0, 0), y)
-    except UnsupportedModelError as error:
-        return str(error)
-    except Exception as error:
-        return f"its forward pass cannot be stacked ({(str(error) or repr(error)).splitlines()[0]})"
-    return None
+    return failure_of(_try, network, federation, "its forward pass cannot be stacked")
 
 
 def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None:
@@ -48,7 +37,7 @@ def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None
         return
     try:  # in float64, rounding cannot be taken for a difference
         with without_dropout(torch.float64):
-            wide = _too_wide(Comparison(network, federation, x.double(), y).gaps(), may_tip=False)
+            wide = _too_wide(CohortComparison(network, federation, x.double(), y).gaps(), may_tip=False)
     except RuntimeError:  # the model or the task insists on float32
         wide = _too_wide(gaps, may_tip=True)
     if wide:
@@ -64,15 +53,11 @@ def _first_gaps(network: Network, federation: Federation, x: Tensor, y: Tensor) 
     """Raises `UnsupportedModelError` for all that can be told without comparing the engines."""
     random_state = global_states()
     with without_dropout(x.dtype):
-        comparison = Comparison(network, federation, x, y)
+        comparison = CohortComparison(network, federation, x, y)
         sees_padding = comparison.sees_padding()
     if global_states() != random_state:
         raise UnsupportedModelError("it draws random numbers outside dropout")
-    for mode in MODES:
-        spare = copy.deepcopy(network)
-        spare.set_trained(spare.layout.parameters())
-        spare.set_mode(mode)
-        refuse_hidden_effects(spare.module, x)
+    refuse_hidden_effects(network, x)
     if sees_padding:
         raise UnsupportedModelError("its output for a sample depends on the rest of the batch")
     _refuse_task_with_memory(network, x, y)

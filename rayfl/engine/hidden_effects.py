@@ -4,6 +4,7 @@ A comparison of numbers misses an effect that begins later in training, such as 
 reached yet, or a warmup that ends at step 100. So these are found by what the code does, whatever the values.
 """
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.proxy import Attribute
 from torch.overrides import TorchFunctionMode
 
-from rayfl.engine.cohort.rules import UnsupportedModelError
+from rayfl.engine.tracing import UnsupportedModelError
+from rayfl.models.network import EVALUATION, TRAINING, Network
 from rayfl.models.python_state import first_change, python_state
 from rayfl.models.trials import HOOKS, backward_steps, has_global_hooks, nested_values
 
@@ -33,8 +35,16 @@ def refuse_hooks(module: nn.Module) -> None:
             raise UnsupportedModelError(f"{name} has a hook on its gradient")
 
 
-def refuse_hidden_effects(module: nn.Module, x: Tensor) -> None:
-    """Raises `UnsupportedModelError`, for the mode that `module` is in. `module` must be a spare copy."""
+def refuse_hidden_effects(network: Network, x: Tensor) -> None:
+    """Raises `UnsupportedModelError`."""
+    for mode in (TRAINING, EVALUATION):
+        spare = copy.deepcopy(network)
+        spare.set_trained(spare.layout.parameters())
+        spare.set_mode(mode)
+        _refuse_hidden_effects(spare.module, x)
+
+
+def _refuse_hidden_effects(module: nn.Module, x: Tensor) -> None:
     if any(isinstance(step, BackwardCFunction) for step in backward_steps(module(x.clone()))):
         raise UnsupportedModelError("it has a backward pass of its own, in a torch.autograd.Function")
     state, tensors = python_state(module), _tensors(module)
@@ -143,7 +153,7 @@ def _values(module: nn.Module, graph: fx.Graph, x: Tensor) -> dict[fx.Node, Any]
 
 
 def _refuse_shared_write(writer: fx.Node, values: dict[fx.Node, Any]) -> None:
-    """A cohort writes to a new tensor instead. That is the same only if nothing reads the old one again."""
+    """The engines write to a new tensor instead. That is the same only if nothing reads the old one again."""
     written = _memory(values[writer.all_input_nodes[0]])
     for node, value in values.items():
         if node is writer:

@@ -1,0 +1,186 @@
+"""The two kernels that do nearly all the arithmetic. Tables of offsets make them Linear layers or convolutions.
+
+Each keeps a tile of sums in registers. The tile's size follows the processor, but each sum takes its terms in
+the tables' order, so the size changes no result.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rayfl.engine.compiled.kernels.kernel import Floats, Int, Processor, Table, kernel, span
+from rayfl.engine.compiled.kernels.language import (
+    LANES,
+    Value,
+    Variable,
+    cases,
+    first_lanes,
+    fma,
+    loop,
+    shuffled,
+    smaller,
+    vector,
+    when,
+    where,
+)
+from rayfl.engine.compiled.kernels.vectors import Lanes, sums_across
+
+
+def _even_height(rows: Value, most: int) -> Value:
+    """Of tiles that share the rows evenly: 10 rows are 5 and 5, and not 6 and 4."""
+    tiles = (rows + (most - 1)) // most
+    return (rows + tiles - 1) // tiles
+
+
+def _column_tiles(count: Value, lanes: Value, width: int) -> Iterator[tuple[Value, int, Lanes]]:
+    """Each tile's first column, its width and its lanes. Those that are left over get narrower tiles."""
+    done = Variable(0)
+    with when(lanes.equals(LANES)):
+        for own_width in sorted({width, max(width // 2, 1), 1}, reverse=True):
+            for first in loop(count - (own_width - 1), done, own_width):
+                yield first, own_width, None
+                done.set(first + own_width)
+    for first in loop(count, done):
+        yield first, 1, first_lanes(lanes)
+
+
+@kernel(
+    lambda k: {
+        "out": span(k.rows, k.out_pitch, k.columns[1::2].max() + k.lanes),
+        "numbers": span(k.rows, k.numbers_pitch, k.terms[::2].max() + 1),
+        "vectors": k.terms[1::2].max() + k.columns[::2].max() + k.lanes,
+        "bias": k.rows,
+        "factor": 1,
+    }
+)
+def scaled_sums(
+    processor: Processor,
+    out: Floats,
+    out_pitch: Int,
+    numbers: Floats,
+    numbers_pitch: Int,
+    vectors: Floats,
+    terms: Table,
+    terms_length: Int,
+    columns: Table,
+    columns_length: Int,
+    rows: Int,
+    lanes: Int,
+    bias: Floats,
+    factor: Floats,
+    block_rows: Int,
+    block_terms: Int,
+) -> None:
+    """For each row r, and each pair (c, o) of `columns`, a vector of `lanes` sums over the pairs (n, v) of `terms`:
+
+        out[r, o] = bias[r] + Σ numbers[r, n]·vectors[v + c]
+
+    With a `factor`, that multiple of the sum is added to `out`. The block sizes only keep the work in cache.
+    """
+    count, height = terms_length // 2, _even_height(rows, 6)
+    block_terms = where(factor.exists, count, block_terms)  # `out` could not hold a part of the sum
+
+    def tile(
+        row: Value, own_height: int, pairs: list[tuple[Value, Value]], first: Value, used: Lanes
+    ) -> None:
+        places = [[out.at((row + r) * out_pitch + o) for _, o in pairs] for r in range(own_height)]
+        sums = [[Variable(vector(0.0)) for _ in pairs] for _ in range(own_height)]
+        cells = [(r, sums[r][c], places[r][c]) for r in range(own_height) for c in range(len(pairs))]
+        with when(first > 0):
+            for _, total, place in cells:
+                total.set(place.load(0, used))
+        with when(first.equals(0) & bias.exists):
+            for r, total, _ in cells:
+                total.set(bias[row + r])
+
+        number_rows = [numbers.at((row + r) * numbers_pitch) for r in range(own_height)]
+        vector_columns = [vectors.at(c) for c, _ in pairs]
+        for term in loop(2 * smaller(first + block_terms, count), 2 * first, 2):
+            n, v = terms[term], terms[term + 1]
+            loaded = [column.load(v, used) for column in vector_columns]
+            for number_row, row_sums in zip(number_rows, sums, strict=True):
+                number = vector(number_row[n])
+                for total, values in zip(row_sums, loaded, strict=True):
+                    total.set(fma(number, values, total))
+
+        with when(factor.exists):
+            multiple = vector(factor[0])
+            for _, total, place in cells:
+                total.set(fma(multiple, total, place.load(0, used)))
+        for _, total, place in cells:
+            place.store(0, total, used)
+
+    for block in loop(rows, step=block_rows):
+        end = smaller(block + block_rows, rows)
+        for column, width, used in _column_tiles(columns_length // 2, lanes, processor.registers // 8):
+            pairs = [(columns[2 * (column + c)], columns[2 * (column + c) + 1]) for c in range(width)]
+            for first in loop(count, step=block_terms):
+                for row in loop(end, block, height):
+                    for own_height in cases(smaller(end - row, height), range(1, 7)):
+                        tile(row, own_height, pairs, first, used)
+
+
+def _end(terms: Any, whole: int, lanes: int) -> int:
+    """Where the vectors at these offsets end. All but the first `whole` have only `lanes` lanes."""
+    return max(terms[:whole].max(initial=-LANES) + LANES, terms[whole:].max(initial=-lanes) + lanes)
+
+
+@kernel(
+    lambda k: {
+        "out": span(k.rows, k.out_pitch, len(k.columns)),
+        "left": span(k.rows, k.left_pitch, _end(k.terms[::2], k.whole, k.lanes)),
+        "right": k.columns.max() + _end(k.terms[1::2], k.whole, k.lanes),
+        "addend": span(k.rows, k.addend_pitch, len(k.columns)),
+    }
+)
+def dot_products(
+    processor: Processor,
+    out: Floats,
+    out_pitch: Int,
+    left: Floats,
+    left_pitch: Int,
+    right: Floats,
+    terms: Table,
+    terms_length: Int,
+    whole: Int,
+    lanes: Int,
+    columns: Table,
+    columns_length: Int,
+    rows: Int,
+    addend: Floats,
+    addend_pitch: Int,
+) -> None:
+    """For each row r, and the i-th offset c of `columns`, a sum over the pairs (l, v) of `terms`:
+
+        out[r, i] = addend[r, i] + Σ left[r, l] · right[c + v]
+
+    Each term is a dot product of two vectors. The first `whole` terms have 16 lanes, and the rest `lanes`.
+    """
+    most_rows, width = (6, 4) if processor.registers >= 32 else (2, 2)
+    count, height = terms_length // 2, _even_height(rows, most_rows)
+    whole = smaller(whole, count)
+
+    for column in loop(columns_length, step=width):
+        # The last tile repeats the last column, and stores it once.
+        rights = [right.at(columns[smaller(column + c, columns_length - 1)]) for c in range(width)]
+        stored = first_lanes(smaller(columns_length - column, width))
+        for row in loop(rows, step=height):
+            for own_height in cases(smaller(rows - row, height), range(1, most_rows + 1)):
+                lefts = [left.at((row + r) * left_pitch) for r in range(own_height)]
+                sums = [[Variable(vector(0.0)) for _ in rights] for _ in lefts]
+                for start, stop, used in ((0, whole, None), (whole, count, first_lanes(lanes))):
+                    for term in loop(2 * stop, 2 * start, 2):
+                        in_left, in_right = terms[term], terms[term + 1]
+                        loaded = [one.load(in_right, used) for one in rights]
+                        for left_row, row_sums in zip(lefts, sums, strict=True):
+                            values = left_row.load(in_left, used)
+                            for total, other in zip(row_sums, loaded, strict=True):
+                                total.set(fma(values, other, total))
+
+                flat = [total for row_sums in sums for total in row_sums]
+                packed = [sums_across(flat[first : first + LANES]) for first in range(0, len(flat), LANES)]
+                for r in range(own_height):
+                    source, first = packed[r * width // LANES], r * width % LANES
+                    result = Variable(shuffled(source, source, [first + c % width for c in range(LANES)]))
+                    with when(addend.exists):
+                        result.set(result + addend.load((row + r) * addend_pitch + column, stored))
+                    out.store((row + r) * out_pitch + column, result, stored)

@@ -1,0 +1,84 @@
+"""Where a program reads its samples: in the federation's own arrays if it can, and else in converted copies."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rayfl.core.model import Shape
+from rayfl.data.dataset import Array
+from rayfl.data.federation import Federation
+from rayfl.engine.batching import Batch
+from rayfl.engine.compiled.plans import Bound
+from rayfl.engine.compiled.program import ProgramError
+from rayfl.engine.contract import Samples
+
+_COPY_NUMBERS = 2**18  # so many inputs are converted at a time
+
+
+class Form(NamedTuple):
+    """How the samples are stored, as `Passes.read` takes it."""
+
+    kind: str = "float32"
+    is_scaled: bool = False
+
+
+class Source(ABC):
+    form = Form()
+    most_rows: float = math.inf  # in one call, unless a single batch has more
+
+    @abstractmethod
+    def bind(self, batches: Sequence[Batch]) -> Bound:
+        """The slots of the inputs, the labels and the rows, all checked against each other."""
+
+
+class Stored(Source):
+    def __init__(
+        self, x: Array, y: Array, classes: int, scale: Array | None = None, offset: Array | None = None
+    ) -> None:
+        """`classes` is how many outputs a label may choose among, or 0 if no kernel reads the labels."""
+        _check_labels(y, classes)
+        self.form = Form(x.dtype.name, scale is not None)
+        self._rows = min(len(x), len(y))
+        self._bound: Bound = {"x": x, "labels": y}
+        for name, values in (("scale", scale), ("offset", offset)):
+            if values is not None:
+                self._bound[name] = torch.tensor(values, dtype=torch.float32).expand(x.shape[1:]).contiguous()
+
+    def bind(self, batches: Sequence[Batch]) -> Bound:
+        rows = np.concatenate([batch.rows for batch in batches], dtype=np.int64)
+        if rows.view(np.uint64).max() >= self._rows:  # a negative number is a large one here
+            raise ProgramError(f"a row number lies outside the {self._rows} rows of the data")
+        return self._bound | {"rows": rows}
+
+
+class Converted(Source):
+    """For samples that are augmented, or of a type that no kernel reads."""
+
+    def __init__(self, samples: Samples, shape: Shape, classes: int) -> None:
+        self._samples, self._shape, self._classes = samples, shape, classes
+        self.most_rows = _COPY_NUMBERS // math.prod(shape)
+
+    def bind(self, batches: Sequence[Batch]) -> Bound:
+        rows, draws = np.concatenate([batch.rows for batch in batches]), [batch.uniform for batch in batches]
+        x, y = self._samples(Batch(rows, None if draws[0] is None else np.concatenate(draws)))
+        if x.shape != (len(rows), *self._shape) or len(y) != len(rows):
+            raise ProgramError(f"{len(rows)} samples of the shape {self._shape} came as {tuple(x.shape)}")
+        _check_labels(y.numpy(), self._classes)
+        return {"x": x.contiguous(), "labels": y.contiguous(), "rows": np.arange(len(rows))}
+
+
+def stored_source(federation: Federation, classes: int) -> Stored | None:
+    """For batches that are not augmented."""
+    x, y = federation.x, federation.y
+    if x.dtype not in (np.uint8, np.float32) or not x.flags.c_contiguous:
+        return None
+    return Stored(x, np.ascontiguousarray(y), classes, federation.scale, federation.offset)
+
+
+def _check_labels(y: Array, classes: int) -> None:
+    if y.dtype.kind == "i" and classes and not 0 <= y.min() <= y.max() < classes:
+        raise ProgramError(f"a label lies outside the model's {classes} outputs")
