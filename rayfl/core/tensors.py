@@ -1,6 +1,7 @@
 """Named tensors: their roles in a model, and the few operations that treat them as a whole."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -142,7 +143,11 @@ def first_not_finite(tensors: Tensors) -> str | None:
     """The name of the first tensor that holds a NaN or an infinity."""
     for name, tensor in tensors.items():
         # A finite sum proves it in one quick pass; the exact test only has to rule out overflow.
-        if tensor.is_floating_point() and not tensor.sum().isfinite() and not tensor.isfinite().all():
+        if (
+            tensor.is_floating_point()
+            and not math.isfinite(tensor.sum().item())
+            and not tensor.isfinite().all()
+        ):
             return name
     return None
 

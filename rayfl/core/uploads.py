@@ -1,8 +1,9 @@
 """What clients send to the server, and the running totals that it is folded into."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -60,6 +61,14 @@ class Total:
     value: Tensor
     weight: Tensor | float | None  # None for a plain sum
     dtype: torch.dtype
+    # If set, `value` is still one client's own tensor, which must not change, and the sum is this multiple of it.
+    factor: float | None = None
+
+    def own_value(self) -> Tensor:
+        """The sum, in a tensor that may be added to."""
+        if self.factor is not None:
+            self.value, self.factor = self.value * self.factor, None
+        return self.value
 
     def admit(self, key: str, name: str, tensor: Tensor, is_sum: bool) -> None:
         if tensor.shape != self.value.shape or is_sum != (self.weight is None):
@@ -69,7 +78,7 @@ class Total:
             )
 
     def result(self, otherwise: Tensor | None) -> Tensor:
-        value = self.value
+        value = self.own_value()
         if self.weight is not None:
             value = value / self.weight
             if isinstance(self.weight, Tensor) or not self.weight:
@@ -85,6 +94,8 @@ class Totals:
 
     sums: dict[tuple[str, str], Total] = field(default_factory=dict)
     each: dict[str, dict[int, Tensors]] = field(default_factory=dict)
+    # Whether a lone upload is weighted only as it is added to another, which saves a pass over it.
+    defers: bool = False
     _owed: dict[tuple[str, str, Stack], dict[int, float]] = field(default_factory=dict)
 
     def add(self, client: int, key: str, upload: Upload) -> None:
@@ -95,7 +106,14 @@ class Totals:
         if upload.kind == "each":
             self.each.setdefault(key, {})[client] = copied(upload.tensors)
             return
+        can_defer = self.defers and not isinstance(upload.weight, dict)
         for name, tensor in upload.counted().items():
+            if can_defer and tensor.dtype == torch.float32 and (key, name) not in self.sums:
+                factor = float(cast(float, upload.weight))
+                self.sums[key, name] = Total(
+                    tensor, factor if upload.kind == "mean" else None, tensor.dtype, factor
+                )
+                continue
             if tensor.is_mps and not tensor.is_floating_point():
                 tensor = tensor.cpu()  # for float64
             if (key, name) not in self.sums:
@@ -114,10 +132,10 @@ class Totals:
             weight: Tensor | float
             if isinstance(upload.weight, dict):
                 weight = upload.weight[name].to(total.value.device).to(total.value.dtype)
-                total.value.addcmul_(tensor, weight)
+                total.own_value().addcmul_(tensor, weight)
             else:
                 weight = float(upload.weight)
-                total.value.add_(tensor, alpha=weight)
+                total.own_value().add_(tensor, alpha=weight)
             if total.weight is not None:
                 total.weight = total.weight + weight
 
@@ -132,7 +150,7 @@ class Totals:
         for path, theirs in other.sums.items():
             if (ours := self.sums.setdefault(path, theirs)) is not theirs:
                 ours.admit(*path, theirs.value, theirs.weight is None)
-                ours.value += theirs.value
+                ours.own_value().add_(theirs.value, alpha=1 if theirs.factor is None else theirs.factor)
                 if ours.weight is not None and theirs.weight is not None:
                     ours.weight = ours.weight + theirs.weight
         for key, values in other.each.items():
@@ -147,7 +165,8 @@ class Totals:
     def is_finite(self) -> bool:
         groups = [{"sum": total.value} for total in self.sums.values()]
         groups += [tensors for values in self.each.values() for tensors in values.values()]
-        return not any(map(first_not_finite, groups))
+        has_finite_factors = all(math.isfinite(total.factor or 0) for total in self.sums.values())
+        return has_finite_factors and not any(map(first_not_finite, groups))
 
     def results(self, weights: Tensors) -> dict[str, Tensors]:
         """The means and sums by key. Entries of `weights` that no one sent keep their value."""

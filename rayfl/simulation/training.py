@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from rayfl.core.errors import DivergenceError
 from rayfl.core.tensors import Tensors, copied, first_not_finite
@@ -65,27 +66,26 @@ class TrainTask:
         training = job.training if self.concludes else job.training.in_round(self.round, job.rounds)
         context = worker.context(broadcast, self.round, training)
         context = replace(context, observers=self.observers, stragglers=self.stragglers)
-        result = self.tree.fold(lambda leaf: self._checked(worker, context, leaf.clients), PartialSum.add)
+        # Checking each of many single clients would take as long as adding it.
+        depth = 0 if job.keeps_clients_apart else math.inf
+        result = self.tree.fold(partial(self._checked, worker, context), PartialSum.add, depth)
         result.totals.move_to_cpu()
         result.observations.move_to_cpu()
         return result
 
-    def _checked(self, worker: Worker, context: RoundContext, cohort: Cohort) -> PartialSum:
-        # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
-        result = self._train(worker, context, cohort, checks_each=False)
-        if result.is_finite():
-            return result
-        result = self._train(worker, context, cohort, checks_each=True)
-        if result.excluded and worker.job.on_divergence == "stop":
-            raise DivergenceError(
-                f"{result.excluded[min(result.excluded)]}. "
-                "Lower train.lr, or set on_divergence: exclude to leave it out."
+    def _checked(self, worker: Worker, context: RoundContext, part: Tree) -> PartialSum:
+        def trained(checks_each: bool) -> PartialSum:
+            return part.fold(
+                lambda leaf: self._train(worker, context, leaf.clients, checks_each), PartialSum.add
             )
-        return result
+
+        # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
+        result = trained(checks_each=False)
+        return result if result.is_finite() else trained(checks_each=True)
 
     def _train(self, worker: Worker, context: RoundContext, cohort: Cohort, checks_each: bool) -> PartialSum:
         job, algorithm = worker.job, worker.job.algorithm
-        result = PartialSum()
+        result = PartialSum(Totals(defers=job.keeps_clients_apart))
 
         def upload(client: EngineClient) -> None:
             if not self.concludes and "weights" not in client.uploads:
@@ -101,6 +101,11 @@ class TrainTask:
 
         clients = worker.clients(context, cohort, self.saved, self.rows)
         worker.run(algorithm.conclude if self.concludes else algorithm.train, context, clients, then=upload)
+        if result.excluded and job.on_divergence == "stop":
+            raise DivergenceError(
+                f"{result.excluded[min(result.excluded)]}. "
+                "Lower train.lr, or set on_divergence: exclude to leave it out."
+            )
         result.totals.settle()
         return result
 

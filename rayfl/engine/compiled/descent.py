@@ -63,7 +63,7 @@ class Descent:
             return
         self._unseen.remove(name)
         if update.rule is Rule.SGD and not (update.decays or update.has_term or name in update.masked):
-            yield RowBlock(range(rows), self._slot("weight", name), self._minus_lr(name))
+            yield RowBlock(range(rows), self._new_weight(name), self._minus_lr(name))
             return
         height = _TILE_ROWS * max(_BLOCK_NUMBERS // (_TILE_ROWS * width), 1)
         for first in range(0, rows, height):
@@ -93,6 +93,7 @@ class Descent:
         update = self._update
         self._passes.emit(
             descend,
+            out=self._new_weight(name).at(start),
             **self._operands(name, gradient, start, length),
             **{role: self._slot(role, name).at(start) for role in update.moments},
             squares=squares,
@@ -112,6 +113,10 @@ class Descent:
 
     def _slot(self, role: str, name: str) -> Buffer:
         return slot((role, name), self._passes.sizes[name], "uint8" if role == "mask" else "float32")
+
+    def _new_weight(self, name: str) -> Buffer:
+        """The first step reads the weight that the fit starts from, which therefore needs no copy."""
+        return slot(("new weight", name), self._passes.sizes[name], succeeds=("weight", name))
 
     def _minus_lr(self, name: str) -> Buffer:
         trained = self._update.trained

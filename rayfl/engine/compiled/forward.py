@@ -15,8 +15,8 @@ from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.passes import Node, Passes
 from rayfl.engine.compiled.plain_fit import WORK_IN_A_CALL
-from rayfl.engine.compiled.plans import Bound, KeptGradients, Plan, as_weights
-from rayfl.engine.compiled.program import SCRATCH
+from rayfl.engine.compiled.plans import KeptGradients, Plan, as_weights
+from rayfl.engine.compiled.slots import SCRATCH, Bound
 from rayfl.engine.compiled.sources import Form, Source
 
 _KEPT_PLANS = 32

@@ -102,6 +102,7 @@ class Linear(Layer):
                     lanes=lanes,
                     rows=len(rows),
                     factor=factor,
+                    base=factor and passes.tensor(self.weight),
                     block_rows=_BLOCK_ROWS * math.ceil(x.rows / LANES),
                     block_terms=_BLOCK_TERMS,
                 )

@@ -62,7 +62,7 @@ class Node:
 
 
 class RowBlock(NamedTuple):
-    """Some rows of a matrix's gradient. With a `factor`, that multiple of them is to be added to `out`."""
+    """Some rows of a matrix's gradient. With a `factor`, `out` is to get the weight plus that multiple."""
 
     rows: range
     out: Buffer

@@ -17,8 +17,9 @@ from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.kernels import losses
 from rayfl.engine.compiled.kernels.descent import Rule, Setting
 from rayfl.engine.compiled.passes import Passes
-from rayfl.engine.compiled.plans import Bound, Plan, as_weights
-from rayfl.engine.compiled.program import ROWS, SCRATCH, STEP, constants, slot
+from rayfl.engine.compiled.plans import Plan, as_weights
+from rayfl.engine.compiled.program import ROWS, STEP, constants, slot
+from rayfl.engine.compiled.slots import SCRATCH, Bound
 from rayfl.engine.compiled.sources import Form, Source
 from rayfl.engine.contract import Fit, Fitted
 from rayfl.engine.optimizer import BETAS
@@ -53,18 +54,16 @@ class PlainFits:
     def run(self, stage: Stage, source: Source, fit: Fit) -> Fitted:
         update = _update_of(fit)
         plan = self._plan(stage, source.form, update, fit.training.flooding is not None)
-        written = {
-            name: fit.weights[name].detach().clone(memory_format=torch.contiguous_format)
-            for name in (*fit.trained, *stage.updated)
-            if name in fit.weights
-        }
-        loss_sum = np.zeros(1, np.float32)
-        bound = (
-            self._frozen
-            | as_weights(fit.weights | written)
-            | _step_data(fit, update)
-            | {"loss_sum": loss_sum}
+        stepped = (
+            fit.trained if update.has_term else [name for name in fit.trained if name in stage.parameters]
         )
+        new = {name: torch.empty(fit.weights[name].shape, dtype=torch.float32) for name in stepped}
+        statistics = {
+            name: fit.weights[name].contiguous().clone() for name in stage.updated if name in fit.weights
+        }
+        written, loss_sum = new | statistics, np.zeros(1, np.float32)
+        bound = self._frozen | as_weights(fit.weights | statistics) | _step_data(fit, update)
+        bound |= {("new weight", name): tensor for name, tensor in new.items()} | {"loss_sum": loss_sum}
         for key in ((role, name) for role in update.moments for name in fit.trained):
             if key not in self._reused:
                 self._reused[key] = torch.empty(self._sizes[key[1]], dtype=torch.float32)
@@ -75,6 +74,8 @@ class PlainFits:
         for first, stop in _calls(fit.batches, most_rows, fit.snapshots):
             batches = fit.batches[first:stop]
             bound |= source.bind(batches)
+            if first:
+                bound |= as_weights(new)
             if update.rule >= Rule.ADAM:
                 bound["corrections"] = _adam_corrections(first, stop)
             plan.run(tuple(len(batch.rows) for batch in batches), bound, first)

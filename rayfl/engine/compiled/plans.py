@@ -3,19 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayfl.core.heartbeat import beat
-from rayfl.data.dataset import Array
 from rayfl.engine.compiled.kernels.kernel import CALL_STEP, FIRST_ROW, FIT_STEP, PROGRAM, STEP_WORDS
 from rayfl.engine.compiled.passes import Passes, RowBlock
-from rayfl.engine.compiled.program import SCRATCH, Buffer, Program, ProgramError, Slots, slot
-
-Bound = dict[Any, Tensor | Array]  # by the slots' keys
+from rayfl.engine.compiled.program import Buffer, Program, slot
+from rayfl.engine.compiled.slots import SCRATCH, Bound, ProgramError, Slots
 
 _KEPT_PROGRAMS = 256
 
@@ -34,11 +31,11 @@ class Plan:
         """
         beat()
         steps, scratch_size, _ = self._schedule(batches, first_step, part)
-        if SCRATCH not in bound or len(bound[SCRATCH]) < scratch_size:
+        if SCRATCH not in bound or bound[SCRATCH].shape[0] < scratch_size:
             bound[SCRATCH] = torch.empty(scratch_size, dtype=torch.float32)
         if len(bound["rows"]) != sum(batches):
             raise ProgramError(f"{len(bound['rows'])} rows were given for batches of {sum(batches)}")
-        self._slots[part].run(steps, bound)
+        self._slots[part].run(steps, len(batches), bound)
 
     def _assemble(self, batch: int) -> Program:
         passes = Passes(self._sizes, batch)
@@ -46,15 +43,15 @@ class Plan:
         self._emit(passes)
         return passes.assembler.finish(self._slots)
 
-    def _scheduled(self, batches: Sequence[int], first_step: int, part: int) -> tuple[Array, int, object]:
-        """The steps' records, their scratch size, and the programs, which have to outlive the records."""
+    def _scheduled(self, batches: Sequence[int], first_step: int, part: int) -> tuple[int, int, object]:
+        """The address of the steps' records, their scratch size, and what has to live as long as that address."""
         programs = {batch: self._program(batch) for batch in set(batches)}
         steps = np.empty((len(batches), STEP_WORDS), np.int64)
         steps[:, PROGRAM] = [programs[batch].addresses[part] for batch in batches]
         steps[:, FIRST_ROW] = np.cumsum(batches) - batches
         steps[:, CALL_STEP] = range(len(batches))
         steps[:, FIT_STEP] = steps[:, CALL_STEP] + first_step
-        return steps, max(program.scratch_size for program in programs.values()), programs
+        return steps.ctypes.data, max(one.scratch_size for one in programs.values()), (steps, programs)
 
 
 class KeptGradients:

@@ -1,37 +1,18 @@
-"""Assembles calls of kernels into programs, and runs them. No kernel gets an offset that was not checked here.
+"""Assembles calls of kernels into programs. No kernel gets an offset that was not checked here."""
 
-A program names its memory by slots, such as a tensor's weights. Each call binds the slots anew, so one program
-serves every client. What a program needs only while it runs is scratch memory, which is one more slot.
-"""
-
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rayfl.data.dataset import Array
-from rayfl.engine.compiled.kernels.kernel import KERNELS, STEP_SLOT, STEP_WORDS, WHOLE_SLOT, Kernel
-from rayfl.engine.compiled.kernels.library import host_kernels
+from rayfl.engine.compiled.kernels.kernel import WHOLE_SLOT, Kernel
 from rayfl.engine.compiled.scratch import Scratch, Use, place_scratch
-
-SCRATCH = "scratch"
-_TORCH_TYPES = {"float32": torch.float32, "uint8": torch.uint8, "int64": torch.int64}
-_WIDTHS = {"float32": 4, "uint8": 1, "int64": 8, "int32": 4}
-
-
-class ProgramError(Exception):
-    """A fault of rayfl's own, which was caught before it could touch the wrong memory."""
-
-
-class Slot(NamedTuple):
-    key: Hashable  # a role, or a role and the name of a tensor
-    kind: str
-    size: int  # the fewest numbers that may be bound to it
+from rayfl.engine.compiled.slots import SCRATCH, STEP_RECORD, WIDTHS, ProgramError, Slot, Slots
 
 
 class Buffer(NamedTuple):
@@ -42,45 +23,12 @@ class Buffer(NamedTuple):
         return Buffer(self.memory, self.offset + offset)
 
 
-def slot(key: Hashable, size: int = 0, kind: str = "float32") -> Buffer:
-    return Buffer(Slot(key, kind, size))
+def slot(key: Hashable, size: int = 0, kind: str = "float32", succeeds: Hashable = None) -> Buffer:
+    return Buffer(Slot(key, kind, size, succeeds))
 
 
-STEP = slot("step", STEP_WORDS, "int64")
+STEP = Buffer(STEP_RECORD)
 ROWS = slot("rows", kind="int64")
-
-
-class Slots:
-    """The slots that some programs share, which are bound together."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[Slot, int] = {}
-        self._run = host_kernels()
-
-    def number(self, slot: Slot) -> int:
-        if slot == STEP.memory:
-            return STEP_SLOT
-        return self._numbers.setdefault(slot, STEP_SLOT + 1 + len(self._numbers))
-
-    def run(self, steps: Array, bound: Mapping[Any, Tensor | Array]) -> None:
-        """`steps` has a record for each step. The caller has checked the rows, labels and scratch memory."""
-        words = [0, 0, 0, 8 * STEP_WORDS]
-        for key, kind, size in self._numbers:
-            value = bound[key]
-            if isinstance(value, Tensor):
-                is_fit = value.dtype is _TORCH_TYPES[kind] and value.is_contiguous() and value.is_cpu
-                words += value.data_ptr(), value.nbytes
-            else:
-                is_fit = value.dtype == kind and value.flags.c_contiguous
-                words += value.ctypes.data, value.nbytes
-            if not is_fit or words[-1] < size * _WIDTHS[kind]:
-                raise ProgramError(
-                    f"{key} must have {size} contiguous {kind}, not {value.shape} {value.dtype}"
-                )
-        table = np.array(words, np.int64)
-        if failed := self._run(steps.ctypes.data, len(steps), table.ctypes.data):
-            [name] = (kernel.emit.__name__ for kernel in KERNELS if kernel.number == failed)
-            raise ProgramError(f"the kernel {name} reached outside a buffer")
 
 
 @dataclass(frozen=True)
@@ -149,9 +97,9 @@ class Assembler:
                 constants.append(target)
                 return 0, target.ctypes.data, reach
             if isinstance(target.memory, Slot):
-                return slots.number(target.memory), target.offset * _WIDTHS[kind], reach
+                return slots.number(target.memory), target.offset * WIDTHS[kind], reach
             offset = offsets[target.memory] + target.offset
-            return slots.number(Slot(SCRATCH, kind, 0)), offset * _WIDTHS[kind], reach
+            return slots.number(Slot(SCRATCH, kind, 0)), offset * WIDTHS[kind], reach
 
         parts = []
         for slots, (start, stop) in zip(
@@ -166,6 +114,7 @@ class Assembler:
         return Program([part.ctypes.data for part in parts], scratch_size, [*parts, *constants])
 
 
+@lru_cache(256)
 def constants(*values: float) -> Array:
     return np.array(values, np.float32)
 

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from rayfl.core.model import Shape
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
-from rayfl.engine.compiled.plans import Bound
-from rayfl.engine.compiled.program import ProgramError
+from rayfl.engine.compiled.slots import Bound, ProgramError
 from rayfl.engine.contract import Samples
 
 _COPY_NUMBERS = 2**18  # so many inputs are converted at a time
@@ -46,7 +44,7 @@ class Stored(Source):
         self._bound: Bound = {"x": x, "labels": y}
         for name, values in (("scale", scale), ("offset", offset)):
             if values is not None:
-                self._bound[name] = torch.tensor(values, dtype=torch.float32).expand(x.shape[1:]).contiguous()
+                self._bound[name] = np.ascontiguousarray(np.broadcast_to(values, x.shape[1:]), np.float32)
 
     def bind(self, batches: Sequence[Batch]) -> Bound:
         rows = np.concatenate([batch.rows for batch in batches], dtype=np.int64)

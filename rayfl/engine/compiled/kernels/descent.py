@@ -48,7 +48,9 @@ class Setting(IntEnum):
 
 
 def _reach(k: Any) -> dict[str, int]:
-    tensors = dict.fromkeys(("weight", "gradient", "anchor", "offset", "mask", "first", "second"), k.length)
+    tensors = dict.fromkeys(
+        ("out", "weight", "gradient", "anchor", "offset", "mask", "first", "second"), k.length
+    )
     small = {"settings": len(Setting), "squares": 1, "minus_lr": 1, "step": STEP_WORDS}
     return tensors | small | {"corrections": WHOLE_SLOT}
 
@@ -92,6 +94,7 @@ def add_squares(
 
 @kernel(_reach)
 def descend(
+    out: Floats,
     weight: Floats,
     gradient: Floats,
     length: Int,
@@ -145,4 +148,4 @@ def descend(
             new = Variable(fma(rate, direction, old * shrinking if own_rule == Rule.ADAMW else old))
             with when(mask.exists):
                 new.set(where(mask.load(i, lanes) > 0.0, new, old))
-            weight.store(i, new, lanes)
+            out.store(i, new, lanes)

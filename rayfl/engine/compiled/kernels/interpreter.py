@@ -1,9 +1,10 @@
 """Emits all the kernels as one module, with the function that runs programs of them.
 
-    run(steps, count, slots)
+    run(steps, count, first_slots, later_slots)
 
 `steps` has `count` records, each with the address of a program: a count, and that many instructions. `slots`
 has an address and a size in bytes for each slot. Slot 0 is at address 0, and slot 1 is set to the step's record.
+The first step has slots of its own, so that it can read one copy of the weights and write another.
 """
 
 import inspect
@@ -45,12 +46,13 @@ def emit_module(processor: Processor, checks_bounds: bool) -> str:
     """With `checks_bounds`, `run` stops at an access outside a buffer, and returns that kernel's number."""
     module = ir.Module()
     functions = {one.number: _emit_kernel(module, one, processor, checks_bounds) for one in KERNELS}
-    run = ir.Function(module, ir.FunctionType(INT, [ADDRESS, INT, ADDRESS]), ENTRY)
+    run = ir.Function(module, ir.FunctionType(INT, [ADDRESS, INT, ADDRESS, ADDRESS]), ENTRY)
     run.attributes.add("nounwind")
     with function_body(run) as builder:
-        steps, slots = _words(run.args[0]), _words(run.args[2])
-        for step in loop(Value(run.args[1])):
-            record = steps.at(step * STEP_WORDS)
+        steps, count, first_slots, later_slots = run.args
+        for step in loop(Value(count)):
+            record = _words(steps).at(step * STEP_WORDS)
+            slots = _words(builder.select((step > 0).emitted, later_slots, first_slots))
             slots[2 * STEP_SLOT] = Value(builder.ptrtoint(record.address, INT))
             program, position = _words(builder.inttoptr(record[PROGRAM].emitted, ADDRESS)), Variable(1)
             for _ in loop(program[0]):

@@ -19,9 +19,11 @@ from rayfl.engine import optimizer
 from rayfl.engine.compiled.kernels.interpreter import ENTRY
 from rayfl.engine.compiled.kernels.machine_code import Target, host_target, object_code
 
-Run = Callable[[int, int, int], int]  # as interpreter.py describes it
+Run = Callable[[int, int, int, int], int]  # as interpreter.py describes it
 
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_SIGNATURE = ctypes.CFUNCTYPE(
+    ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p
+)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _PATIENCE_SECONDS = 120  # for another process's build
 

@@ -10,6 +10,7 @@ from typing import Any
 from rayfl.engine.compiled.kernels.kernel import Floats, Int, Processor, Table, kernel, span
 from rayfl.engine.compiled.kernels.language import (
     LANES,
+    Pointer,
     Value,
     Variable,
     cases,
@@ -50,6 +51,7 @@ def _column_tiles(count: Value, lanes: Value, width: int) -> Iterator[tuple[Valu
         "vectors": k.terms[1::2].max() + k.columns[::2].max() + k.lanes,
         "bias": k.rows,
         "factor": 1,
+        "base": span(k.rows, k.out_pitch, k.columns[1::2].max() + k.lanes),
     }
 )
 def scaled_sums(
@@ -67,6 +69,7 @@ def scaled_sums(
     lanes: Int,
     bias: Floats,
     factor: Floats,
+    base: Floats,
     block_rows: Int,
     block_terms: Int,
 ) -> None:
@@ -74,7 +77,8 @@ def scaled_sums(
 
         out[r, o] = bias[r] + Σ numbers[r, n]·vectors[v + c]
 
-    With a `factor`, that multiple of the sum is added to `out`. The block sizes only keep the work in cache.
+    With a `factor`, `out` gets `base` plus that multiple of the sum.
+    The block sizes only keep the work in cache.
     """
     count, height = terms_length // 2, _even_height(rows, 6)
     block_terms = where(factor.exists, count, block_terms)  # `out` could not hold a part of the sum
@@ -82,15 +86,20 @@ def scaled_sums(
     def tile(
         row: Value, own_height: int, pairs: list[tuple[Value, Value]], first: Value, used: Lanes
     ) -> None:
-        places = [[out.at((row + r) * out_pitch + o) for _, o in pairs] for r in range(own_height)]
         sums = [[Variable(vector(0.0)) for _ in pairs] for _ in range(own_height)]
-        cells = [(r, sums[r][c], places[r][c]) for r in range(own_height) for c in range(len(pairs))]
+
+        def cells(matrix: Pointer) -> Iterator[tuple[Variable, Pointer]]:
+            for r, row_sums in enumerate(sums):
+                start = matrix.at((row + r) * out_pitch)
+                yield from ((total, start.at(o)) for total, (_, o) in zip(row_sums, pairs, strict=True))
+
         with when(first > 0):
-            for _, total, place in cells:
+            for total, place in cells(out):
                 total.set(place.load(0, used))
         with when(first.equals(0) & bias.exists):
-            for r, total, _ in cells:
-                total.set(bias[row + r])
+            for r, row_sums in enumerate(sums):
+                for total in row_sums:
+                    total.set(bias[row + r])
 
         number_rows = [numbers.at((row + r) * numbers_pitch) for r in range(own_height)]
         vector_columns = [vectors.at(c) for c, _ in pairs]
@@ -104,9 +113,9 @@ def scaled_sums(
 
         with when(factor.exists):
             multiple = vector(factor[0])
-            for _, total, place in cells:
+            for total, place in cells(base):
                 total.set(fma(multiple, total, place.load(0, used)))
-        for _, total, place in cells:
+        for total, place in cells(out):
             place.store(0, total, used)
 
     for block in loop(rows, step=block_rows):

@@ -1,0 +1,94 @@
+"""Binds memory to a program's slots, and calls the kernels.
+
+A program names its memory by slots, such as a tensor's weights. Each call binds the slots anew, so one program
+serves every client. What a program needs only while it runs is scratch memory, which is one more slot.
+"""
+
+from array import array
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayfl.data.dataset import Array
+from rayfl.engine.compiled.kernels.kernel import KERNELS, STEP_SLOT, STEP_WORDS
+from rayfl.engine.compiled.kernels.library import host_kernels
+
+Bound = dict[Any, Tensor | Array]  # by the slots' keys
+
+SCRATCH = "scratch"
+WIDTHS = {"float32": 4, "uint8": 1, "int64": 8, "int32": 4}
+_TORCH_TYPES = {"float32": torch.float32, "uint8": torch.uint8, "int64": torch.int64}
+
+
+class ProgramError(Exception):
+    """A fault of rayfl's own, which was caught before it could touch the wrong memory."""
+
+
+class Slot(NamedTuple):
+    key: Hashable  # a role, or a role and the name of a tensor
+    kind: str
+    size: int  # the fewest numbers that may be bound to it
+    succeeds: Hashable = None  # the key of a slot that gets this one's memory after a call's first step
+
+
+STEP_RECORD = Slot("step", "int64", STEP_WORDS)
+
+
+class Slots:
+    """The slots that some programs share, which are bound together."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Slot, int] = {}
+        self._successions: list[tuple[int, int]] = []
+        self._arrays: dict[
+            int, tuple[Array, tuple[int, int]]
+        ] = {}  # the last one of each slot, and its words
+        self._run = host_kernels()
+
+    def number(self, slot: Slot) -> int:
+        if slot == STEP_RECORD:
+            return STEP_SLOT
+        if slot not in self._numbers:
+            self._numbers[slot] = number = STEP_SLOT + 1 + len(self._numbers)
+            if slot.succeeds:
+                self._successions.append((self.number(Slot(slot.succeeds, slot.kind, slot.size)), number))
+        return self._numbers[slot]
+
+    def run(self, steps: int, count: int, bound: Mapping[Any, Tensor | Array]) -> None:
+        """`steps` is the address of `count` records. The caller has checked the rows, labels and scratch memory."""
+        words = [0, 0, 0, STEP_WORDS * WIDTHS["int64"]]
+        for slot, number in self._numbers.items():
+            value = bound[slot.key]
+            if isinstance(value, np.ndarray):
+                if number not in self._arrays or self._arrays[number][0] is not value:
+                    self._arrays[number] = value, _words_of_array(slot, value)
+                words += self._arrays[number][1]
+                continue
+            is_fit = value.dtype is _TORCH_TYPES[slot.kind] and value.is_contiguous() and value.is_cpu
+            if not is_fit or value.numel() < slot.size:
+                raise _misfit(slot, value)
+            words += value.data_ptr(), value.nbytes
+        later = words.copy()
+        for old, new in self._successions:
+            later[2 * old] = words[2 * new]
+        tables = array("q", words + later)
+        first = tables.buffer_info()[0]
+        if failed := self._run(steps, count, first, first + len(words) * tables.itemsize):
+            [name] = (kernel.emit.__name__ for kernel in KERNELS if kernel.number == failed)
+            raise ProgramError(f"the kernel {name} reached outside a buffer")
+
+
+def _words_of_array(slot: Slot, value: Array) -> tuple[int, int]:
+    if value.dtype != slot.kind or not value.flags.c_contiguous or value.size < slot.size:
+        raise _misfit(slot, value)
+    return value.ctypes.data, value.nbytes
+
+
+def _misfit(slot: Slot, value: Tensor | Array) -> ProgramError:
+    return ProgramError(
+        f"{slot.key} needs {slot.size} contiguous numbers of {slot.kind}, "
+        f"but got the shape {tuple(value.shape)} of {value.dtype}"
+    )
