@@ -1,4 +1,4 @@
-"""The yardstick: FedAvg, and then any LP-FT, as one would write them by hand, and tuned to be hard to beat.
+"""The yardstick: the rounds, and then any LP-FT, as one would write them by hand, and tuned to be hard to beat.
 
 Two forked processes of one thread, preloaded float tensors, one reused model, `torch.optim.SGD`, clients
 dealt out by size, and weights exchanged through shared memory. On a GPU it is one process.
@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from plain_methods import METHODS
 from plain_parts import Workload, fit, hits
 from torch import Tensor
 
@@ -32,26 +33,12 @@ class Simulation:
         self.train_set = x.to(device), y.to(device)
         self.test_set = [part.to(device) for part in workload.samples("test")]
         self.model = workload.model().to(device)
-        self.live = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
-        self.server = torch.cat([tensor.flatten() for tensor in self.live]).share_memory_()
-        self.sums = self.server.new_zeros(self.processes, len(self.server)).share_memory_()
-        self.start = self.pieces(self.server)
-
-    def pieces(self, vector: Tensor) -> list[Tensor]:
-        parts = vector.split([tensor.numel() for tensor in self.live])
-        return [part.view_as(tensor) for part, tensor in zip(parts, self.live, strict=True)]
-
-    def load(self) -> None:
-        for tensor, start in zip(self.live, self.start, strict=True):
-            tensor.copy_(start)
+        algorithm = self.settings.get("algorithm", {"name": "fedavg"})["name"]
+        self.method = METHODS[algorithm](self.model, self.settings, len(self.shards), self.processes)
 
     def train(self, rank: int, clients: list[int]) -> None:
-        total = self.pieces(self.sums[rank].zero_())
         for client in clients:
-            self.load()
-            fit(self.model, *self.train_set, self.shards[client], self.settings["train"])
-            for part, tensor in zip(total, self.live, strict=True):
-                part.add_(tensor, alpha=len(self.shards[client]))
+            self.method.train(rank, client, *self.train_set, self.shards[client])
 
     def personalize(self, rank: int, clients: list[int]) -> list[Tensor]:
         """Each client's accuracy on every client. The frozen body's features are computed just once."""
@@ -62,7 +49,7 @@ class Simulation:
         rows = []
         for client in clients:
             own = self.shards[client]
-            self.load()
+            self.method.load()
             with torch.no_grad():
                 features = self.model[:-1](x[own])
             fit(self.model[-1], features, y[own], torch.arange(len(own)), probing)
@@ -118,15 +105,15 @@ def main(path: str, device: str = "cpu") -> None:
     for _ in range(settings["rounds"]):
         chosen = torch.randperm(len(shards))[: settings["clients_per_round"]].tolist()
         call("train", chosen)
-        simulation.server.copy_(simulation.sums.sum(0) / sum(len(shards[client]) for client in chosen))
-        simulation.server[0].item()  # waits for a GPU
+        simulation.method.update(chosen, sum(len(shards[client]) for client in chosen))
+        simulation.method.server[0].item()  # waits for a GPU
         ends.append(time.time())
 
     if "personalize" in settings:
         matrix = torch.tensor([row for rows in call("personalize", list(range(len(shards)))) for row in rows])
         result = {"personalizing": time.time() - ends[-1], "accuracy": matrix.mean().item()}
     else:
-        simulation.load()
+        simulation.method.load()
         result = {"accuracy": hits(simulation.model, *simulation.test_set).mean().item()}
     print(json.dumps({"ends": ends} | result))
 

@@ -5,6 +5,7 @@ import io
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,13 +84,25 @@ def hits(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     return (torch.cat([model(batch).argmax(1) for batch in x.split(256)]) == y).float()
 
 
-def fit(model: nn.Module, x: Tensor, y: Tensor, rows: Tensor, train: dict[str, Any]) -> None:
+def fit(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    rows: Tensor,
+    train: dict[str, Any],
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    correct: Callable[[list[Tensor]], None] | None = None,
+) -> None:
+    """`loss` replaces cross-entropy, and `correct` changes the gradients in place."""
     optimizer = torch.optim.SGD(model.parameters(), lr=train["lr"], momentum=train.get("momentum", 0))
     model.train()
     for _ in range(train["epochs"]):
         for batch in rows[torch.randperm(len(rows))].split(train["batch_size"]):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+            inputs, labels = x[batch], y[batch]
+            (loss(inputs, labels) if loss else nn.functional.cross_entropy(model(inputs), labels)).backward()
+            if correct:
+                correct([parameter.grad for parameter in optimizer.param_groups[0]["params"]])
             optimizer.step()
 
 

@@ -33,7 +33,7 @@ class Measure:
 
 def without_ray() -> Timing:
     """Two runs at once, each in one process with half of W1's participants. Neither waits for the other."""
-    half = "clients_per_round=50", "engine.cohort_size=25", "rounds=200"
+    half = "clients_per_round=50", "rounds=200"
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(lambda _: rayfl_run("w1", *IN_PROCESS, *half), range(2))
     return first._replace(round=(first.round + second.round) / 2)
@@ -51,18 +51,15 @@ def measures(with_peers: bool) -> dict[str, Measure]:
     short_w3 = partial(rayfl_run, "w3", *ON_RAY, "rounds=3")
     found = {
         "w1": Measure(sides("w1"), 4),
-        "w2": Measure(sides("w2"), 2.3),
-        "w3": Measure(sides("w3"), 1.2),
-        "w1_unequal": Measure(sides("w1_unequal", peers=False), 2),
-        "own_cnn": Measure(sides("own_cnn", peers=False), 1.7),
-        # One cohort for each actor. The default is smaller, to leave work for more cores.
-        "w1_halves": Measure(sides("w1", "engine.cohort_size=50", peers=False), None),
-        "w2_halves": Measure(sides("w2", "engine.cohort_size=20", peers=False), None),
-        "own_cnn_halves": Measure(sides("own_cnn", "engine.cohort_size=20", peers=False), None),
-        "w1_limit": Measure(
-            {"large batches": partial(plain_loop, "w1_limit"), "plain loop": partial(plain_loop, "w1")}, None
-        ),
-        "lp_ft": Measure(sides("lp_ft", peers=False), 2, "personalizing"),
+        "w2": Measure(sides("w2"), 3.5),
+        "w3": Measure(sides("w3"), 1.17),
+        "own_cnn": Measure(sides("own_cnn", peers=False), 3),
+        "w1_unequal": Measure(sides("w1_unequal", peers=False), 3),
+        "w1_fedprox": Measure(sides("w1_fedprox", peers=False), 3.5),
+        "w1_scaffold": Measure(sides("w1_scaffold", peers=False), 3.5),
+        "w2_moon": Measure(sides("w2_moon", peers=False), 2.5),
+        "w2_fedpews": Measure(sides("w2_fedpews", peers=False), 2.5),
+        "lp_ft": Measure(sides("lp_ft", peers=False), 2.5, "personalizing"),
         "fedpft": Measure(
             {
                 "fedpft, 4 + 1 epochs": partial(short_w3, "algorithm=fedpft", "eval.panel=2"),

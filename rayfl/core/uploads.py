@@ -1,9 +1,8 @@
 """What clients send to the server, and the running totals that it is folded into."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, cast
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from rayfl.core.errors import RunError
 from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
 
 UploadKind = Literal["mean", "sum", "each"]
+_LEAST_FACTOR = 2.0**-24  # so that the ratio of two factors is far from overflowing
 
 
 class Stack(Protocol):
@@ -61,14 +61,23 @@ class Total:
     value: Tensor
     weight: Tensor | float | None  # None for a plain sum
     dtype: torch.dtype
-    # If set, `value` is still one client's own tensor, which must not change, and the sum is this multiple of it.
-    factor: float | None = None
+    factor: float = 1.0  # the sum is this multiple of `value`
+    is_borrowed: bool = False  # whether `value` is still a client's own tensor, which must not change
 
     def own_value(self) -> Tensor:
-        """The sum, in a tensor that may be added to."""
-        if self.factor is not None:
-            self.value, self.factor = self.value * self.factor, None
+        """The sum itself, in a tensor that may be added to."""
+        if self.is_borrowed or self.factor != 1:
+            self.value, self.factor, self.is_borrowed = self.value * self.factor, 1.0, False
         return self.value
+
+    def add(self, other: "Total") -> None:
+        alpha = other.factor / self.factor
+        if self.is_borrowed:
+            self.value, self.is_borrowed = torch.add(self.value, other.value, alpha=alpha), False
+        else:
+            self.value.add_(other.value, alpha=alpha)
+        if self.weight is not None and other.weight is not None:
+            self.weight = self.weight + other.weight
 
     def admit(self, key: str, name: str, tensor: Tensor, is_sum: bool) -> None:
         if tensor.shape != self.value.shape or is_sum != (self.weight is None):
@@ -94,9 +103,9 @@ class Totals:
 
     sums: dict[tuple[str, str], Total] = field(default_factory=dict)
     each: dict[str, dict[int, Tensors]] = field(default_factory=dict)
-    # Whether a lone upload is weighted only as it is added to another, which saves a pass over it.
-    defers: bool = False
     _owed: dict[tuple[str, str, Stack], dict[int, float]] = field(default_factory=dict)
+    # Whether a first upload is kept as it is, beside its weight. Then each costs one pass, when it is added.
+    borrows: bool = False
 
     def add(self, client: int, key: str, upload: Upload) -> None:
         """Call `settle` after a cohort's last."""
@@ -106,12 +115,12 @@ class Totals:
         if upload.kind == "each":
             self.each.setdefault(key, {})[client] = copied(upload.tensors)
             return
-        can_defer = self.defers and not isinstance(upload.weight, dict)
+        factor = 0.0 if isinstance(upload.weight, dict) else float(upload.weight)
+        borrows = self.borrows and _LEAST_FACTOR < factor < 1 / _LEAST_FACTOR
         for name, tensor in upload.counted().items():
-            if can_defer and tensor.dtype == torch.float32 and (key, name) not in self.sums:
-                factor = float(cast(float, upload.weight))
+            if borrows and tensor.dtype == torch.float32 and (key, name) not in self.sums:
                 self.sums[key, name] = Total(
-                    tensor, factor if upload.kind == "mean" else None, tensor.dtype, factor
+                    tensor, factor if upload.kind == "mean" else None, tensor.dtype, factor, True
                 )
                 continue
             if tensor.is_mps and not tensor.is_floating_point():
@@ -150,9 +159,7 @@ class Totals:
         for path, theirs in other.sums.items():
             if (ours := self.sums.setdefault(path, theirs)) is not theirs:
                 ours.admit(*path, theirs.value, theirs.weight is None)
-                ours.own_value().add_(theirs.value, alpha=1 if theirs.factor is None else theirs.factor)
-                if ours.weight is not None and theirs.weight is not None:
-                    ours.weight = ours.weight + theirs.weight
+                ours.add(theirs)
         for key, values in other.each.items():
             self.each.setdefault(key, {}).update(values)
 
@@ -165,8 +172,7 @@ class Totals:
     def is_finite(self) -> bool:
         groups = [{"sum": total.value} for total in self.sums.values()]
         groups += [tensors for values in self.each.values() for tensors in values.values()]
-        has_finite_factors = all(math.isfinite(total.factor or 0) for total in self.sums.values())
-        return has_finite_factors and not any(map(first_not_finite, groups))
+        return not any(map(first_not_finite, groups))
 
     def results(self, weights: Tensors) -> dict[str, Tensors]:
         """The means and sums by key. Entries of `weights` that no one sent keep their value."""

@@ -73,7 +73,7 @@ def measured_state_bytes(job: Job) -> int:
         worker = Worker(job, torch.device("cpu"))
         [group] = job.sampler.selection_of(job.sampler.eligible[:1], first_state(job)).groups
         [client] = group.clients.tolist()
-        task = TrainTask(1, Tree((client,)), {}, stragglers={client: 1e-9}, rows=group.rows)
+        task = TrainTask(1, Tree({(client,): 1}), {}, stragglers={client: 1e-9}, rows=group.rows)
         saved = task(worker, group.broadcast).saved
     return max(map(size_in_bytes, saved.values()), default=0)
 

@@ -8,6 +8,8 @@ are the same wherever the tree is cut, so the cut alone follows the number of ac
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -26,36 +28,39 @@ def task_count(clients: int, state_bytes: int) -> int:
 
 def form_cohorts(clients: Array, sizes: Array, cohort_size: int) -> list[Cohort]:
     """As few cohorts as `cohort_size` allows, evenly filled, with clients of like size together."""
-    largest_first = clients[np.argsort(-sizes, kind="stable")]
-    return [
-        tuple(part.tolist()) for part in np.array_split(largest_first, math.ceil(len(clients) / cohort_size))
-    ]
+    largest_first = clients[np.argsort(-sizes, kind="stable")].tolist()
+    count = math.ceil(len(clients) / cohort_size)
+    size, longer = divmod(len(clients), count)
+    starts = [place * size + min(place, longer) for place in range(count + 1)]
+    return [tuple(largest_first[start:stop]) for start, stop in pairwise(starts)]
 
 
 @dataclass(frozen=True)
 class Tree:
-    """A cohort, or two subtrees."""
+    """A tree over cohorts, in which the two halves of every subtree have about equal work.
 
-    clients: Cohort
-    halves: tuple["Tree", "Tree"] | None = None
+    It is split only as far as it is walked, so the driver does not plan what the actors will add up.
+    """
 
-    @classmethod
-    def balanced(cls, work: dict[Cohort, int]) -> "Tree":
-        """A tree over cohorts in which the two halves of every subtree have about equal work."""
-        if len(work) == 1:
-            return cls(next(iter(work)))
+    work: dict[Cohort, int]
+
+    @property
+    def clients(self) -> Cohort:
+        return tuple(client for cohort in self.work for client in cohort)
+
+    @cached_property
+    def halves(self) -> tuple["Tree", "Tree"]:
         sides: tuple[dict[Cohort, int], ...] = ({}, {})
         loads = [0, 0]
-        for cohort in sorted(work, key=lambda cohort: -work[cohort]):
+        for cohort in sorted(self.work, key=lambda cohort: -self.work[cohort]):
             lighter = int(loads[1] < loads[0])
-            sides[lighter][cohort] = work[cohort]
-            loads[lighter] += work[cohort]
-        left, right = map(cls.balanced, sides)
-        return cls(left.clients + right.clients, (left, right))
+            sides[lighter][cohort] = self.work[cohort]
+            loads[lighter] += self.work[cohort]
+        return Tree(sides[0]), Tree(sides[1])
 
     def fold(self, leaf: Callable[["Tree"], T], add: Callable[[T, T], T], depth: float = math.inf) -> T:
         """Call `leaf` on the subtrees at `depth`, from left to right, and add the results up the tree."""
-        if self.halves is None or depth == 0:
+        if len(self.work) == 1 or depth == 0:
             return leaf(self)
         left, right = self.halves
         return add(left.fold(leaf, add, depth - 1), right.fold(leaf, add, depth - 1))
@@ -66,7 +71,7 @@ class Tree:
 
     def cut_depth(self, workers: int) -> int:
         """One subtree for each worker if their number allows it, and otherwise enough to even the load."""
-        if len(self.cut(workers)) <= workers:  # every cohort can have its own, however lopsided the tree
+        if len(self.work) <= workers:  # every cohort can have its own, however lopsided the tree
             return workers
         depth = math.ceil(math.log2(workers))
         return depth if workers == 2**depth else depth + 1

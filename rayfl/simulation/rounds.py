@@ -202,11 +202,10 @@ def _only(clients: Cohort, by_client: dict[int, T]) -> dict[int, T]:
 
 
 def _plan(job: Job, group: Group) -> Tree:
-    train = job.federation.train
-    cohorts = form_cohorts(
-        group.clients, train.sizes(group.clients), 1 if job.keeps_clients_apart else job.cohort_size
-    )
-    return Tree.balanced({cohort: int(train.sizes(np.array(cohort)).sum()) for cohort in cohorts})
+    sizes = job.federation.train.sizes(group.clients)
+    size_of = dict(zip(group.clients.tolist(), sizes.tolist(), strict=True))
+    cohorts = form_cohorts(group.clients, sizes, 1 if job.keeps_clients_apart else job.cohort_size)
+    return Tree({cohort: sum(map(size_of.__getitem__, cohort)) for cohort in cohorts})
 
 
 def _update_server(

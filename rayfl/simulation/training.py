@@ -85,7 +85,7 @@ class TrainTask:
 
     def _train(self, worker: Worker, context: RoundContext, cohort: Cohort, checks_each: bool) -> PartialSum:
         job, algorithm = worker.job, worker.job.algorithm
-        result = PartialSum(Totals(defers=job.keeps_clients_apart))
+        result = PartialSum(Totals(borrows=job.keeps_clients_apart))
 
         def upload(client: EngineClient) -> None:
             if not self.concludes and "weights" not in client.uploads:

@@ -100,7 +100,7 @@ BAD_FILES = {
     "train: {optimizer: adam, momentum: 0.9}": "adam would ignore it",
     "train: {schedule: steps}": "train.schedule.after: this key is required",
     "train: {schedule: {name: steps, after: []}}": "after: should have at least 1 item, not []",
-    "engine: fast": "should be 'auto', 'cohort' or 'loop', not 'fast'",
+    "engine: fast": "should be 'auto', 'compiled', 'cohort' or 'loop', not 'fast'",
     "train:\n\tlr: 1": "line 2, column 2: not valid YAML: it has a tab",
     "train:\n  lr: 1\n\tepochs: 2": "line 3, column 2: not valid YAML: it has a tab",
     "train:\n  lr: 0,1": "Write a decimal point",

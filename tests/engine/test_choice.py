@@ -178,7 +178,7 @@ def test_an_algorithm_can_ask_for_the_loop_engine_and_the_experiment_can_overrul
     settings, reason = choose(bench, algorithm=Handmade(name="handmade"))
     assert (settings.name, reason) == (
         "loop",
-        "handmade gains nothing from cohorts: it has its own batch loop",
+        "handmade gains nothing from the other engines: it has its own batch loop",
     )
     settings, reason = choose(bench, "cohort", Handmade())
     assert (settings.name, reason) == ("cohort", "as the experiment asks")

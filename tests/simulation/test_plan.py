@@ -33,7 +33,7 @@ def test_the_order_of_a_sum_does_not_depend_on_the_number_of_workers(sizes, work
     def written(tree):
         return tree.fold(lambda leaf: leaf.clients, lambda left, right: [left, right])
 
-    tree = Tree.balanced({(client,): size for client, size in enumerate(sizes)})
+    tree = Tree({(client,): size for client, size in enumerate(sizes)})
     depth = tree.cut_depth(workers)
     assert len(sizes) > workers or len(tree.cut(depth)) == len(sizes)
     parts = map(written, tree.cut(depth))

@@ -17,14 +17,13 @@ from rayfl.core.model import Shape
 from rayfl.data.dataset import Array
 from rayfl.engine.compiled.kernels import copies, products, statistics
 from rayfl.engine.compiled.kernels.language import LANES
-from rayfl.engine.compiled.layers import pairs
 from rayfl.engine.compiled.passes import Backward, Layer, Passes, Values
-from rayfl.engine.compiled.program import Buffer
+from rayfl.engine.compiled.program import Buffer, pairs
 from rayfl.engine.compiled.scratch import Scratch, whole_vectors
 
 _FULL_ENOUGH = 0.85  # the share of its vectors' lanes that one pixel must fill to be a run by itself
 _FEW_CHANNELS = 8  # below this, a weight's gradient needs all the taps together to fill its tiles
-_BLOCK_TERMS, _BLOCK_VECTORS = 96, 128
+_BLOCK_TERMS, _BLOCK_VECTORS = 96, 64
 
 
 class Axis(NamedTuple):

@@ -10,7 +10,7 @@ from rayfl.engine.compiled.passes import Passes, RowBlock
 from rayfl.engine.compiled.program import STEP, Buffer, slot
 from rayfl.engine.compiled.scratch import Scratch
 
-_BLOCK_NUMBERS = 2**12  # of a matrix's gradient at a time, so that it never leaves the nearest cache
+_BLOCK_NUMBERS = 2**14  # of a matrix's gradient at a time, so that it never leaves the cache
 _TILE_ROWS = 6
 
 

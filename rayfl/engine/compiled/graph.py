@@ -13,7 +13,8 @@ from torch import Tensor, fx, nn
 
 from rayfl.core.model import Shape
 from rayfl.engine.compiled.convolution import Convolution
-from rayfl.engine.compiled.layers import Activate, BatchNorm, Dropout, Linear, Pool
+from rayfl.engine.compiled.layers import Activate, BatchNorm, Dropout, Pool
+from rayfl.engine.compiled.linear import Linear
 from rayfl.engine.compiled.passes import Node
 from rayfl.engine.compiled.rules import RESHAPES, RULES, laid_out, reshaped
 from rayfl.engine.tracing import Trace, UnsupportedModelError, kind_of, trace
@@ -208,9 +209,9 @@ class _Reader:
         args, kwargs = fx.map_arg((step.args, step.kwargs), self._argument)
         signature = inspect.signature(rule)
         if step.op == "call_module":
-            kwargs = {
-                name: self._attribute(str(step.target), name) for name in list(signature.parameters)[1:]
-            }
+            layer = self._root.get_submodule(str(step.target))
+            names = [name for name in list(signature.parameters)[1:] if hasattr(layer, name)]
+            kwargs = {name: self._attribute(str(step.target), name) for name in names}
         try:
             signature.bind(*args, **kwargs)
         except TypeError:
@@ -227,7 +228,7 @@ class _Reader:
 
     def _attribute(self, layer: str, name: str) -> Any:
         """A tensor is given by its name."""
-        value = getattr(self._root.get_submodule(layer), name, False)
+        value = getattr(self._root.get_submodule(layer), name)
         if not isinstance(value, Tensor):
             return value
         path = f"{layer}.{name}"

@@ -1,4 +1,4 @@
-"""The instructions of each layer, forward and backward. Convolutions have a file of their own."""
+"""The instructions of each layer, forward and backward. Linear and Conv2d have files of their own."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,105 +7,10 @@ import numpy as np
 
 from rayfl.core.model import Shape
 from rayfl.data.dataset import Array
-from rayfl.engine.compiled.kernels import copies, elementwise, losses, pooling, products, statistics
-from rayfl.engine.compiled.kernels.language import LANES
+from rayfl.engine.compiled.kernels import copies, elementwise, losses, pooling, statistics
 from rayfl.engine.compiled.passes import Backward, Layer, Passes, Values
 from rayfl.engine.compiled.program import STEP, Buffer, constants, slot
 from rayfl.engine.compiled.scratch import Scratch
-
-# So many vectors of a Linear layer's inputs are taken at a time, to keep a batch of them in the nearest cache.
-_INPUT_VECTORS = 64
-_BLOCK_ROWS, _BLOCK_TERMS = 6, 64
-
-
-def pairs(first: Array, second: Array) -> Array:
-    return np.stack([np.ravel(first), np.ravel(second)], axis=1)
-
-
-def _row_vectors(length: int) -> list[tuple[Array, int]]:
-    """The offsets of a row's whole vectors, and then of any partial one; each with its lanes."""
-    whole = length - length % LANES
-    parts = (np.arange(0, whole, LANES), LANES), (np.arange(whole, length, LANES), length - whole)
-    return [(pairs(offsets, offsets), lanes) for offsets, lanes in parts if len(offsets)]
-
-
-@dataclass(frozen=True)
-class Linear(Layer):
-    weight: str
-    bias: str | None
-    outputs: int
-
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.weight, self.bias)))
-
-    def emit(self, passes: Passes, x: Values) -> tuple[Values, Backward]:
-        y, weight = passes.new((self.outputs,), is_image=False), passes.tensor(self.weight)
-        offsets = np.arange(0, x.length, LANES)
-        addend = {"addend": passes.tensor(self.bias), "addend_pitch": 0}
-        for part in np.array_split(offsets, math.ceil(len(offsets) / _INPUT_VECTORS)):
-            passes.emit(
-                products.dot_products,
-                out=y,
-                left=x,
-                right=weight,
-                terms=pairs(part, part),
-                whole=np.count_nonzero(part + LANES <= x.length),
-                lanes=x.length % LANES,
-                columns=np.arange(self.outputs) * x.length,
-                rows=x.rows,
-                **addend,
-            )
-            addend = {"addend": y}
-
-        def backward(dy: Values) -> list[Values | None]:
-            dx = self._input_gradient(passes, x, dy) if x.needs_gradient else None
-            self._weight_gradient(passes, x, dy)
-            with passes.gradients.whole(self.bias) as out:
-                if out:
-                    passes.emit(statistics.column_sums, out=out, x=dy, rows=dy.rows, length=dy.length)
-            return [dx]
-
-        return y, backward
-
-    def _input_gradient(self, passes: Passes, x: Values, dy: Values) -> Values:
-        dx, outputs = x.alike(), np.arange(self.outputs)
-        for columns, lanes in _row_vectors(x.length):
-            passes.emit(
-                products.scaled_sums,
-                out=dx,
-                numbers=dy,
-                vectors=passes.tensor(self.weight),
-                terms=pairs(outputs, outputs * x.length),
-                columns=columns,
-                lanes=lanes,
-                rows=x.rows,
-                block_rows=x.rows,
-                block_terms=_BLOCK_TERMS,
-            )
-        return dx
-
-    def _weight_gradient(self, passes: Passes, x: Values, dy: Values) -> None:
-        samples, row_vectors = np.arange(x.rows), _row_vectors(x.length)
-        terms = pairs(samples * dy.pitch, samples * x.pitch)
-        for rows, out, factor in passes.gradients.by_rows(self.weight, self.outputs):
-            for columns, lanes in row_vectors:
-                passes.emit(
-                    products.scaled_sums,
-                    out=out,
-                    out_pitch=x.length,
-                    numbers=dy.buffer.at(rows.start),
-                    numbers_pitch=1,
-                    vectors=x,
-                    terms=terms,
-                    columns=columns,
-                    lanes=lanes,
-                    rows=len(rows),
-                    factor=factor,
-                    base=factor and passes.tensor(self.weight),
-                    block_rows=_BLOCK_ROWS * math.ceil(x.rows / LANES),
-                    block_terms=_BLOCK_TERMS,
-                )
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from rayfl.core.model import Shape
+from rayfl.data.dataset import Array
 from rayfl.engine.compiled.kernels.copies import read_rows, write_rows
 from rayfl.engine.compiled.kernels.elementwise import add
 from rayfl.engine.compiled.kernels.kernel import Kernel
@@ -66,7 +67,7 @@ class RowBlock(NamedTuple):
 
     rows: range
     out: Buffer
-    factor: Buffer | None = None
+    factor: Buffer | Array | None = None
 
 
 class Gradients(Protocol):
@@ -110,9 +111,16 @@ class Passes:
         pitch = whole_vectors(length) | LANES
         return Values(Buffer(Scratch(rows * pitch)), shape, rows, length, pitch)
 
-    def read(self, role: str, shape: Shape, kind: str = "float32", is_scaled: bool = False) -> Values:
+    def read(
+        self,
+        role: str,
+        shape: Shape,
+        kind: str = "float32",
+        is_scaled: bool = False,
+        into: Values | None = None,
+    ) -> Values:
         """The step's rows of the slot `role`."""
-        x = self.new(shape, is_image=False)
+        x = into or self.new(shape, is_image=False)
         source = {"floats" if kind == "float32" else "pixels": slot(role, kind=kind)}
         if is_scaled:
             source |= {name: slot(name, x.length) for name in ("scale", "offset")}

@@ -1,8 +1,9 @@
 """A fit in which no Python has to run between the steps, so that one call takes them all."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -11,12 +12,12 @@ from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
 from rayfl.core.tensors import Tensors
-from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.descent import Descent, Update
 from rayfl.engine.compiled.graph import Stage
+from rayfl.engine.compiled.history import History, coefficients
 from rayfl.engine.compiled.kernels import losses
 from rayfl.engine.compiled.kernels.descent import Rule, Setting
-from rayfl.engine.compiled.passes import Passes
+from rayfl.engine.compiled.passes import Passes, Values
 from rayfl.engine.compiled.plans import Plan, as_weights
 from rayfl.engine.compiled.program import ROWS, STEP, constants, slot
 from rayfl.engine.compiled.slots import SCRATCH, Bound
@@ -49,50 +50,92 @@ class PlainFits:
         self._task, self._frozen = task, as_weights(tensors)
         self._sizes = {name: tensor.numel() for name, tensor in tensors.items()}
         self._plan = lru_cache(_KEPT_PLANS)(self._new_plan)
-        self._reused: Bound = {}  # the moments and the scratch memory, which are still in cache from the last fit
+        self._history = cache(History.of)
+        self._memory = cache(lambda key, size: torch.empty(size, dtype=torch.float32).numpy())
+        self._loss_sum, self._seed = np.zeros(1, np.float32), np.zeros(1, np.int64)
+        self._reused: Bound = {"loss_sum": self._loss_sum, "seed": self._seed}
 
     def run(self, stage: Stage, source: Source, fit: Fit) -> Fitted:
-        update = _update_of(fit)
-        plan = self._plan(stage, source.form, update, fit.training.flooding is not None)
-        stepped = (
-            fit.trained if update.has_term else [name for name in fit.trained if name in stage.parameters]
-        )
-        new = {name: torch.empty(fit.weights[name].shape, dtype=torch.float32) for name in stepped}
+        sizes, history = tuple(len(batch.rows) for batch in fit.batches), self._history(stage)
+        if not (history and history.suits(fit, sum(sizes))):
+            most_rows = min(source.most_rows, WORK_IN_A_CALL / (stage.work + 1))
+            return self._run(stage, source, fit, None, _calls(sizes, most_rows, fit.snapshots))
+
+        def up_to(stop: int) -> Fitted:
+            return self._run(stage, source, replace(fit, snapshots=range(0)), history, [sizes[:stop]])
+
+        # A history has no weight to copy on the way, and a snapshot must not change the result.
+        return up_to(len(sizes))._replace(snapshots=[up_to(stop).weights for stop in fit.snapshots])
+
+    def _run(
+        self, stage: Stage, source: Source, fit: Fit, history: History | None, calls: list[tuple[int, ...]]
+    ) -> Fitted:
+        """`calls` has the batch sizes of each."""
+        update = _update_of(fit, history)
+        plan, kept = self._plan(stage, source.form, update, fit.training.flooding is not None, history)
+        stepped = [name for name in fit.trained if update.has_term or name in stage.parameters]
+        new = {
+            name: torch.empty_like(fit.weights[name], memory_format=torch.contiguous_format)
+            for name in stepped
+        }
         statistics = {
             name: fit.weights[name].contiguous().clone() for name in stage.updated if name in fit.weights
         }
-        written, loss_sum = new | statistics, np.zeros(1, np.float32)
-        bound = self._frozen | as_weights(fit.weights | statistics) | _step_data(fit, update)
-        bound |= {("new weight", name): tensor for name, tensor in new.items()} | {"loss_sum": loss_sum}
-        for key in ((role, name) for role in update.moments for name in fit.trained):
-            if key not in self._reused:
-                self._reused[key] = torch.empty(self._sizes[key[1]], dtype=torch.float32)
-        bound |= self._reused
+        bound = (
+            self._frozen
+            | as_weights(fit.weights | statistics)
+            | _step_data(fit, update)
+            | self._reused
+            | kept
+        )
+        bound |= {("new weight", name): tensor for name, tensor in new.items()}
+        if history:
+            lr = fit.training.lr * fit.rates.get(history.layer.weight, 1)
+            bound["coefficients"] = coefficients(calls[0], lr, fit.training.momentum, _pull(fit))
+        self._loss_sum[0], self._seed[0] = 0, fit.seed
 
-        snapshots = []
-        most_rows = min(source.most_rows, WORK_IN_A_CALL / (stage.work + 1))
-        for first, stop in _calls(fit.batches, most_rows, fit.snapshots):
-            batches = fit.batches[first:stop]
-            bound |= source.bind(batches)
+        written, snapshots, first = new | statistics, [], 0
+        for sizes in calls:
+            stop = first + len(sizes)
+            bound |= source.bind(fit.batches[first:stop])
             if first:
                 bound |= as_weights(new)
             if update.rule >= Rule.ADAM:
                 bound["corrections"] = _adam_corrections(first, stop)
-            plan.run(tuple(len(batch.rows) for batch in batches), bound, first)
-            for name in written.keys() & stage.counters:
-                written[name] += len(batches)
+            plan.run(sizes, bound, first)
+            for name in statistics.keys() & stage.counters:
+                statistics[name] += len(sizes)
             if stop in fit.snapshots:
                 snapshots.append({name: tensor.clone() for name, tensor in written.items()})
+            first = stop
         self._reused[SCRATCH] = bound[SCRATCH]
-        return Fitted(written, float(loss_sum[0]), snapshots)
+        return Fitted(written, float(self._loss_sum[0]), snapshots)
 
-    def _new_plan(self, stage: Stage, form: Form, update: Update, floods: bool) -> Plan:
-        return Plan(self._sizes, partial(self._emit_step, stage, form, update, floods))
+    def _new_plan(
+        self, stage: Stage, form: Form, update: Update, floods: bool, history: History | None
+    ) -> tuple[Plan, Bound]:
+        """The plan, and the memory in which it keeps something from step to step."""
+        sizes = {(role, name): self._sizes[name] for role in update.moments for name in update.trained}
+        around = history and (partial(history.emit_before, form), history.emit_after)
+        plan = Plan(self._sizes, partial(self._emit_step, stage, form, update, floods, history), around)
+        kept = (*sizes.items(), *(history.sizes.items() if history else ()))
+        return plan, {key: self._memory(key, size) for key, size in kept}
 
-    def _emit_step(self, stage: Stage, form: Form, update: Update, floods: bool, passes: Passes) -> None:
+    def _emit_step(
+        self, stage: Stage, form: Form, update: Update, floods: bool, history: History | None, passes: Passes
+    ) -> None:
         passes.gradients = descent = Descent(passes, update)
-        first, last = stage.first, stage.last
-        logits = passes.forward(stage.nodes, passes.read("x", first.shape, *form))[last]
+        nodes = history.rest if history else stage.nodes
+        x = history.emit_forward(passes) if history else passes.read("x", stage.first.shape, *form)
+        found = passes.backward(
+            stage.last, self._emit_loss(passes, passes.forward(nodes, x)[stage.last], floods)
+        )
+        if history:
+            history.emit_backward(passes, found[nodes[0]])
+        descent.finish()
+
+    def _emit_loss(self, passes: Passes, logits: Values, floods: bool) -> Values:
+        """It gives the gradient."""
         gradient = logits.alike()
         common = {
             "out": gradient,
@@ -109,15 +152,16 @@ class PlainFits:
             passes.emit(losses.squared_error, labels=slot("labels"), constants=scaling, **common)
         else:
             passes.emit(losses.cross_entropy, labels=slot("labels", kind="int64"), **common)
-        passes.backward(last, gradient)
-        descent.finish()
+        return gradient
 
 
-def _update_of(fit: Fit) -> Update:
+def _update_of(fit: Fit, history: History | None) -> Update:
     training, term = fit.training, fit.correction
     assert term is None or isinstance(term, GradientTerm)
     return Update(
-        trained=fit.trained,
+        trained=tuple(name for name in fit.trained if name != history.layer.weight)
+        if history
+        else fit.trained,
         rule=Rule.MOMENTUM if training.momentum else _RULES[training.optimizer],
         decays=training.weight_decay > 0,
         clips=training.max_grad_norm is not None,
@@ -128,27 +172,30 @@ def _update_of(fit: Fit) -> Update:
     )
 
 
+def _pull(fit: Fit) -> float:
+    return float(fit.correction.scale) if isinstance(fit.correction, GradientTerm) else 0.0
+
+
 def _step_data(fit: Fit, update: Update) -> Bound:
     """The numbers and tensors that the optimizer's instructions read."""
     training, term = fit.training, fit.correction
-    pull = term.scale if isinstance(term, GradientTerm) else 0
     settings = (
         training.momentum,
         training.weight_decay,
-        pull,
+        _pull(fit),
         training.max_grad_norm or 0,
         training.flooding or 0,
     )
     bound: Bound = {
         "settings": constants(*settings),
-        "minus_lr": constants(*(-training.lr * fit.rates.get(name, 1) for name in fit.trained)),
-        "seed": np.array([fit.seed], np.int64),
+        "minus_lr": constants(*(-training.lr * fit.rates.get(name, 1) for name in update.trained)),
     }
     if isinstance(term, GradientTerm):
         for role, tensors in (("anchor", term.anchor), ("offset", term.offset)):
             if tensors is not None:
                 bound |= {
-                    (role, name): _filled(tensors, name, fit.weights, torch.float32) for name in fit.trained
+                    (role, name): _filled(tensors, name, fit.weights, torch.float32)
+                    for name in update.trained
                 }
     for name in update.masked:
         bound["mask", name] = _filled(fit.mask or {}, name, fit.weights, torch.bool).view(torch.uint8)
@@ -161,10 +208,11 @@ def _filled(tensors: Mapping[str, Tensor], name: str, weights: Tensors, dtype: t
     return (tensor if tensor.shape == shape else tensor.expand(shape)).contiguous()
 
 
-def _calls(batches: Sequence[Batch], most_rows: float, snapshots: range) -> Iterator[tuple[int, int]]:
-    """The first step of each call, and the one after its last."""
-    steps = max(int(min(most_rows / len(batches[0].rows), len(batches))), 1)
-    return pairwise(sorted({*range(0, len(batches), steps), *snapshots, len(batches)}))
+def _calls(sizes: tuple[int, ...], most_rows: float, snapshots: range) -> list[tuple[int, ...]]:
+    """The batch sizes of each call."""
+    steps = max(int(min(most_rows / sizes[0], len(sizes))), 1)
+    cuts = sorted({*range(0, len(sizes), steps), *snapshots, len(sizes)})
+    return [sizes[first:stop] for first, stop in pairwise(cuts)]
 
 
 def _adam_corrections(first: int, stop: int) -> Tensor:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +16,22 @@ from rayfl.engine.compiled.passes import Passes, RowBlock
 from rayfl.engine.compiled.program import Buffer, Program, slot
 from rayfl.engine.compiled.slots import SCRATCH, Bound, ProgramError, Slots
 
-_KEPT_PROGRAMS = 256
+Emit = Callable[[Passes], None]
+
+_KEPT_PROGRAMS = 512
+
+
+class _Schedule(NamedTuple):
+    address: int  # of the steps' records
+    steps: int
+    scratch_size: int
+    memory: object  # which has to live as long as the address
 
 
 class Plan:
-    def __init__(self, sizes: Mapping[str, int], emit: Callable[[Passes], None]) -> None:
-        """`sizes` are those of the model's tensors."""
-        self._slots, self._sizes, self._emit = (Slots(), Slots()), sizes, emit
+    def __init__(self, sizes: Mapping[str, int], emit: Emit, around: tuple[Emit, Emit] | None = None) -> None:
+        """`sizes` are those of the model's tensors. What comes `around` a call's steps gets all their rows."""
+        self._slots, self._sizes, self._emit, self._around = (Slots(), Slots()), sizes, emit, around
         self._program = lru_cache(_KEPT_PROGRAMS)(self._assemble)
         self._schedule = lru_cache(_KEPT_PROGRAMS)(self._scheduled)
 
@@ -30,28 +41,32 @@ class Plan:
         The caller has checked that each of bound["rows"] is a row of the slots that are read by row.
         """
         beat()
-        steps, scratch_size, _ = self._schedule(batches, first_step, part)
+        steps, count, scratch_size, _ = self._schedule(batches, first_step, part)
         if SCRATCH not in bound or bound[SCRATCH].shape[0] < scratch_size:
             bound[SCRATCH] = torch.empty(scratch_size, dtype=torch.float32)
         if len(bound["rows"]) != sum(batches):
             raise ProgramError(f"{len(bound['rows'])} rows were given for batches of {sum(batches)}")
-        self._slots[part].run(steps, len(batches), bound)
+        self._slots[part].run(steps, count, bound)
 
-    def _assemble(self, batch: int) -> Program:
+    def _assemble(self, emit: Emit, batch: int) -> Program:
         passes = Passes(self._sizes, batch)
         passes.gradients = KeptGradients(passes, frozenset())
-        self._emit(passes)
+        emit(passes)
         return passes.assembler.finish(self._slots)
 
-    def _scheduled(self, batches: Sequence[int], first_step: int, part: int) -> tuple[int, int, object]:
-        """The address of the steps' records, their scratch size, and what has to live as long as that address."""
-        programs = {batch: self._program(batch) for batch in set(batches)}
-        steps = np.empty((len(batches), STEP_WORDS), np.int64)
-        steps[:, PROGRAM] = [programs[batch].addresses[part] for batch in batches]
-        steps[:, FIRST_ROW] = np.cumsum(batches) - batches
-        steps[:, CALL_STEP] = range(len(batches))
+    def _scheduled(self, batches: Sequence[int], first_step: int, part: int) -> _Schedule:
+        firsts = accumulate(batches, initial=0)
+        calls = [(self._emit, batch, next(firsts), step) for step, batch in enumerate(batches)]
+        if self._around:
+            before, after = self._around
+            calls = [(before, sum(batches), 0, 0), *calls, (after, sum(batches), 0, len(batches))]
+        programs = [self._program(emit, batch) for emit, batch, _, _ in calls]
+        steps = np.empty((len(calls), STEP_WORDS), np.int64)
+        steps[:, PROGRAM] = [program.addresses[part] for program in programs]
+        steps[:, [FIRST_ROW, CALL_STEP]] = [call[2:] for call in calls]
         steps[:, FIT_STEP] = steps[:, CALL_STEP] + first_step
-        return steps.ctypes.data, max(one.scratch_size for one in programs.values()), (steps, programs)
+        scratch_size = max(program.scratch_size for program in programs)
+        return _Schedule(steps.ctypes.data, len(steps), scratch_size, (steps, programs))
 
 
 class KeptGradients:

@@ -119,6 +119,10 @@ def constants(*values: float) -> Array:
     return np.array(values, np.float32)
 
 
+def pairs(first: Array, second: Array) -> Array:
+    return np.stack([np.ravel(first), np.ravel(second)], axis=1)
+
+
 def _table(offsets: Array) -> Array:
     if not offsets.size or offsets.min() < 0 or offsets.max() >= 2**31:
         raise ProgramError("a table is empty, or has an offset that is negative or too large")

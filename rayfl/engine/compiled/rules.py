@@ -18,6 +18,7 @@ from torch.nn import functional
 from rayfl.core.model import Shape
 from rayfl.engine.compiled import layers
 from rayfl.engine.compiled.convolution import Axis, Convolution
+from rayfl.engine.compiled.linear import Linear
 from rayfl.engine.compiled.passes import Layer, Node
 from rayfl.engine.compiled.windows import adaptive_windows, both_axes, pool_of, sliding_windows
 from rayfl.engine.tracing import UnsupportedModelError
@@ -53,7 +54,7 @@ def reshaped(x: Node, shape: Shape) -> Node:
 
 
 def _linear(x: Node, weight: str, bias: str | None, out_features: int) -> Node:
-    return _after(layers.Linear(weight, bias, out_features), _vector(x), (out_features,))
+    return _after(Linear(weight, bias, out_features), _vector(x), (out_features,))
 
 
 def _conv2d(

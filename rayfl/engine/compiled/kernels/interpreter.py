@@ -16,12 +16,21 @@ from rayfl.engine.compiled.kernels import (  # noqa: F401 (importing them declar
     copies,
     descent,
     elementwise,
+    history,
     losses,
     pooling,
     products,
     statistics,
 )
-from rayfl.engine.compiled.kernels.kernel import KERNELS, PROGRAM, STEP_SLOT, STEP_WORDS, Kernel, Processor
+from rayfl.engine.compiled.kernels.kernel import (
+    CALL_STEP,
+    KERNELS,
+    PROGRAM,
+    STEP_SLOT,
+    STEP_WORDS,
+    Kernel,
+    Processor,
+)
 from rayfl.engine.compiled.kernels.language import (
     ADDRESS,
     BYTE,
@@ -52,7 +61,7 @@ def emit_module(processor: Processor, checks_bounds: bool) -> str:
         steps, count, first_slots, later_slots = run.args
         for step in loop(Value(count)):
             record = _words(steps).at(step * STEP_WORDS)
-            slots = _words(builder.select((step > 0).emitted, later_slots, first_slots))
+            slots = _words(builder.select((record[CALL_STEP] > 0).emitted, later_slots, first_slots))
             slots[2 * STEP_SLOT] = Value(builder.ptrtoint(record.address, INT))
             program, position = _words(builder.inttoptr(record[PROGRAM].emitted, ADDRESS)), Variable(1)
             for _ in loop(program[0]):
