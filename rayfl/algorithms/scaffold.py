@@ -46,7 +46,7 @@ class Scaffold(FedAvg):
         client.fit(correction=GradientTerm(offset=drift))
 
         end, distance = client.weights, client.steps * client.training.lr
-        change = {name: (start[name] - end[name]) / distance - control[name] for name in control}
+        change = {name: (start[name] - end[name]).div_(distance).sub_(control[name]) for name in control}
         client.state["control"] = {name: own[name] + change[name] for name in control}
         client.send_sum("control", change)
 

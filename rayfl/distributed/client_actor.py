@@ -53,7 +53,8 @@ class ClientActor:
                     TaskRunner(ray.get(run[0]).job, self._device, self._gpu_share),
                 )
             with repeatable(self._runner.worker.job):
-                return pack(self._runner.run(unpack(task), unpack(broadcast)))
+                # A worker copies each tensor before a method sees it, as it must for the local backend.
+                return pack(self._runner.run(unpack(task, copies=False), unpack(broadcast, copies=False)))
 
 
 _Remote = ray.remote(ClientActor)

@@ -6,6 +6,7 @@ of any storage that it is a view of. So tensors travel as arrays of their bytes.
 
 import io
 import pickle
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,9 +34,12 @@ class _Packer(cloudpickle.CloudPickler):
 
 class _Unpacker(pickle.Unpickler):
     buffers: list[Array]
+    copies: bool
 
     def persistent_load(self, reference: Any) -> torch.Tensor:
         position, dtype, shape = reference
+        if not self.copies and self.buffers[position].size:
+            return torch.frombuffer(self.buffers[position], dtype=dtype).view(shape)
         tensor = torch.empty(shape, dtype=dtype)
         np.copyto(bytes_of(tensor).numpy(), self.buffers[position])
         return tensor
@@ -49,7 +53,10 @@ def pack(content: object) -> Packet:
     return Packet(structure.getvalue(), packer.buffers)
 
 
-def unpack(packet: Packet) -> Any:
+def unpack(packet: Packet, copies: bool = True) -> Any:
+    """Without `copies`, the tensors lie in the object store, and must only be read."""
     unpacker = _Unpacker(io.BytesIO(packet.structure))
-    unpacker.buffers = packet.buffers
-    return unpacker.load()
+    unpacker.buffers, unpacker.copies = packet.buffers, copies
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return unpacker.load()

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache, lru_cache, partial
 from itertools import pairwise
 
@@ -60,12 +59,10 @@ class PlainFits:
         if not (history and history.suits(fit, sum(sizes))):
             most_rows = min(source.most_rows, WORK_IN_A_CALL / (stage.work + 1))
             return self._run(stage, source, fit, None, _calls(sizes, most_rows, fit.snapshots))
-
-        def up_to(stop: int) -> Fitted:
-            return self._run(stage, source, replace(fit, snapshots=range(0)), history, [sizes[:stop]])
-
         # A history has no weight to copy on the way, and a snapshot must not change the result.
-        return up_to(len(sizes))._replace(snapshots=[up_to(stop).weights for stop in fit.snapshots])
+        stops = *fit.snapshots, len(sizes)
+        *earlier, fitted = (self._run(stage, source, fit, history, [sizes[:stop]]) for stop in stops)
+        return Fitted(fitted.weights, fitted.loss_sum, [one.weights for one in earlier])
 
     def _run(
         self, stage: Stage, source: Source, fit: Fit, history: History | None, calls: list[tuple[int, ...]]

@@ -4,6 +4,7 @@ A program names its memory by slots, such as a tensor's weights. Each call binds
 serves every client. What a program needs only while it runs is scratch memory, which is one more slot.
 """
 
+import ctypes
 from array import array
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
@@ -84,6 +85,8 @@ class Slots:
 def _words_of_array(slot: Slot, value: Array) -> tuple[int, int]:
     if value.dtype != slot.kind or not value.flags.c_contiguous or value.size < slot.size:
         raise _misfit(slot, value)
+    if value.flags.writeable and value.size:  # several times as quick as `value.ctypes`
+        return ctypes.addressof(ctypes.c_char.from_buffer(value.data)), value.nbytes
     return value.ctypes.data, value.nbytes
 
 
