@@ -1,8 +1,9 @@
-"""What each fast path gains: the same work in one process, in turns with the path on and off.
+"""What each fast path of the cohort engine gains, on a model that `auto` gives to that engine on a CPU.
 
     python benchmarks/fast_paths.py [--repeats N] [PATH ...]
 
-No setting turns one off, so this alone of the benchmarks reaches into rayfl.
+The same work runs in one process, in turns with the path on and off. No setting turns one off, so this
+benchmark reaches into rayfl.
 Exits with 1 if one gains under 10%.
 """
 
@@ -32,6 +33,8 @@ from rayfl.simulation.rounds import first_state, run_round
 
 LEAST_GAIN = 1.1
 ONE_COHORT = {"clients_per_round": 10, "engine.cohort_size": 10}
+MLP = {"model": {"name": "mlp", "norm": "layer"}}
+CNN = {"model": {"name": "cnn", "norm": "group"}}
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,11 @@ class FastPath:
 
 
 PATHS = {
-    "history": FastPath("w1", {"engine.cohort.stack.history_is_smaller": lambda *_: False}),
+    "history": FastPath("w1", {"engine.cohort.stack.history_is_smaller": lambda *_: False}, MLP),
     "fused": FastPath(
         "w1",
         {"engine.cohort.stack.StackedFit._self_training": lambda *_: None},
-        {"data.partition.clients": 100, "clients_per_round": 10},  # too many steps for a history
+        MLP | {"data.partition.clients": 100, "clients_per_round": 10},  # too many steps for a history
     ),
     "held_weights": FastPath(
         "w1",
@@ -57,39 +60,42 @@ PATHS = {
                 "mean", held.read(names), w
             )
         },
-        {"data.partition.clients": 3000},
+        MLP | {"data.partition.clients": 3000},
     ),
     "product": FastPath(
         "w1",
         {"engine.cohort.layers.matmul": lambda x, weight: x @ weight.mT},
-        {"algorithm": "fedprox"} | ONE_COHORT,
+        MLP | {"algorithm": "fedprox"} | ONE_COHORT,
     ),
     "gradient_layout": FastPath(
         "w2",
         {"engine.cohort.rules.with_gradient_in_same_layout": lambda x: x},
         {"model": f"{HERE / 'workloads' / 'separable.py'}:build", "clients_per_round": 4},
     ),
-    "early_pooling": FastPath("w2", {"engine.cohort.program.pool_early": lambda *_, **__: {}}, ONE_COHORT),
+    "early_pooling": FastPath(
+        "w2", {"engine.cohort.program.pool_early": lambda *_, **__: {}}, CNN | {"clients_per_round": 4}
+    ),
     "colour_inputs": FastPath(
         "w3",
         {"engine.cohort.layers.input_is_colour": lambda *_: False},
-        {"model": "lenet", "train.batch_size": 20, "clients_per_round": 5, "engine.cohort_size": 5},
+        CNN | {"train.batch_size": 20, "clients_per_round": 5, "engine.cohort_size": 5},
         is_used=colour_inputs.PAYS_ON_THIS_CPU,
     ),
     "small_maps": FastPath(
         "w3",
         {"engine.cohort.layers.map_is_small": lambda *_: False},
-        {"model": "resnet18", "clients_per_round": 1},
+        {"model": {"name": "resnet18", "norm": "group"}, "clients_per_round": 1},
     ),
     "frozen_body": FastPath(
         "w2",
         {"models.network.Network.tail": lambda *_: None},
-        {"algorithm": "fedrep", "clients_per_round": 5, "engine.cohort_size": 5},
+        CNN | {"algorithm": "fedrep", "clients_per_round": 5, "engine.cohort_size": 5},
     ),
     "stacked_panel": FastPath(
         "lp_ft",
         {"evaluation.score_task.panel_scores": lambda *given: [{} for _ in given[3]]},
         {"algorithm": "local", "data.partition.clients": 10, "data.subsample": {"train": 200, "test": 1000}}
+        | CNN
         | ONE_COHORT,
         scores=True,
     ),
@@ -100,6 +106,8 @@ class Side:
     def __init__(self, path: FastPath, stand_ins: dict[str, Callable[..., Any]]) -> None:
         self._stand_ins = stand_ins
         self._job = job = prepare(read_experiment(file_of(path.workload), path.overrides)).job
+        if job.engine.name != "cohort":
+            sys.exit(f"auto gives this model to the {job.engine.name} engine")
         with self._patched():
             self._given = first_state(job), LocalExecutor(job, use_gpu=False)
         self._work: Callable[[], object] = partial(run_round, job, *self._given)

@@ -342,7 +342,7 @@ def test_the_tutorial_goes_from_a_csv_file_to_a_studys_table(run_examples):
     assert len(Path("method.py").read_text().splitlines()) < 30
     assert list(outputs) == ["inspect", "check", "run", "export", "study"]
     assert "passed    Reduces to fedper" in outputs["check"]
-    assert "cohort" in outputs["run"]
+    assert "compiled" in outputs["run"]
     rows = dict(re.findall(r"(?m)^\| (\w+) \| ([\d.]+) ±", Path("runs/study/table.md").read_text("utf-8")))
     assert list(rows) == ["FedAvg", "Local", "Tethered"]
     assert min(map(float, rows.values())) > 60

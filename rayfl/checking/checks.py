@@ -15,6 +15,7 @@ from rayfl.core.errors import DivergenceError, InputError
 from rayfl.core.methods import Method, Personalizer
 from rayfl.core.randomness import global_states, seeded_torch
 from rayfl.core.tensors import Tensors, digest, flatten
+from rayfl.engine.choice import unsupported_on
 from rayfl.engine.client import EngineClient
 from rayfl.launch import open_backend
 from rayfl.models.probes import mixed_samples
@@ -28,6 +29,11 @@ from rayfl.storage.folder import RunFolder
 from rayfl.storage.run_state import Broadcast
 
 _LOOP = {"engine.name": "loop"}
+_ENGINE_ADVICE = {
+    "compiled": "The compiled engine traces the model once, so it misses a later change to it. Set needs_loop.",
+    "cohort": "A cohort's clients share client.model, so a tensor of it is not the client's own during a fit. "
+    "Use client.weights and step.weights, or set needs_loop.",
+}
 _KEEP = "Keep what must last in client.state or server.state, and draw from client.generator."
 
 
@@ -102,6 +108,7 @@ class Checks:
         return f"{name} differs after a resume: something is in no checkpoint. {_KEEP}"
 
     def engines(self) -> str | None:
+        """Each engine that can run the experiment, since a machine with a GPU would choose another."""
         job = self._prepare().job
         if job.engine.name == "loop":
             raise SkippedError("it runs on the loop engine alone")
@@ -110,13 +117,13 @@ class Checks:
             job.network.module.train()(job.federation.samples(job.federation.train.numbers[:4])[0])
             if global_states() != before:
                 raise SkippedError("the model draws random numbers, which the engines do differently")
-        name = _difference(self._expected, self._on_loop, 1e-2)
-        if name is None:
-            return None
-        return (
-            f"{name} differs between the engines. A cohort's clients share client.model, so a tensor of it "
-            "is not the client's own during a fit. Use client.weights and step.weights, or set needs_loop."
-        )
+        for engine, advice in _ENGINE_ADVICE.items():
+            if unsupported_on(job.engine.model_copy(update={"name": engine}), job.network, job.federation):
+                continue
+            ours = self._expected if engine == job.engine.name else self._outcome({"engine.name": engine})
+            if name := _difference(ours, self._on_loop, 1e-2):
+                return f"{name} differs between the {engine} and loop engines. {advice}"
+        return None
 
     def samples_apart(self) -> str | None:
         network = self._prepare().job.network

@@ -8,6 +8,7 @@ from rayfl.checking.checks import Checks, SkippedError
 from rayfl.checking.dry_run import DryRun, SmallExperiment
 from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
+from rayfl.core.notices import announcements_to
 from rayfl.report.terminal import Display
 
 
@@ -23,7 +24,7 @@ def check(
     if when and not reduces_to:
         raise InputError("--when gives the settings for --reduces-to, so it needs that too")
     display, failed = Display(quiet=False), []
-    with failures_as_run_errors():
+    with failures_as_run_errors(), announcements_to(display.notice):
         small = SmallExperiment(read_experiment(experiment, overrides))
         display.line("Check", "on a small copy of the experiment")
         display.introduce(prepared := small.prepare())
@@ -45,7 +46,7 @@ def verdicts(small: SmallExperiment, reduces_to: str | None, when: Mapping[str, 
         "Client order": checks.client_order,
         "Actor count": checks.actor_count,
         "Resume": checks.resume,
-        "Both engines": checks.engines,
+        "The engines": checks.engines,
         "Samples apart": checks.samples_apart,
         "The server learns": checks.server_learns,
         "Tiny clients": checks.tiny_clients,

@@ -11,9 +11,11 @@ from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.core.machine import free_disk, usable_cpus, usable_memory
+from rayfl.core.notices import announcements_to
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.tables import labels_table
+from rayfl.launch import finds_gpu
 from rayfl.report.console import PlainConsole
 from rayfl.report.figures import save_image, styled
 from rayfl.report.plots.label_map import label_map
@@ -33,8 +35,9 @@ def inspect(
     experiment: ExperimentLike, overrides: Mapping[str, Any], out: Path, plot: Path | None = None
 ) -> None:
     """A run that would be refused for lack of room is refused here too, after all else is shown."""
-    with failures_as_run_errors():
-        prepared, display = prepare(read_experiment(experiment, overrides)), Display(quiet=False)
+    display = Display(quiet=False)
+    with failures_as_run_errors(), announcements_to(display.notice):
+        prepared = prepare(read_experiment(experiment, overrides), finds_gpu=finds_gpu)
         footprint = Footprint.of(prepared, measured_state_bytes(prepared.job))
     federation = prepared.job.federation
     if plot:
@@ -109,7 +112,11 @@ def _plan(prepared: Prepared, footprint: Footprint, out: Path) -> Iterator[tuple
     where = "this machine" if len(nodes) == 1 else f"{len(nodes)} nodes"
     yield "Supply", f"{where}: {cpus:g} CPUs, {gpus:g} GPUs, {decimal(int(memory))} of memory"
     if runtime.backend == "local":
-        actors, each, on_gpu = 1, footprint.training, gpus and runtime.gpus_per_actor != 0
+        actors, each, on_gpu = (
+            1,
+            footprint.training,
+            gpus and needs.can_use_gpu and runtime.gpus_per_actor != 0,
+        )
         yield "Runs on", "this process"
     else:
         plan = plan_resources(runtime, needs, nodes)

@@ -106,15 +106,22 @@ def choose_engine(
 
 def unsupported_on(settings: EngineSettings, network: Network, federation: Federation) -> str | None:
     """Why the engine that `settings` name cannot run the network. None if it can."""
-    if settings.name != "compiled":
-        return unsupported_reason(network, federation) if settings.name == "cohort" else None
+    if settings.name == "compiled":
+        return _not_compiled_reason(settings, network, federation, must_be_fastest=False)
+    return unsupported_reason(network, federation) if settings.name == "cohort" else None
+
+
+def _not_compiled_reason(
+    settings: EngineSettings, network: Network, federation: Federation, must_be_fastest: bool
+) -> str | None:
     if settings.precision == "bfloat16":
-        return "it has no kernels for bfloat16"
+        return "there are no kernels for bfloat16"
     try:
         from rayfl.engine.compiled import support  # here, so that the other engines work without LLVM
     except (ImportError, OSError) as error:
         return f"the kernels cannot be built: {error}"
-    return support.unsupported_reason(network, federation)
+    problem = support.unsupported_reason(network, federation)
+    return support.slower_reason(network, federation) if must_be_fastest and not problem else problem
 
 
 def _fastest(
@@ -130,13 +137,13 @@ def _fastest(
     if needs_loop:
         return "loop", f"the model cannot run in cohorts: {needs_loop}"
     if settings.threads > 1:
-        not_compiled = "the compiled engine has only one thread"
+        not_compiled = "not compiled, since engine.threads is above 1"
     elif has_gpu():
         not_compiled = "the clients train on a GPU"
-    elif problem := unsupported_on(settings.model_copy(update={"name": "compiled"}), network, federation):
+    elif problem := _not_compiled_reason(settings, network, federation, must_be_fastest=True):
         not_compiled = f"not compiled, since {problem}"
     else:
-        return "compiled", "every layer of the model has a kernel"
+        return "compiled", "the fastest for this model on a CPU"
     if cohort_problem := unsupported_reason(network, federation):
         return "loop", f"the model cannot run in cohorts: {cohort_problem}"
     return "cohort", not_compiled

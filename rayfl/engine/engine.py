@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.frozen_body import with_cached_inputs
-from rayfl.engine.passes import logits_of, outputs_of
+from rayfl.engine.passes import inputs_of, logits_of, outputs_of
 from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
 
@@ -48,6 +49,11 @@ class Engine(ABC):
         self.network.load(weights)
         return outputs_of(self.network, self.samples, rows)
 
+    def inputs_of(self, submodule: str, weights: Tensors, rows: Array) -> tuple[Tensor, Tensor]:
+        """What enters `submodule` in evaluation mode; and the labels. The network then holds `weights`."""
+        self.network.load(weights)
+        return inputs_of(self.network, submodule, self.samples, rows)
+
     @torch.enable_grad()
     def fit(self, fits: list[Fit]) -> list[Fitted]:
         """Like `train` on the whole model, but a frozen body runs only once where that changes nothing."""
@@ -56,6 +62,6 @@ class Engine(ABC):
         if body_is_fixed and first.loss is None and first.training.epochs > 1:
             for name, tail in self._tails.items():
                 if tail and set(first.trained) <= tail.layout.roles.keys():
-                    samples, tail_fits = with_cached_inputs(self.network, name, tail, self.samples, fits)
+                    samples, tail_fits = with_cached_inputs(partial(self.inputs_of, name), tail, fits)
                     return self.train(tail, samples, tail_fits)
         return self.train(self.network, self.samples, fits)

@@ -4,6 +4,7 @@ If the model is t(b(x)), and b neither trains nor draws random numbers nor sees 
 the same in every epoch. So those values are cached, and the fit trains t alone on them.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,23 +12,23 @@ import torch
 from torch import Tensor
 
 from rayfl.core.heartbeat import beat
+from rayfl.core.tensors import Tensors
+from rayfl.data.dataset import Array
 from rayfl.engine.batching import Batch
 from rayfl.engine.contract import Fit, Samples
-from rayfl.engine.passes import inputs_of
 from rayfl.models.network import Network
 
 
 def with_cached_inputs(
-    network: Network, name: str, tail: Network, samples: Samples, fits: list[Fit]
+    inputs_of: Callable[[Tensors, Array], tuple[Tensor, Tensor]], tail: Network, fits: list[Fit]
 ) -> tuple[Samples, list[Fit]]:
-    """The cached inputs of `tail`, which is the submodule `name`, and the same fits for `tail` alone."""
+    """The cached inputs of `tail`, and the same fits for it alone. `inputs_of` takes weights and rows."""
     parts = []
     shortened = []
     offset = 0  # of this fit's rows in the cache
     for fit in fits:
         rows = np.unique(np.concatenate([batch.rows for batch in fit.batches]))
-        network.load(fit.weights)
-        parts.append(inputs_of(network, name, samples, rows))
+        parts.append(inputs_of(fit.weights, rows))
         batches = [Batch(offset + np.searchsorted(rows, batch.rows), None) for batch in fit.batches]
         weights = {tensor: fit.weights[tensor] for tensor in tail.layout.select()}
         shortened.append(replace(fit, weights=weights, batches=batches))

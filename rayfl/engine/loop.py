@@ -31,7 +31,7 @@ class LoopEngine(Engine):
     def train(self, network: Network, samples: Samples, fits: list[Fit]) -> list[Fitted]:
         return [self._train(network, samples, fit) for fit in fits]
 
-    def _passes(self, network: Network, fit: Fit) -> "ModulePasses":
+    def passes(self, network: Network, fit: Fit) -> "ModulePasses":
         return ModulePasses(network, fit, self.precision)
 
     def _train(self, network: Network, samples: Samples, fit: Fit) -> Fitted:
@@ -43,7 +43,7 @@ class LoopEngine(Engine):
         trained = {name: live[name] for name in fit.trained}
         written = [*fit.trained, *network.layout.buffers()]
         optimizer = Optimizer(fit.training, fit.correction, fit.rates, fit.after_step)
-        passes = self._passes(network, fit)
+        passes = self.passes(network, fit)
 
         loss_sum = torch.zeros((), device=self.device)
         snapshots = []
@@ -67,20 +67,20 @@ class ModulePasses:
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         if self._fit.loss is None:
-            return self._network.task.losses(self._logits(x), y).mean()
+            return self._network.task.losses(self.logits(x), y).mean()
         return self._fit.loss(RequestingStep(x, y, self._network, self._weights.copy, self._answer))
 
     def _answer(self, request: Request) -> Any:
         if isinstance(request, Forward):
-            return self._forward(request)
+            return self.forward(request)
         loss, tensors = request
         return list(torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True))
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         with autocast(self._precision, x.device):
             return widened(self._network.logits(x))
 
-    def _forward(self, request: Forward) -> Output:
+    def forward(self, request: Forward) -> Output:
         # A forward pass writes to running statistics. Stand-ins must not change, and nor must the
         # statistics that an earlier pass has saved for its gradient.
         network, given = self._network, request.weights

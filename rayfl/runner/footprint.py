@@ -51,7 +51,7 @@ class Footprint:
         states = int(state * job.sampler.expected_states(job.rounds, job.algorithm.concludes))
         batch_size = min(job.training.batch_size, int(job.federation.train.sizes().max()))
         client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
-        cohort = min(job.cohort_size, job.participants)
+        cohort = 1 if job.keeps_clients_apart else min(job.cohort_size, job.participants)
         if job.personalizations:
             cohort = max(cohort, min(job.personal_cohort_size, job.federation.clients))
         visits = job.participants * job.rounds

@@ -211,14 +211,19 @@ class Planner:
         return False
 
     def _prepare_as_stored(self, experiment: Experiment, prefix: str) -> Prepared:
-        """A trial that is stored under another resolution of its engine keeps that one."""
+        """A trial keeps the resolution of its engine that it, or else its stage, is stored under."""
         prepared, names = self.prepare(experiment), self.names
         if self.folder is None or names.is_stored(names.trial(prepared.identity, prefix)):
             return prepared
-        for stored in self._stored_settings(self.folder / prefix):
+        for stored in self._stored_settings(self.folder, prefix):
             former = prepared.identity.with_stored_engine(experiment.engine, stored)
             if names.is_stored(names.trial(former, prefix)):
                 return self.prepare(former.experiment)
+        if not names.is_stored(names.stage(prepared.identity)):
+            for stored in self._stored_settings(self.folder, "stages/"):
+                former = prepared.identity.with_stored_engine(experiment.engine, stored)
+                if names.is_stored(names.stage(former)):
+                    return self.prepare(former.experiment)
         return prepared
 
     def _check_metric(self, prepared: Prepared) -> None:
@@ -234,9 +239,9 @@ def _changed(before: Identity, now: Identity) -> set[str]:
     return {*inputs, *names, *conflicts(before.built, now.built, ROUNDS, SCORES)}
 
 
-def _stored_settings(prefix: Path) -> list[dict[str, Any]]:
+def _stored_settings(root: Path, prefix: str) -> list[dict[str, Any]]:
     """Of the run folders whose paths begin with `prefix`, the settings of one for each engine."""
-    folders = map(RunFolder, sorted(prefix.parent.glob(f"{glob.escape(prefix.name)}*")))
+    folders = map(RunFolder, sorted(root.glob(f"{glob.escape(prefix)}*")))
     found = [folder.read_trained_config() for folder in folders if folder.has_trained_config()]
     return list({repr(settings.get("engine")): settings for settings in found}.values())
 

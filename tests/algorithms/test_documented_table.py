@@ -48,7 +48,7 @@ def test_the_paper_and_the_options_are_true(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_is_true(name, monkeypatch, backbones):
-    shared, private, engine = ROWS[name]
+    shared, private = ROWS[name]
     entry, uploads, add = ALGORITHMS.entries[name], {}, Totals.add
 
     def noting(totals, client, key, upload):
@@ -69,4 +69,3 @@ def test_a_row_is_true(name, monkeypatch, backbones):
     assert sent == (set(layout.select(*groups)) if groups else set(layout.select()) - job.private)
     states = (simulation.client_state(client) for client in simulation.state.clients)
     assert quoted(private) == set(entry.private).union(*states)
-    assert engine == job.engine.name

@@ -33,7 +33,7 @@ def outcome(result):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, engine, run, two_actors):
     changes = (RANDOM, overrides(name), {"engine.name": engine, "personalize": {"name": "ft", "epochs": 1}})
     expected = outcome(run(small(*changes)))
@@ -48,17 +48,16 @@ def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, engine, r
 
 
 @pytest.mark.slow
-def test_the_engines_agree_to_rounding(name):
+@pytest.mark.parametrize("fast", ["compiled", "cohort"])
+def test_the_engines_agree_to_rounding(name, fast):
     changes = {"data.augment": "flip"} | overrides(name)
-    cohort, loop = (
-        simulate(changes, engine={"name": engine, "cohort_size": 3}) for engine in ("cohort", "loop")
-    )
-    assert_close(cohort.state.server_tensors(), loop.state.server_tensors(), 1e-4)
-    assert_close(cohort.state.clients, loop.state.clients, 1e-4)
-    assert [row["train_loss"] for row in cohort.log] == pytest.approx(
+    ours, loop = (simulate(changes, engine={"name": engine, "cohort_size": 3}) for engine in (fast, "loop"))
+    assert_close(ours.state.server_tensors(), loop.state.server_tensors(), 1e-4)
+    assert_close(ours.state.clients, loop.state.clients, 1e-4)
+    assert [row["train_loss"] for row in ours.log] == pytest.approx(
         [row["train_loss"] for row in loop.log], rel=1e-4
     )
-    losses = (simulation.score().scores()["test"].loss for simulation in (cohort, loop))
+    losses = (simulation.score().scores()["test"].loss for simulation in (ours, loop))
     np.testing.assert_allclose(*losses, rtol=1e-3)
 
 

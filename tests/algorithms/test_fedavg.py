@@ -10,7 +10,7 @@ from rayfl.simulation.participation import sample_participants
 from tests.support import MLP, Simulation, assert_close, assert_same_bits, simulate, small
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 @pytest.mark.parametrize(
     ("train", "optimizer"),
     [

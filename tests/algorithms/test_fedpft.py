@@ -37,7 +37,7 @@ def phases(kind, **options):
     return found
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_with_a_silent_module_and_no_alignment_it_is_fedavg(engine):
     algorithm = {"name": "fedpft", "align_epochs": 0, "module_rate": 0}
     fedpft = Simulation.of(small({"engine.name": engine}, algorithm=algorithm))

@@ -17,7 +17,7 @@ class OnAQuadratic(FedProx):
         client.fit(loss=loss, correction=proximal(client.weights, self.mu))
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_two_steps_on_a_quadratic(engine):
     train = {"lr": 0.1, "epochs": 2, "batch_size": 1000}
     simulation = Simulation.of(small(MLP, algorithm=OnAQuadratic(mu=2), train=train, engine=engine))
@@ -26,7 +26,7 @@ def test_two_steps_on_a_quadratic(engine):
     assert_close(simulation.play().weights["head.bias"], torch.full((4,), 1.34))
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_mu_zero_is_fedavg(engine):
     fedprox = simulate(algorithm={"name": "fedprox", "mu": 0}, engine=engine)
     assert fedprox.state.fingerprint() == simulate(engine=engine).state.fingerprint()

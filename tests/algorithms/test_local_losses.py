@@ -11,7 +11,7 @@ from tests.algorithms.support import CLIENTS, ByHand, assert_apart
 from tests.support import RANDOM, assert_close, assert_same_bits, simulate
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_without_their_terms_they_give_fedavgs_bits_and_ditto_always_does(engine):
     expected = simulate(RANDOM, engine=engine).weights
     for algorithm in (

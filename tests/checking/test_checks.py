@@ -111,7 +111,7 @@ def test_planted_faults_are_caught_and_nothing_else(name, failures, reason, own)
 
 
 def test_an_anchor_that_works_only_in_cohorts_is_caught(own):
-    assert "Both engines" in found("FAILED", {"algorithm": {"name": f"{own}:Aliased", "mu": 2}})
+    assert "The engines" in found("FAILED", {"algorithm": {"name": f"{own}:Aliased", "mu": 2}})
 
 
 def test_a_personalizer_is_checked_too(own):

@@ -83,7 +83,13 @@ def test_a_state_dict_loads_into_the_users_own_class(run, tmp_path, recwarn):
 def test_a_model_is_computed_again_in_the_personal_cohort_that_the_run_used(run, monkeypatch):
     cohorts, train = [], CohortEngine.train
     monkeypatch.setattr(CohortEngine, "train", lambda *given: cohorts.append(len(given[-1])) or train(*given))
-    result = run(small({"engine.personal_cohort_size": 7}, rounds=1, personalize={"name": "ft", "epochs": 1}))
+    result = run(
+        small(
+            {"engine.name": "cohort", "engine.personal_cohort_size": 7},
+            rounds=1,
+            personalize={"name": "ft", "epochs": 1},
+        )
+    )
     assert cohorts[-1] == 7
     cohorts.clear()
     result.model(0)

@@ -130,7 +130,7 @@ def outcome(result):
     return result.fingerprint, result.summary["fingerprints"], result.results, result.clients.to_pylist(), log
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_the_number_of_actors_changes_no_bit(engine, run, four_actors):
     changes = {"data.partition.clients": 11, "clients_per_round": 10, "engine.name": engine, "eval.every": 2}
     experiment = small(RANDOM, changes, algorithm="scaffold", personalize={"name": "ft", "epochs": 1})

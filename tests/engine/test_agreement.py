@@ -165,7 +165,8 @@ def test_a_folder_whose_model_no_longer_passes_for_cohorts_opens_and_resumes(tmp
     assert trained("new", 1).summary["engine"] == "loop"
 
 
-def test_a_personalizers_network_is_tried_too(tmp_path):
+@pytest.mark.parametrize("engine", ["compiled", "cohort"])
+def test_a_personalizers_network_is_tried_too(tmp_path, engine):
     (tmp_path / "own.py").write_text(
         "import rayfl, torch\n"
         "class Centring(torch.nn.Module):\n"
@@ -180,9 +181,9 @@ def test_a_personalizers_network_is_tried_too(tmp_path):
         "    def personalize(self, client):\n"
         "        client.fit()\n"
     )
-    job = Simulation.of(small(MLP, personalize=[f"{tmp_path}/own.py:Centred", "lora"])).job
+    job = Simulation.of(small(MLP, engine=engine, personalize=[f"{tmp_path}/own.py:Centred", "lora"])).job
     engines = [stage.engine.name for stage in job.personalizations.values()]
-    assert [job.engine.name, *engines] == ["cohort", "loop", "cohort"]
+    assert [job.engine.name, *engines] == [engine, "loop", engine]
 
 
 def test_the_input_of_a_frozen_bodys_head_is_not_cached_if_it_depends_on_the_batch():

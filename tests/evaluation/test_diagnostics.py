@@ -113,7 +113,7 @@ def test_gradient_divergence_is_taken_as_the_body_begins_to_train(run):
     assert result.summary["training"]["gradient_divergence_max"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_each_epoch_scores_as_a_personalizer_that_stops_there(engine, run):
     methods = [
         {"name": "lp_ft", "lp_epochs": 2, "epochs": epochs, "label": str(epochs)} for epochs in (2, 3, 4)

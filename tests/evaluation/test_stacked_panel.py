@@ -65,7 +65,9 @@ def test_stacked_models_score_as_each_does_alone(side, width, kernel, stride, gr
 
 @pytest.mark.parametrize("label", [None, "lora"])
 def test_a_run_uses_it_and_gets_the_same_matrix(label):
-    simulation = simulate(algorithm="fedbn", personalize={"name": "lora", "epochs": 1})
+    simulation = simulate(
+        {"engine.name": "cohort"}, algorithm="fedbn", personalize={"name": "lora", "epochs": 1}
+    )
     with patch.object(score_task, "panel_scores", side_effect=stacked_panel.panel_scores) as stacked:
         quick = simulation.score(label).scores()["test"].cross
     with patch.object(score_task, "panel_scores", side_effect=lambda *given: [{} for _ in given[3]]):

@@ -6,12 +6,14 @@ made again: a change that fails here needs a migration.
 
 import tarfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 import rayfl
 from rayfl.simulation.training import TrainTask
 from rayfl.storage.files import FORMAT
+from tests.support import SMALL, small
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -51,3 +53,22 @@ def test_a_study_opens_and_has_nothing_left_to_train(stored, trained_rounds):
         stored / "study/sweep.yaml", stored / "study", overrides={"report": False}, quiet=True
     )
     assert (again.results["fingerprint"].to_pylist(), trained_rounds) == (before, set())
+
+
+def test_a_folder_keeps_the_cohort_engine_where_auto_would_now_compile(tmp_path, trained_rounds):
+    def study(labels):
+        methods = {label: {"set": {"personalize": {"name": label, "epochs": 1}}} for label in labels}
+        sweep = {"experiment": SMALL | {"engine": "auto"}, "methods": methods, "seeds": [0]}
+        return rayfl.study(sweep, tmp_path / "study", quiet=True)
+
+    with patch("rayfl.engine.choice._not_compiled_reason", return_value="it is not built yet"):
+        rayfl.run(small(rounds=2), tmp_path / "run", quiet=True)
+        whole = rayfl.run(small(), tmp_path / "whole", quiet=True)
+        study(labels=["ft"])
+    resumed = rayfl.run(small(), tmp_path / "run", quiet=True)
+    assert (resumed.summary["engine"], resumed.fingerprint) == ("cohort", whole.fingerprint)
+    assert rayfl.run(small(), tmp_path / "new", quiet=True).summary["engine"] == "compiled"
+
+    trained_rounds.clear()
+    assert study(labels=["ft", "lp"]).results.num_rows == 2
+    assert trained_rounds <= {1}  # the rehearsal's

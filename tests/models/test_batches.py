@@ -31,7 +31,7 @@ def test_one_sample_gets_the_output_that_it_has_in_a_batch(ending, smallest):
     assert_close(tuple(network.forward(x[:1])), tuple(part[:1] for part in network.forward(x)))
 
 
-@pytest.mark.parametrize("engine", ["loop", "cohort"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 @pytest.mark.parametrize("ending", [ending for ending, _ in ENDINGS.values()], ids=ENDINGS)
 def test_it_trains_as_the_model_that_keeps_the_axis(ending, engine):
     def method(client):

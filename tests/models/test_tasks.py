@@ -94,8 +94,10 @@ def test_a_regression_learns_on_any_scale_and_reports_in_the_labels_units(prices
     _, _, body = (result.path / "report.html").read_text("utf-8").partition("<body")
     assert "R² over the rounds" in body
     assert "accuracy" not in body.lower().replace("accuracy_", "")  # apart from the figures' file names
-    cohort, loop = (simulate(prices, {"engine.name": name}).weights for name in ("cohort", "loop"))
-    assert_close(cohort, loop)
+    loop, *others = (
+        simulate(prices, {"engine.name": name}).weights for name in ("loop", "cohort", "compiled")
+    )
+    assert_close(others, [loop, loop])
 
 
 class Hinge(rayfl.Task):

@@ -29,8 +29,11 @@ def test_one_fingerprint_in_process_on_actors_and_alone(run, two_actors):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_engines_agree_to_rounding(name, personalized):
-    cohort, loop = (personalized(method(name, 4), {"engine.name": e})[0] for e in ("cohort", "loop"))
-    assert_close(cohort.weights, loop.weights, 1e-4)
+    loop, *others = (
+        personalized(method(name, 4), {"engine.name": e})[0] for e in ("loop", "cohort", "compiled")
+    )
+    for other in others:
+        assert_close(other.weights, loop.weights, 1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +42,13 @@ def untrained():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_with_no_epochs_it_is_the_federated_model_and_runs_in_cohorts(name, untrained):
+def test_with_no_epochs_it_is_the_federated_model_and_is_compiled(name, untrained):
     scores, federated = (untrained.score(label).scores()["test"] for label in (name, None))
     np.testing.assert_allclose(scores.loss, federated.loss, rtol=1e-5)
     metrics = scores.metrics()
     assert metrics["local"] == pytest.approx(metrics["global"])
     assert metrics["local"] == pytest.approx(metrics["overall"])
-    assert untrained.job.personalizations[name].engine.name == "cohort"
+    assert untrained.job.personalizations[name].engine.name == "compiled"
 
 
 @pytest.mark.parametrize("name", NAMES)

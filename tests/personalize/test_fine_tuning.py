@@ -10,7 +10,7 @@ def distance(weights, start, names):
     return float(as_vector({name: weights[name] - start[name] for name in names}).norm())
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 @pytest.mark.parametrize(
     "method",
     [

@@ -33,7 +33,7 @@ def test_config_yaml_runs_again_to_the_same_bits(run):
         first.config,
     )
     assert again.summary["fingerprints"] == first.summary["fingerprints"]
-    assert first.config["engine"].items() >= {"name": "cohort", "cohort_size": 2, "threads": 1}.items()
+    assert first.config["engine"].items() >= {"name": "compiled", "cohort_size": 2, "threads": 1}.items()
 
 
 def test_the_same_command_does_only_what_is_missing(run, trained_rounds, monkeypatch):

@@ -80,7 +80,7 @@ class Counts(rayfl.FedAvg):
         server.state["total"] = server.state["total"].item() + server.received["report"]["total"]
 
 
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_numbers_keep_their_precision(engine):
     simulation = simulate(MLP, {"engine.name": engine}, algorithm=Counts(), clients_per_round=7)
     assert simulation.client_state(0)["total"].item() == 100000001.5

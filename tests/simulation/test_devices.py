@@ -74,7 +74,7 @@ class Greedy(rayfl.FedAvg):
 @pytest.mark.parametrize("where", [{}, pytest.param(ON_GPU, marks=pytest.mark.gpu)])
 def test_running_out_of_memory_ends_the_run_and_shrinks_nothing(where, run):
     with pytest.raises(rayfl.RunError, match=r"ran out of memory.*engine.cohort_size \(now 2\)"):
-        run(small(MLP, where, algorithm=Greedy()))
+        run(small(MLP, where, {"engine.name": "cohort"}, algorithm=Greedy()))
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import rayfl
 from rayfl.simulation.participation import sample_participants
 from tests.support import MLP, RANDOM, Simulation, assert_close, assert_same_bits, simulate, small
 
-engines = pytest.mark.parametrize("engine", ["cohort", "loop"])
+engines = pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 
 
 def natural(tmp_path, sizes, x):

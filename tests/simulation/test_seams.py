@@ -14,7 +14,7 @@ from rayfl.simulation.participation import Group, Sampler, Selection
 from rayfl.simulation.rounds import conclude, first_state
 from tests.support import MLP, Simulation, assert_close, assert_same_bits, small
 
-engines = pytest.mark.parametrize("engine", ["cohort", "loop"])
+engines = pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 
 
 def simulation_with(changes=None, **components):

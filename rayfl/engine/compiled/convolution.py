@@ -48,7 +48,7 @@ class Axis(NamedTuple):
         return self._replace(counts=np.ones_like(self.counts))
 
 
-class _Group(NamedTuple):
+class _PixelGroup(NamedTuple):
     """A term reads the image at the sum of a pixel's offset and a tap's. All are counted in pixels."""
 
     pixels: Array  # their numbers in the result
@@ -208,7 +208,7 @@ def _alike_rows(counts: Array) -> list[tuple[Array, Array]]:
     ]
 
 
-def _groups(down: Axis, across: Axis, by_taps: bool) -> Iterator[_Group]:
+def _groups(down: Axis, across: Axis, by_taps: bool) -> Iterator[_PixelGroup]:
     """Each pixel is in one group, with all its taps; or each tap, with all its pixels."""
 
     def classes(axis: Axis) -> list[tuple[Array, Array]]:
@@ -219,7 +219,7 @@ def _groups(down: Axis, across: Axis, by_taps: bool) -> Iterator[_Group]:
         for xs, kxs in columns:
             rows_read, columns_read = down.reads[ys][:, kys] * across.size, across.reads[xs][:, kxs]
             pixel_offsets = np.add.outer(rows_read.min(1), columns_read.min(1)).ravel()
-            yield _Group(
+            yield _PixelGroup(
                 pixels=np.add.outer(ys * len(across.reads), xs).ravel(),
                 pixel_offsets=pixel_offsets,
                 taps=np.add.outer(kys * across.reads.shape[1], kxs).ravel(),
@@ -227,7 +227,7 @@ def _groups(down: Axis, across: Axis, by_taps: bool) -> Iterator[_Group]:
             )
 
 
-def _vectors(group: _Group, batch: int, may_overlap: bool) -> tuple[Array, Array]:
+def _vectors(group: _PixelGroup, batch: int, may_overlap: bool) -> tuple[Array, Array]:
     """The vectors that cover a group: their offsets in the image and in the result, and their lanes."""
     places = pairs(group.pixel_offsets, group.pixels)
     firsts = np.flatnonzero(np.concatenate([[True], (np.diff(places, axis=0) != 1).any(1)]))

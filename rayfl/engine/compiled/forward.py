@@ -17,7 +17,7 @@ from rayfl.engine.compiled.passes import Node, Passes
 from rayfl.engine.compiled.plain_fit import WORK_IN_A_CALL
 from rayfl.engine.compiled.plans import KeptGradients, Plan, as_weights
 from rayfl.engine.compiled.slots import SCRATCH, Bound
-from rayfl.engine.compiled.sources import Form, Source
+from rayfl.engine.compiled.sources import Form, SampleSource
 
 _KEPT_PLANS = 32
 # Samples at a time, where their results do not depend on each other. With images, more would leave the cache.
@@ -32,7 +32,7 @@ class Draws:
     number: int = 0
 
 
-class Forward:
+class CompiledForward:
     def __init__(self, tensors: Tensors) -> None:
         self._sizes = {name: tensor.numel() for name, tensor in tensors.items()}
         self._untracked = lru_cache(_KEPT_PLANS)(
@@ -41,7 +41,7 @@ class Forward:
         self._tracked = lru_cache(_KEPT_PLANS)(lambda *key: Plan(self._sizes, partial(_emit_tracked, *key)))
 
     def on_rows(
-        self, stage: Stage, wanted: tuple[Node, ...], weights: Tensors, source: Source, rows: Array
+        self, stage: Stage, wanted: tuple[Node, ...], weights: Tensors, source: SampleSource, rows: Array
     ) -> list[Tensor]:
         """The values of the `wanted` nodes, for a stage that `is_fixed`."""
         plan, bound = self._untracked(stage, wanted, source.form), as_weights(weights)
@@ -65,7 +65,12 @@ class Forward:
         return results
 
     def tracked(
-        self, stage: Stage, weights: Tensors, x: Tensor, draws: Draws, in_pytorch: Callable[..., Tensor]
+        self,
+        stage: Stage,
+        weights: Tensors,
+        x: Tensor,
+        draws: Draws,
+        in_pytorch: Callable[[Stage, Tensor], Tensor],
     ) -> Tensor:
         """As `on_batch`, for the stage's last node. `in_pytorch` computes it again, for a second derivative."""
         if len(stage.nodes) == 1:
@@ -83,7 +88,7 @@ class _Call:
     stage: Stage
     bound: Bound  # with the scratch memory, in which the forward pass leaves what the backward pass needs
     number: int
-    in_pytorch: Callable[..., Tensor]
+    in_pytorch: Callable[[Stage, Tensor], Tensor]
 
 
 class _StageFunction(torch.autograd.Function):
@@ -117,7 +122,7 @@ class _StageFunction(torch.autograd.Function):
 def _differentiable_gradients(
     call: _Call, inputs: Sequence[Tensor], needed: Sequence[bool], gradient: Tensor
 ) -> list[Tensor | None]:
-    result = call.in_pytorch(call.stage, inputs[0], dict(zip(call.stage.parameters, inputs[1:], strict=True)))
+    result = call.in_pytorch(call.stage, inputs[0])
     wanted = [tensor for tensor, is_needed in zip(inputs, needed, strict=True) if is_needed]
     found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=True))
     return [next(found) if is_needed else None for is_needed in needed]

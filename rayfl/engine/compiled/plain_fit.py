@@ -20,7 +20,7 @@ from rayfl.engine.compiled.passes import Passes, Values
 from rayfl.engine.compiled.plans import Plan, as_weights
 from rayfl.engine.compiled.program import ROWS, STEP, constants, slot
 from rayfl.engine.compiled.slots import SCRATCH, Bound
-from rayfl.engine.compiled.sources import Form, Source
+from rayfl.engine.compiled.sources import Form, SampleSource
 from rayfl.engine.contract import Fit, Fitted
 from rayfl.engine.optimizer import BETAS
 from rayfl.models.tasks import Classification, Regression, Task
@@ -54,7 +54,7 @@ class PlainFits:
         self._loss_sum, self._seed = np.zeros(1, np.float32), np.zeros(1, np.int64)
         self._reused: Bound = {"loss_sum": self._loss_sum, "seed": self._seed}
 
-    def run(self, stage: Stage, source: Source, fit: Fit) -> Fitted:
+    def run(self, stage: Stage, source: SampleSource, fit: Fit) -> Fitted:
         sizes, history = tuple(len(batch.rows) for batch in fit.batches), self._history(stage)
         if not (history and history.suits(fit, sum(sizes))):
             most_rows = min(source.most_rows, WORK_IN_A_CALL / (stage.work + 1))
@@ -65,7 +65,12 @@ class PlainFits:
         return Fitted(fitted.weights, fitted.loss_sum, [one.weights for one in earlier])
 
     def _run(
-        self, stage: Stage, source: Source, fit: Fit, history: History | None, calls: list[tuple[int, ...]]
+        self,
+        stage: Stage,
+        source: SampleSource,
+        fit: Fit,
+        history: History | None,
+        calls: list[tuple[int, ...]],
     ) -> Fitted:
         """`calls` has the batch sizes of each."""
         update = _update_of(fit, history)
@@ -163,7 +168,7 @@ def _update_of(fit: Fit, history: History | None) -> Update:
         decays=training.weight_decay > 0,
         clips=training.max_grad_norm is not None,
         has_term=term is not None,
-        has_anchor=term is not None and term.anchor is not None,
+        has_anchor=term is not None and term.anchor is not None and bool(term.scale),
         has_offset=term is not None and term.offset is not None,
         masked=frozenset(fit.mask or ()),
     )
@@ -188,7 +193,10 @@ def _step_data(fit: Fit, update: Update) -> Bound:
         "minus_lr": constants(*(-training.lr * fit.rates.get(name, 1) for name in update.trained)),
     }
     if isinstance(term, GradientTerm):
-        for role, tensors in (("anchor", term.anchor), ("offset", term.offset)):
+        for role, tensors in (
+            ("anchor", term.anchor if update.has_anchor else None),
+            ("offset", term.offset),
+        ):
             if tensors is not None:
                 bound |= {
                     (role, name): _filled(tensors, name, fit.weights, torch.float32)

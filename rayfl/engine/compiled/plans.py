@@ -13,7 +13,7 @@ from torch import Tensor
 from rayfl.core.heartbeat import beat
 from rayfl.engine.compiled.kernels.kernel import CALL_STEP, FIRST_ROW, FIT_STEP, PROGRAM, STEP_WORDS
 from rayfl.engine.compiled.passes import Passes, RowBlock
-from rayfl.engine.compiled.program import Buffer, Program, slot
+from rayfl.engine.compiled.program import AssembledProgram, Buffer, slot
 from rayfl.engine.compiled.slots import SCRATCH, Bound, ProgramError, Slots
 
 Emit = Callable[[Passes], None]
@@ -21,7 +21,7 @@ Emit = Callable[[Passes], None]
 _KEPT_PROGRAMS = 512
 
 
-class _Schedule(NamedTuple):
+class _StepRecords(NamedTuple):
     address: int  # of the steps' records
     steps: int
     scratch_size: int
@@ -48,13 +48,13 @@ class Plan:
             raise ProgramError(f"{len(bound['rows'])} rows were given for batches of {sum(batches)}")
         self._slots[part].run(steps, count, bound)
 
-    def _assemble(self, emit: Emit, batch: int) -> Program:
+    def _assemble(self, emit: Emit, batch: int) -> AssembledProgram:
         passes = Passes(self._sizes, batch)
         passes.gradients = KeptGradients(passes, frozenset())
         emit(passes)
         return passes.assembler.finish(self._slots)
 
-    def _scheduled(self, batches: Sequence[int], first_step: int, part: int) -> _Schedule:
+    def _scheduled(self, batches: Sequence[int], first_step: int, part: int) -> _StepRecords:
         firsts = accumulate(batches, initial=0)
         calls = [(self._emit, batch, next(firsts), step) for step, batch in enumerate(batches)]
         if self._around:
@@ -66,7 +66,7 @@ class Plan:
         steps[:, [FIRST_ROW, CALL_STEP]] = [call[2:] for call in calls]
         steps[:, FIT_STEP] = steps[:, CALL_STEP] + first_step
         scratch_size = max(program.scratch_size for program in programs)
-        return _Schedule(steps.ctypes.data, len(steps), scratch_size, (steps, programs))
+        return _StepRecords(steps.ctypes.data, len(steps), scratch_size, (steps, programs))
 
 
 class KeptGradients:

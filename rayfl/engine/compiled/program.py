@@ -32,13 +32,13 @@ ROWS = slot("rows", kind="int64")
 
 
 @dataclass(frozen=True)
-class Program:
+class AssembledProgram:
     addresses: list[int]  # of its parts, for a step's record
     scratch_size: int
     _arrays: list[Array] = field(repr=False)  # the memory behind those addresses
 
 
-class _Pointer(NamedTuple):
+class _Operand(NamedTuple):
     target: Buffer | Array | None
     kind: str
     reach: int
@@ -46,7 +46,7 @@ class _Pointer(NamedTuple):
 
 class Assembler:
     def __init__(self) -> None:
-        self._instructions: list[tuple[Kernel, list[int | _Pointer]]] = []
+        self._instructions: list[tuple[Kernel, list[int | _Operand]]] = []
         self._uses: list[Use] = []
         self._starts = [0]
 
@@ -59,7 +59,7 @@ class Assembler:
         if unknown := given.keys() - kernel.parameters.keys():
             raise ProgramError(f"{kernel.emit.__name__} takes no {min(unknown)}")
         reach = kernel.reach(SimpleNamespace(**given))
-        arguments: list[int | _Pointer] = []
+        arguments: list[int | _Operand] = []
         for name, kind in kernel.parameters.items():
             value = given.get(name)
             if kind == "int":
@@ -67,9 +67,9 @@ class Assembler:
                     raise ProgramError(f"{kernel.emit.__name__} got {value} for {name}")
                 arguments.append(int(value))
             elif value is None:
-                arguments.append(_Pointer(None, kind, 0))
+                arguments.append(_Operand(None, kind, 0))
             else:
-                pointer = _Pointer(value, kind, len(value) if kind == "int32" else int(reach[name]))
+                pointer = _Operand(value, kind, len(value) if kind == "int32" else int(reach[name]))
                 arguments.append(_checked(pointer, f"{name} of {kernel.emit.__name__}"))
         self._instructions.append((kernel, arguments))
         scratch = {
@@ -83,11 +83,11 @@ class Assembler:
         """What follows is a second part. It runs separately, after the first, and any number of times."""
         self._starts.append(len(self._instructions))
 
-    def finish(self, slots_by_part: Sequence[Slots]) -> Program:
+    def finish(self, slots_by_part: Sequence[Slots]) -> AssembledProgram:
         offsets, scratch_size = place_scratch(self._uses, self._starts[-1])
         constants: list[Array] = []
 
-        def words_of(argument: int | _Pointer, slots: Slots) -> Sequence[int]:
+        def words_of(argument: int | _Operand, slots: Slots) -> Sequence[int]:
             if isinstance(argument, int):
                 return (argument,)
             target, kind, reach = argument
@@ -111,7 +111,7 @@ class Assembler:
                 for argument in arguments:
                     words += words_of(argument, slots)
             parts.append(np.array(words, np.int64))
-        return Program([part.ctypes.data for part in parts], scratch_size, [*parts, *constants])
+        return AssembledProgram([part.ctypes.data for part in parts], scratch_size, [*parts, *constants])
 
 
 @lru_cache(256)
@@ -129,7 +129,7 @@ def _table(offsets: Array) -> Array:
     return np.ascontiguousarray(offsets, np.int32).ravel()
 
 
-def _checked(pointer: _Pointer, name: str) -> _Pointer:
+def _checked(pointer: _Operand, name: str) -> _Operand:
     target, kind, reach = pointer
     assert target is not None
     if isinstance(target, Buffer):

@@ -24,7 +24,7 @@ class Form(NamedTuple):
     is_scaled: bool = False
 
 
-class Source(ABC):
+class SampleSource(ABC):
     form = Form()
     most_rows: float = math.inf  # in one call, unless a single batch has more
 
@@ -33,7 +33,7 @@ class Source(ABC):
         """The slots of the inputs, the labels and the rows, all checked against each other."""
 
 
-class Stored(Source):
+class Stored(SampleSource):
     def __init__(
         self, x: Array, y: Array, classes: int, scale: Array | None = None, offset: Array | None = None
     ) -> None:
@@ -53,7 +53,7 @@ class Stored(Source):
         return self._bound | {"rows": rows}
 
 
-class Converted(Source):
+class Converted(SampleSource):
     """For samples that are augmented, or of a type that no kernel reads."""
 
     def __init__(self, samples: Samples, shape: Shape, classes: int) -> None:

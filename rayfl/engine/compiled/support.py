@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from rayfl.core.randomness import global_states
+from rayfl.core.training import Training
 from rayfl.data.federation import Federation
-from rayfl.engine.comparison import MODES, Comparison, Gap, failure_of, without_dropout
+from rayfl.engine.comparison import Comparison, Gap, failure_of, without_dropout
+from rayfl.engine.compiled.compiled_part import compiled_part
 from rayfl.engine.compiled.engine import CompiledEngine
-from rayfl.engine.compiled.forward import Draws
-from rayfl.engine.compiled.graph import graph_of
 from rayfl.engine.compiled.kernels.library import host_kernels
+from rayfl.engine.contract import Fit
 from rayfl.engine.hidden_effects import refuse_hidden_effects, refuse_hooks
+from rayfl.engine.step import Forward
 from rayfl.engine.tracing import UnsupportedModelError
 from rayfl.models.network import EVALUATION, Network
 from rayfl.models.trials import relative_gap
@@ -27,16 +29,24 @@ def unsupported_reason(network: Network, federation: Federation) -> str | None:
     return failure_of(_try, network, federation, "it could not be compiled")
 
 
+def slower_reason(network: Network, federation: Federation) -> str | None:
+    """Why the cohort engine is faster, for a network that the compiled engine can run. None if it is not."""
+    part = compiled_part(network, tuple(federation.x.shape[1:]))
+    has_images = any(node.is_image and len(node.shape) == 3 for node in part.graph(EVALUATION).whole.nodes)
+    if part.tail and not has_images:
+        return f"most of its time would go to {part.network.head}, which has no kernels"
+    return None
+
+
 def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None:
     if x.dtype != torch.float32:
         raise UnsupportedModelError("its inputs are not float32")
     refuse_hooks(network.module)
     random_state = global_states()
-    for mode in MODES:
-        graph_of(network, mode, tuple(x.shape[1:]))
+    part = compiled_part(network, tuple(x.shape[1:]))
     if global_states() != random_state:
         raise UnsupportedModelError("it draws random numbers outside dropout")
-    refuse_hidden_effects(network, x)
+    refuse_hidden_effects(part.network, x)
     try:
         host_kernels()
     except Exception as error:
@@ -51,11 +61,12 @@ def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None
 class _CompiledComparison(Comparison[CompiledEngine]):
     @torch.no_grad()
     def _output_gaps(self) -> Iterator[Gap]:
-        network, graph = self._network, self._engine.graph(EVALUATION)
-        network.load(self._weights[-1])
+        network, weights = self._network, self._weights[-1]
+        network.load(weights)
         network.set_mode(EVALUATION)
-        weights, wanted = network.tensors() | network.read(), (graph.whole.last, graph.features)
-        logits, features = self._engine.forward.on_batch(graph.whole, wanted, weights, self._x, Draws())
+        fit = Fit(weights, (), EVALUATION, Training(), [], 0, None, None, None, {}, range(0))
+        logits, features = self._engine.passes(network, fit).forward(Forward(self._x, {}, False, False))
+        network.load(weights)
         real = network.forward(self._x.clone())
         yield Gap(relative_gap(logits, real.logits), "its output")
         yield Gap(relative_gap(features, real.features), "its head's input")

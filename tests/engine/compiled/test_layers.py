@@ -35,7 +35,7 @@ def passes_of(bench, batch, mode=TRAINING, spread=1.0):
     x = spread * torch.randn(batch, *bench.shape, generator=seeded)
     start, direction = perturbed(bench.start), torch.randn(batch, 3, generator=seeded)
     engine, trained = engine_of(bench), network.layout.parameters()
-    stage = engine.graph(mode).whole
+    stage = engine.part.graph(mode).whole
     network.set_mode(mode)
 
     def outcome(dtype, forward):
@@ -50,7 +50,7 @@ def passes_of(bench, batch, mode=TRAINING, spread=1.0):
         statistics = {name: weights[name] for name in stage.statistics}
         return {"logits": logits} | statistics | dict(zip(inputs, gradients, strict=True))
 
-    ours = outcome(torch.float32, lambda x, weights: engine.forward.tracked(stage, weights, x, Draws(), None))
+    ours = outcome(torch.float32, lambda x, weights: engine.kernels.tracked(stage, weights, x, Draws(), None))
     return ours, outcome(torch.float64, network.logits)
 
 
@@ -203,9 +203,9 @@ def test_a_nan_is_passed_on(layer):
 def test_dropout_draws_fairly_and_its_gradient_has_the_same_mask(dropout, bounds_checks):
     bench = bench_of(lambda: chain(dropout), (40, 3, 3))
     engine, x = engine_of(bench), torch.ones(50, 40, 3, 3, requires_grad=True)
-    body, _ = engine.graph(TRAINING).parts
+    body, _ = engine.part.graph(TRAINING).parts
     draws = Draws(5, 0), Draws(5, 0), Draws(5, 1), Draws(6, 0), Draws(5 + 2**32, 0)
-    first, again, *others = (engine.forward.tracked(body, {}, x, one, None).view_as(x) for one in draws)
+    first, again, *others = (engine.kernels.tracked(body, {}, x, one, None).view_as(x) for one in draws)
 
     assert first.unique().tolist() == pytest.approx([0, 1 / 0.7])
     assert torch.equal(first, again)

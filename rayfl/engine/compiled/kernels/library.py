@@ -38,7 +38,10 @@ _host_target = cache(host_target)
 
 @cache
 def load_kernels(target: Target, checks_bounds: bool) -> Run:
-    code = _cached_code(target, checks_bounds)
+    return load_code(target, _cached_code(target, checks_bounds))
+
+
+def load_code(target: Target, code: bytes) -> Run:
     binding.check_jit_execution()  # a hardened system may forbid new code
     loader = binding.create_mcjit_compiler(binding.parse_assembly(""), target.machine())
     loader.add_object_file(binding.ObjectFileRef.from_data(code))

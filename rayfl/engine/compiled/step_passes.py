@@ -1,0 +1,96 @@
+"""The passes of a fit that has Python between them, such as a custom loss."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rayfl.core.client import Output
+from rayfl.core.errors import RunError
+from rayfl.core.tensors import Tensors
+from rayfl.engine.compiled.compiled_part import CompiledPart
+from rayfl.engine.compiled.forward import CompiledForward, Draws
+from rayfl.engine.compiled.graph import Graph, Stage
+from rayfl.engine.contract import Fit
+from rayfl.engine.loop import ModulePasses
+from rayfl.engine.step import Forward
+from rayfl.models.network import EVALUATION, Mode, Network
+
+
+class CompiledPasses(ModulePasses):
+    """Autograd sees the body and the head as one operation each, so a loss can ask for the features' gradient."""
+
+    def __init__(self, network: Network, fit: Fit, part: CompiledPart, kernels: CompiledForward) -> None:
+        super().__init__(network, fit, "float32")
+        self._part, self._kernels = part, kernels
+        self._tail = part.tail and ModulePasses(part.tail, fit, "float32")
+        self._draws = Draws(fit.seed, 0)
+
+    def logits(self, x: Tensor) -> Tensor:
+        mode = self._fit.mode
+        stage = self._part.graph(mode).whole
+        result = self._tracked(mode, stage, x, *self._begin_pass(stage, {}))
+        return self._tail.logits(result) if self._tail else result
+
+    def forward(self, request: Forward) -> Output:
+        mode = self._fit.mode if request.train else EVALUATION
+        graph, x = self._part.graph(mode), request.x
+        if not self._suits(graph, request):
+            return super().forward(request)
+        weights, draws = self._begin_pass(graph.whole, request.weights)
+        if request.tracked and graph.parts:
+            features = self._tracked(mode, graph.parts[0], x, weights, draws)
+            output = Output(self._tracked(mode, graph.parts[1], features, weights, draws), features)
+        else:
+            wanted = graph.whole.last, graph.features
+            output = Output(*self._kernels.on_batch(graph.whole, wanted, weights, x, draws))
+        if not (self._tail and self._part.tail):
+            return output
+        given = {
+            name: tensor for name, tensor in request.weights.items() if name in self._part.tail.layout.roles
+        }
+        return self._tail.forward(request._replace(x=output.logits, weights=given))
+
+    def _suits(self, graph: Graph, request: Forward) -> bool:
+        """Whether the request is for the shapes and types that the kernels were given."""
+        x, live = request.x, self._live
+        if x.shape[1:] != graph.whole.first.shape or x.dtype != torch.float32 or not len(x):
+            return False
+        is_alike = all(
+            (t.shape, t.dtype) == (live[n].shape, live[n].dtype) for n, t in request.weights.items()
+        )
+        return is_alike and bool(graph.parts or not request.tracked)
+
+    def _begin_pass(self, stage: Stage, given: Tensors) -> tuple[Tensors, Draws]:
+        """The tensors for a pass, in which stand-ins for running statistics are copies; and its draws."""
+        weights = self._live | given | {name: given[name].clone() for name in stage.updated if name in given}
+        for name in stage.counters:
+            weights[name] += 1
+        draws = self._draws
+        if stage.has_dropout:
+            self._draws = Draws(draws.seed, draws.number + 1)
+        return weights, draws
+
+    def _tracked(self, mode: Mode, stage: Stage, x: Tensor, weights: Tensors, draws: Draws) -> Tensor:
+        return self._kernels.tracked(stage, weights, x, draws, partial(self._in_pytorch, mode, weights))
+
+    def _in_pytorch(self, mode: Mode, weights: Tensors, stage: Stage, x: Tensor) -> Tensor:
+        """A stage's result once more, from the module. The kernels have no second derivatives."""
+        if stage.has_dropout:
+            raise RunError(
+                "the method takes a second derivative through dropout, which the compiled engine cannot. "
+                "Set engine: loop."
+            )
+        network, whole = self._part.network, self._part.graph(mode).whole
+        own = {name: weights[name] for name in stage.parameters}
+        own |= {name: weights[name].clone() for name in network.layout.buffers()}
+        network.set_mode(mode)
+        try:
+            if stage.first is whole.first:
+                logits, features = network.forward(x, own)
+                return logits if stage.last is whole.last else features
+            head = network.module.get_submodule(network.head)
+            with head.register_forward_pre_hook(lambda _, inputs: (x, *inputs[1:])):
+                return network.logits(x.new_zeros(len(x), *whole.first.shape), own)
+        finally:
+            network.set_mode(self._fit.mode)
