@@ -2,8 +2,8 @@
 
     python benchmarks/kernels.py
 
-The peak is the rate of a kernel that does nothing but multiply and add in registers. It is measured in turns with
-each round. The kernels' rate counts the multiplications of dense arithmetic, forward and backward.
+The peak is the rate of a kernel that does nothing but multiply and add in registers. It is measured in turns
+with each round. The kernels' rate counts the multiplications of dense arithmetic, forward and backward.
 """
 
 import math
@@ -109,7 +109,7 @@ def measure(workload: str, clients: int, watch: Stopwatch, spun: int) -> None:
             rows.append((inside / clients, (whole - inside) / clients, peak, work / inside / peak))
     inside, outside, peak, share = map(statistics.median, zip(*rows, strict=True))
     print(
-        f"{workload:8}a client takes {1000 * inside:.2f} ms in the kernels and {1000 * outside:.2f} ms outside; "
+        f"{workload:8}a client: {1000 * inside:.2f} ms in the kernels, {1000 * outside:.2f} ms outside; "
         f"{share:.0%} of a peak of {2 * peak / 1e9:.0f} GFLOPS",
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""The yardstick: the rounds, and then any LP-FT, as one would write them by hand, and tuned to be hard to beat.
+"""The yardstick: the rounds, and then any LP-FT, written by hand, and tuned to be hard to beat.
 
 Two forked processes of one thread, preloaded float tensors, one reused model, `torch.optim.SGD`, clients
 dealt out by size, and weights exchanged through shared memory. On a GPU it is one process.

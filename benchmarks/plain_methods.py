@@ -110,7 +110,7 @@ class Moon(FedAvg):
 
 
 class FedPeWS(FedAvg):
-    """Its warmup, for a Sequential without norms, and plain SGD: a masked weight's gradient is 0 by itself."""
+    """Its warmup, for a Sequential without norms, and plain SGD: a masked weight's gradient is then 0."""
 
     DIVERSITY, MASK_LR = 5.0, 0.1
 

@@ -134,14 +134,16 @@ class SubnetworkWarmup(Algorithm):
 
         def loss(step: Step) -> Tensor:
             z = choose(step)
-            updated.update({name: mask != 0 for name, mask in self._neurons.masks(z).items()})
-            return step.task_loss(step.forward(weights=self.masked(step.weights, z, client)).logits)
+            kept = self._neurons.masks(z)
+            updated.update({name: mask.bool() for name, mask in kept.items()})
+            return step.task_loss(step.forward(weights=self.masked(step.weights, z, client, kept)).logits)
 
         self.base.train(cast(Client, _WithFitOptions(client, loss=loss, mask=updated)))
 
-    def masked(self, weights: Tensors, z: Tensor, client: Client) -> Tensors:
+    def masked(self, weights: Tensors, z: Tensor, client: Client, kept: Tensors | None = None) -> Tensors:
+        """`kept` has the masks of z's rows and columns, if the caller has made them already."""
         rows = self._neurons.is_plain if self.gate == "auto" else self.gate == "weights"
-        masks = self._neurons.masks(z, rows)
+        masks = kept if rows and kept else self._neurons.masks(z, rows)
         return {name: weights[name] * masks[name] for name in client.layout.parameters() if name in masks}
 
     def update(self, server: Server) -> None:

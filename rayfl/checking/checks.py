@@ -30,9 +30,9 @@ from rayfl.storage.run_state import Broadcast
 
 _LOOP = {"engine.name": "loop"}
 _ENGINE_ADVICE = {
-    "compiled": "The compiled engine traces the model once, so it misses a later change to it. Set needs_loop.",
-    "cohort": "A cohort's clients share client.model, so a tensor of it is not the client's own during a fit. "
-    "Use client.weights and step.weights, or set needs_loop.",
+    "compiled": "The model is traced once, so a later change to it is missed. Set needs_loop.",
+    "cohort": "A cohort's clients share client.model, so a tensor of it is not the client's own during a "
+    "fit. Use client.weights and step.weights, or set needs_loop.",
 }
 _KEEP = "Keep what must last in client.state or server.state, and draw from client.generator."
 

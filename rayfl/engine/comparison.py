@@ -1,4 +1,4 @@
-"""Runs an engine beside the loop engine, on two clients that differ in their weights and in the size of their batches."""
+"""Runs an engine beside the loop engine, on two clients with different weights and batch sizes."""
 
 import copy
 import warnings
@@ -45,7 +45,7 @@ def failure_of(
     federation: Federation,
     what: str,
 ) -> str | None:
-    """Why a trial on a few samples and their labels fails. `what` introduces an error that it did not expect."""
+    """Why a trial on a few samples and their labels fails. `what` introduces an unexpected error."""
     rows = federation.train.numbers
     x, y = federation.samples(rows[np.linspace(0, len(rows) - 1, _SAMPLES, dtype=int)])
     try:

@@ -42,8 +42,8 @@ class LoopEngine(Engine):
         live = network.tensors()
         trained = {name: live[name] for name in fit.trained}
         written = [*fit.trained, *network.layout.buffers()]
-        optimizer = Optimizer(fit.training, fit.correction, fit.rates, fit.after_step)
         passes = self.passes(network, fit)
+        optimizer = passes.optimizer()
 
         loss_sum = torch.zeros((), device=self.device)
         snapshots = []
@@ -64,6 +64,9 @@ class ModulePasses:
         self._network, self._fit, self._precision = network, fit, precision
         self._live = network.tensors()
         self._weights = {name: tensor for name, tensor in self._live.items() if name in fit.weights}
+
+    def optimizer(self) -> Optimizer:
+        return Optimizer(self._fit.training, self._fit.correction, self._fit.rates, self._fit.after_step)
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         if self._fit.loss is None:

@@ -37,11 +37,15 @@ class Optimizer:
 
         A weight with no gradient is left alone, unless there is a correction.
         """
-        mask = mask or {}
         if correct := self._correction:
             gradients = {
                 name: gradients.get(name, 0) + correct(name, weight) for name, weight in weights.items()
             }
+        self._descend(weights, gradients, mask or {})
+        if self._after_step:
+            self._replace(weights, self._after_step({name: w.clone() for name, w in weights.items()}))
+
+    def _descend(self, weights: Tensors, gradients: Tensors, mask: Tensors) -> None:
         gradients = {n: g.where(mask[n], 0) if n in mask else g for n, g in gradients.items()}
         limit = self._training.max_grad_norm
         if limit and gradients:
@@ -59,8 +63,6 @@ class Optimizer:
                 torch.where(mask[name], moved, weight, out=weight)
             else:
                 update(name, weight, gradient, lr)
-        if self._after_step:
-            self._replace(weights, self._after_step({name: w.clone() for name, w in weights.items()}))
 
     def _replace(self, weights: Tensors, new: Tensors) -> None:
         for name, tensor in new.items():

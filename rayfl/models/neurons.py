@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -57,21 +58,27 @@ class Neurons:
         Without `rows`, only the columns are masked, which equals multiplying each activation by its z.
         """
         masks: Tensors = {}
-
-        def mask(name: str, axis: int, part: Tensor) -> None:
-            shape = self.shapes[name]
-            spread = part if shape[axis] == len(part) else part.repeat_interleave(shape[axis] // len(part))
-            spread = spread.view(-1, *[1] * (len(shape) - axis - 1))
-            masks[name] = masks[name] * spread if name in masks else spread
-
-        for layer, part in zip(self.layers, z.split(self.sizes), strict=True):
-            for reader in layer.readers:
-                mask(f"{reader}.weight", 1, part)
-            if rows:
-                for name in self.shapes:
-                    if name.rpartition(".")[0] in layer.writers:
-                        mask(name, 0, part)
+        parts = z.split_with_sizes(self.sizes)
+        for layer, name, axis, repeats, shape in self._uses:
+            if rows or axis:
+                spread = parts[layer] if repeats == 1 else parts[layer].repeat_interleave(repeats)
+                spread = spread.view(shape) if len(shape) > 1 else spread
+                masks[name] = masks[name] * spread if name in masks else spread
         return masks
+
+    @cached_property
+    def _uses(self) -> list[tuple[int, str, int, int, Shape]]:
+        """Each is a layer, a tensor, its axis, how many entries a neuron has there, and a view's shape."""
+        uses = []
+        for place, layer in enumerate(self.layers):
+            ends = [(f"{reader}.weight", 1) for reader in layer.readers]
+            ends += [(name, 0) for name in self.shapes if name.rpartition(".")[0] in layer.writers]
+            for name, axis in ends:
+                shape = self.shapes[name]
+                uses.append(
+                    (place, name, axis, shape[axis] // layer.size, (-1, *[1] * (len(shape) - axis - 1)))
+                )
+        return uses
 
     def group(self, start: float, end: float) -> Tensor:
         """Whether each neuron lies between these shares of its layer."""

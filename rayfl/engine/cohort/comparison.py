@@ -1,4 +1,4 @@
-"""What only the cohort engine has to show in a comparison: that padding and stacked scoring change nothing."""
+"""What only the cohort engine has to show: that padding and stacked scoring change nothing."""
 
 from collections.abc import Iterator
 

@@ -2,8 +2,8 @@
 
 A tap is one position (ky, kx) of the filter. Pixels that read the image through the same taps form a group,
 and the group leaves out the taps that would meet only padding. Neighbouring pixels of a group are one run in
-memory, which is cut into vectors. With small batches, the runs at an image's edges would be too short. Then the
-image is copied into a padded one, so that each of its rows is one run.
+memory, which is cut into vectors. With small batches, the runs at an image's edges would be too short. Then
+the image is copied into a padded one, so that each of its rows is one run.
 """
 
 import math
@@ -96,7 +96,7 @@ class Convolution(Layer):
         return y, backward
 
     def _input_gradient(self, passes: Passes, x: Values, dy: Values, has_short_runs: bool) -> Values:
-        """A convolution of the output's gradient, in which the weight's two kinds of channel change places."""
+        """A convolution of the output's gradient, in which the weight's inputs and outputs swap."""
         dx, (down, across) = x.alike(), map(_reversed, self.axes, self.stride)
         if has_short_runs:
             dy, across = _padded(passes, dy, (0, 0), across.margins), across.padded().with_all_terms()
@@ -141,7 +141,7 @@ class Convolution(Layer):
     def _weight_gradient(
         self, passes: Passes, out: Buffer, image: Values, dy: Values, down: Axis, across: Axis
     ) -> None:
-        """Each group of taps writes its own columns. With several, they are put in the weight's order after."""
+        """Each group of taps writes its own columns. They are then put in the weight's order."""
         groups, width = list(_groups(down, across, by_taps=True)), image.rows * self.taps
         channels, batch = np.arange(image.rows)[:, None], passes.batch
         order = np.concatenate([(channels * self.taps + group.taps).ravel() for group in groups])
@@ -241,7 +241,7 @@ def _vectors(group: _PixelGroup, batch: int, may_overlap: bool) -> tuple[Array, 
 
 
 def _blocks(vectors: Array, lanes: Array) -> Iterator[tuple[Array, int, int]]:
-    """As `dot_products` takes them: a few vectors at a time, the whole ones first and the others all alike."""
+    """As `dot_products` takes them: some vectors at a time, the whole ones first, the others alike."""
     for block in np.array_split(np.arange(len(lanes)), math.ceil(len(lanes) / _BLOCK_VECTORS)):
         whole = block[lanes[block] == LANES]
         for own_lanes in sorted(set(lanes[block].tolist()) - {LANES}) or [0]:

@@ -1,14 +1,18 @@
 """Emits the optimizer's step. Unless the gradients are clipped, each is applied as soon as it is known."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from rayfl.core.training import Training
 from rayfl.engine.compiled.kernels.copies import clear
 from rayfl.engine.compiled.kernels.descent import Rule, Setting, add_squares, descend
 from rayfl.engine.compiled.passes import Passes, RowBlock
-from rayfl.engine.compiled.program import STEP, Buffer, slot
+from rayfl.engine.compiled.program import STEP, Buffer, constants, slot
 from rayfl.engine.compiled.scratch import Scratch
+from rayfl.engine.compiled.slots import Bound
 
 _BLOCK_NUMBERS = 2**14  # of a matrix's gradient at a time, so that it never leaves the cache
 _TILE_ROWS = 6
@@ -21,10 +25,10 @@ class Update(NamedTuple):
     rule: Rule
     decays: bool
     clips: bool
-    has_term: bool
-    has_anchor: bool
-    has_offset: bool
     masked: frozenset[str]
+    has_term: bool = False
+    has_anchor: bool = False
+    has_offset: bool = False
 
     @property
     def moments(self) -> tuple[str, ...]:
@@ -45,14 +49,16 @@ class Descent:
         if not name or not self.wants(name):
             yield None
             return
-        self._unseen.remove(name)
-        size = self._passes.sizes[name]
-        gradient = Buffer(Scratch(size))
+        gradient = Buffer(Scratch(self._passes.sizes[name]))
         yield gradient
+        self.take(name, gradient)
+
+    def take(self, name: str, gradient: Buffer) -> None:
+        self._unseen.remove(name)
         if self._update.clips:
             self._held[name] = gradient
         else:
-            self._descend(name, gradient, 0, size)
+            self._descend(name, gradient, 0, self._passes.sizes[name])
 
     def by_rows(self, name: str, rows: int) -> Iterator[RowBlock]:
         update, width = self._update, self._passes.sizes[name] // rows
@@ -112,7 +118,7 @@ class Descent:
         return {**operands, "gradient": gradient, "length": length, "settings": settings}
 
     def _slot(self, role: str, name: str) -> Buffer:
-        return slot((role, name), self._passes.sizes[name], "uint8" if role == "mask" else "float32")
+        return slot((role, name), self._passes.sizes[name], "bool" if role == "mask" else "float32")
 
     def _new_weight(self, name: str) -> Buffer:
         """The first step reads the weight that the fit starts from, which therefore needs no copy."""
@@ -121,3 +127,19 @@ class Descent:
     def _minus_lr(self, name: str) -> Buffer:
         trained = self._update.trained
         return slot("minus_lr", len(trained)).at(trained.index(name))
+
+
+def settings_of(
+    training: Training, rates: Mapping[str, float], trained: tuple[str, ...], pull: float
+) -> Bound:
+    """The numbers that the instructions read."""
+    limit, flooding = training.max_grad_norm or 0, training.flooding or 0
+    return {
+        "settings": constants(training.momentum, training.weight_decay, pull, limit, flooding),
+        "minus_lr": constants(*(-training.lr * rates.get(name, 1) for name in trained)),
+    }
+
+
+def spread_over(tensor: Tensor, weight: Tensor) -> Tensor:
+    """With one entry for each of the weight's."""
+    return (tensor if tensor.shape == weight.shape else tensor.expand_as(weight)).contiguous()

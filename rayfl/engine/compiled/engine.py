@@ -46,7 +46,7 @@ class CompiledEngine(LoopEngine):
         stage = self.part.graph(EVALUATION).whole
         if not stage.is_fixed:  # the batches matter, so they stay those of the other engines
             return super().logits(rows)
-        x, y = self._results(stage, {}, rows)
+        x, y = self._results(stage, self.network.tensors(), rows)
         if self.part.tail:
             return logits_of(self.part.tail, lambda batch: (x[batch.rows], y[batch.rows]), np.arange(len(x)))
         return x, y

@@ -1,4 +1,4 @@
-"""Compiled passes that PyTorch can see: plain ones for scoring, and ones that autograd can go back through."""
+"""Compiled passes on tensors: plain ones for scoring, and ones that autograd can go back through."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -35,6 +35,7 @@ class Draws:
 class CompiledForward:
     def __init__(self, tensors: Tensors) -> None:
         self._sizes = {name: tensor.numel() for name, tensor in tensors.items()}
+        self._scratch: Tensor | Array = np.zeros(0, np.float32)  # of the passes that keep nothing in it
         self._untracked = lru_cache(_KEPT_PLANS)(
             lambda *key: Plan(self._sizes, partial(_emit_untracked, *key))
         )
@@ -52,17 +53,22 @@ class CompiledForward:
             some = rows[first : first + at_once]
             bound |= source.bind([Batch(some, None)])
             bound |= {("out", place): result[first:] for place, result in enumerate(results)}
-            plan.run(tuple(np.diff([*range(0, len(some), size), len(some)]).tolist()), bound)
+            self._run(plan, tuple(np.diff([*range(0, len(some), size), len(some)]).tolist()), bound)
         return results
 
     def on_batch(
         self, stage: Stage, wanted: tuple[Node, ...], weights: Tensors, x: Tensor, draws: Draws
     ) -> list[Tensor]:
         """Without gradients. It writes to the running statistics among `weights`."""
-        results, bound = [_empty(len(x), node) for node in wanted], _bound(stage, weights, x, draws)
+        results, bound = [_empty(x.shape[0], node) for node in wanted], _bound(stage, weights, x, draws)
         bound |= {("out", place): result for place, result in enumerate(results)}
-        self._untracked(stage, wanted, Form()).run((len(x),), bound, draws.number)
+        self._run(self._untracked(stage, wanted, Form()), (x.shape[0],), bound, draws.number)
         return results
+
+    def _run(self, plan: Plan, batches: tuple[int, ...], bound: Bound, first_step: int = 0) -> None:
+        bound[SCRATCH] = self._scratch
+        plan.run(batches, bound, first_step)
+        self._scratch = bound[SCRATCH]
 
     def tracked(
         self,
@@ -72,7 +78,7 @@ class CompiledForward:
         draws: Draws,
         in_pytorch: Callable[[Stage, Tensor], Tensor],
     ) -> Tensor:
-        """As `on_batch`, for the stage's last node. `in_pytorch` computes it again, for a second derivative."""
+        """As `on_batch`, for the stage's last node. `in_pytorch` is for a second derivative."""
         if len(stage.nodes) == 1:
             return x
         parameters = [weights[name] for name in stage.parameters]
@@ -96,9 +102,9 @@ class _StageFunction(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Tensor) -> Tensor:
         ctx.call = call
         ctx.save_for_backward(x, *parameters)  # so that PyTorch notices if one of them changes in between
-        result = _empty(len(x), call.stage.last)
+        result = _empty(x.shape[0], call.stage.last)
         bound = call.bound | {"out": result}
-        call.plan.run((len(x),), bound, call.number)
+        call.plan.run((x.shape[0],), bound, call.number)
         call.bound[SCRATCH] = bound[SCRATCH]
         return result
 
@@ -109,12 +115,15 @@ class _StageFunction(torch.autograd.Function):
             return None, *_differentiable_gradients(call, inputs, needed, gradient)
         keys = ["input gradient", *(("gradient", name) for name in call.stage.parameters)]
         found = {
-            key: tensor.new_empty(tensor.shape)
+            key: torch.empty_like(tensor, memory_format=torch.contiguous_format)
             for key, tensor, is_needed in zip(keys, inputs, needed, strict=True)
             if is_needed
         }
         call.plan.run(
-            (len(gradient),), call.bound | found | {"gradient": gradient.contiguous()}, call.number, part=1
+            (gradient.shape[0],),
+            call.bound | found | {"gradient": gradient.contiguous()},
+            call.number,
+            part=1,
         )
         return None, *map(found.get, keys)
 
@@ -134,8 +143,18 @@ def _empty(rows: int, node: Node) -> Tensor:
 
 def _bound(stage: Stage, weights: Tensors, x: Tensor, draws: Draws) -> Bound:
     assert x.shape[1:] == stage.first.shape
-    bound = as_weights({name: weights[name] for name in (*stage.parameters, *stage.statistics)})
-    return bound | {"x": x.contiguous(), "rows": np.arange(len(x)), "seed": np.array([draws.seed], np.int64)}
+    bound: Bound = {
+        ("weight", name): weights[name].contiguous() for name in stage.parameters + stage.statistics
+    }
+    bound["x"], bound["rows"] = x.contiguous(), _rows_in_order(x.shape[0])
+    if stage.has_dropout:
+        bound["seed"] = np.array([draws.seed], np.int64)
+    return bound
+
+
+@lru_cache(256)
+def _rows_in_order(count: int) -> Array:
+    return np.arange(count, dtype=np.int64)
 
 
 def _emit_untracked(stage: Stage, wanted: tuple[Node, ...], form: Form, passes: Passes) -> None:

@@ -1,12 +1,12 @@
 """A first Linear layer that writes its weight only once, after a short fit's last step.
 
-The layer's input is the data X. Sample j adds the gradient dⱼ·xⱼᵀ, where dⱼ is that of its output. SGD, with any
-momentum and any pull towards the start W₀, only ever adds multiples cⱼ of these. So, exactly,
+The layer's input is the data X. Sample j adds the gradient dⱼ·xⱼᵀ, where dⱼ is that of its output. SGD, with
+any momentum and any pull towards the start W₀, only ever adds multiples cⱼ of these. So, exactly,
 
     W = W₀ + Σⱼ cⱼ·dⱼ·xⱼᵀ        and        W·x = W₀·x + Σⱼ cⱼ·(xⱼ·x)·dⱼ.
 
-X·W₀ᵀ and X·Xᵀ are computed before the first step, and W after the last. Those are large products, where each of
-many small steps would have had to read and write all of W.
+X·W₀ᵀ and X·Xᵀ are computed before the first step, and W after the last. Those are large products, where each
+of many small steps would have had to read and write all of W.
 """
 
 import math

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+from typing import Any
+
 import numpy as np
 
 from rayfl.core.model import Shape
@@ -71,9 +73,9 @@ class Pool(Layer):
 
     def emit(self, passes: Passes, x: Values) -> tuple[Values, Backward]:
         y = passes.new(self.shape, is_image=True)
-        common = {"pitch": x.pitch, "pooled_pitch": y.pitch, "channels": x.rows, "batch": passes.batch}
-        common |= {"windows": self.windows * passes.batch, "size": self.windows.shape[1]}
-        if self.shares is None:
+        common: dict[str, Any] = {"pitch": x.pitch, "pooled_pitch": y.pitch, "channels": x.rows, "batch":
+        passes.batch} common |= {"windows": self.windows * passes.batch, "size": self.windows.shape[1]} if
+        self.shares is None:
             common["choices"] = y.alike() if x.needs_gradient else None
             passes.emit(pooling.max_pool, out=y, x=x, **common)
         else:

@@ -1,7 +1,8 @@
 """Emits the forward and the backward pass of a graph of layers, for one batch size.
 
 A batch of vectors has a row for each sample. A batch of images has a row for each channel, with the samples
-innermost: (channel, y, x, sample). So a convolution fills all the lanes of a vector, however few its channels.
+innermost: (channel, y, x, sample). So a convolution fills all the lanes of a vector, however few its
+channels.
 """
 
 import math
@@ -71,7 +72,7 @@ class RowBlock(NamedTuple):
 
 
 class Gradients(Protocol):
-    """What becomes of the parameters' gradients. A parameter may change as soon as its gradient is written."""
+    """What becomes of the parameters' gradients. A parameter may change once its gradient is written."""
 
     def wants(self, name: str | None) -> bool: ...
 

@@ -1,7 +1,6 @@
 """A fit in which no Python has to run between the steps, so that one call takes them all."""
 
 import math
-from collections.abc import Mapping
 from functools import cache, lru_cache, partial
 from itertools import pairwise
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
 from rayfl.core.tensors import Tensors
-from rayfl.engine.compiled.descent import Descent, Update
+from rayfl.engine.compiled.descent import Descent, Update, settings_of, spread_over
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.history import History, coefficients
 from rayfl.engine.compiled.kernels import losses
@@ -118,7 +117,7 @@ class PlainFits:
     ) -> tuple[Plan, Bound]:
         """The plan, and the memory in which it keeps something from step to step."""
         sizes = {(role, name): self._sizes[name] for role in update.moments for name in update.trained}
-        around = history and (partial(history.emit_before, form), history.emit_after)
+        around = (partial(history.emit_before, form), history.emit_after) if history else None
         plan = Plan(self._sizes, partial(self._emit_step, stage, form, update, floods, history), around)
         kept = (*sizes.items(), *(history.sizes.items() if history else ()))
         return plan, {key: self._memory(key, size) for key, size in kept}
@@ -180,37 +179,19 @@ def _pull(fit: Fit) -> float:
 
 def _step_data(fit: Fit, update: Update) -> Bound:
     """The numbers and tensors that the optimizer's instructions read."""
-    training, term = fit.training, fit.correction
-    settings = (
-        training.momentum,
-        training.weight_decay,
-        _pull(fit),
-        training.max_grad_norm or 0,
-        training.flooding or 0,
-    )
-    bound: Bound = {
-        "settings": constants(*settings),
-        "minus_lr": constants(*(-training.lr * fit.rates.get(name, 1) for name in update.trained)),
-    }
+    bound, term = settings_of(fit.training, fit.rates, update.trained, _pull(fit)), fit.correction
     if isinstance(term, GradientTerm):
         for role, tensors in (
             ("anchor", term.anchor if update.has_anchor else None),
             ("offset", term.offset),
         ):
             if tensors is not None:
-                bound |= {
-                    (role, name): _filled(tensors, name, fit.weights, torch.float32)
-                    for name in update.trained
-                }
-    for name in update.masked:
-        bound["mask", name] = _filled(fit.mask or {}, name, fit.weights, torch.bool).view(torch.uint8)
+                for name in update.trained:
+                    tensor = torch.as_tensor(tensors[name], dtype=torch.float32)
+                    bound[role, name] = spread_over(tensor, fit.weights[name])
+    for name, mask in (fit.mask or {}).items():
+        bound["mask", name] = spread_over(mask, fit.weights[name])
     return bound
-
-
-def _filled(tensors: Mapping[str, Tensor], name: str, weights: Tensors, dtype: torch.dtype) -> Tensor:
-    """One entry for each of the weight's."""
-    tensor, shape = torch.as_tensor(tensors[name], dtype=dtype), weights[name].shape
-    return (tensor if tensor.shape == shape else tensor.expand(shape)).contiguous()
 
 
 def _calls(sizes: tuple[int, ...], most_rows: float, snapshots: range) -> list[tuple[int, ...]]:

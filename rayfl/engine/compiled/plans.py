@@ -30,7 +30,7 @@ class _StepRecords(NamedTuple):
 
 class Plan:
     def __init__(self, sizes: Mapping[str, int], emit: Emit, around: tuple[Emit, Emit] | None = None) -> None:
-        """`sizes` are those of the model's tensors. What comes `around` a call's steps gets all their rows."""
+        """`sizes` are those of the model's tensors. What comes `around` the steps gets all their rows."""
         self._slots, self._sizes, self._emit, self._around = (Slots(), Slots()), sizes, emit, around
         self._program = lru_cache(_KEPT_PROGRAMS)(self._assemble)
         self._schedule = lru_cache(_KEPT_PROGRAMS)(self._scheduled)
@@ -42,7 +42,7 @@ class Plan:
         """
         beat()
         steps, count, scratch_size, _ = self._schedule(batches, first_step, part)
-        if SCRATCH not in bound or bound[SCRATCH].shape[0] < scratch_size:
+        if scratch_size > (bound[SCRATCH].shape[0] if SCRATCH in bound else 0):
             bound[SCRATCH] = torch.empty(scratch_size, dtype=torch.float32)
         if len(bound["rows"]) != sum(batches):
             raise ProgramError(f"{len(bound['rows'])} rows were given for batches of {sum(batches)}")

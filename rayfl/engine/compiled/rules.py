@@ -107,7 +107,7 @@ def _sliding(
     x: Node, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, counts_padding: bool
 ) -> list[Any]:
     by_axis = zip(x.shape[1:], *map(both_axes, (kernel, stride or kernel, padding, dilation)), strict=True)
-    return [sliding_windows(*axis, ceil_mode, counts_padding) for axis in by_axis]
+    return [sliding_windows(ceil_mode, counts_padding, *axis) for axis in by_axis]
 
 
 def _pooled(x: Node, windows: list[Any], is_maximum: bool, divisor: int | None = None) -> Node:

@@ -1,4 +1,4 @@
-"""Places a program's temporary buffers. One that is no longer needed leaves its memory, still in cache, to the next."""
+"""Places a program's temporary buffers. A finished one leaves its memory, still in cache, to the next."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """Binds memory to a program's slots, and calls the kernels.
 
-A program names its memory by slots, such as a tensor's weights. Each call binds the slots anew, so one program
-serves every client. What a program needs only while it runs is scratch memory, which is one more slot.
+A program names its memory by slots, such as a tensor's weights. Each call binds the slots anew, so one
+program serves every client. What a program needs only while it runs is scratch memory, which is one more
+slot.
 """
 
 import ctypes
@@ -20,8 +21,8 @@ from rayfl.engine.compiled.kernels.library import host_kernels
 Bound = dict[Any, Tensor | Array]  # by the slots' keys
 
 SCRATCH = "scratch"
-WIDTHS = {"float32": 4, "uint8": 1, "int64": 8, "int32": 4}
-_TORCH_TYPES = {"float32": torch.float32, "uint8": torch.uint8, "int64": torch.int64}
+WIDTHS = {"float32": 4, "uint8": 1, "bool": 1, "int64": 8, "int32": 4}
+_TORCH_TYPES = {"float32": torch.float32, "uint8": torch.uint8, "bool": torch.bool, "int64": torch.int64}
 
 
 class ProgramError(Exception):
@@ -59,7 +60,7 @@ class Slots:
         return self._numbers[slot]
 
     def run(self, steps: int, count: int, bound: Mapping[Any, Tensor | Array]) -> None:
-        """`steps` is the address of `count` records. The caller has checked the rows, labels and scratch memory."""
+        """`steps` is the address of `count` records. The caller has checked the rows and the labels."""
         words = [0, 0, 0, STEP_WORDS * WIDTHS["int64"]]
         for slot, number in self._numbers.items():
             value = bound[slot.key]

@@ -1,4 +1,4 @@
-"""Where a program reads its samples: in the federation's own arrays if it can, and else in converted copies."""
+"""Where a program reads its samples: in the federation's arrays if it can, or else in converted copies."""
 
 import math
 from abc import ABC, abstractmethod
@@ -61,8 +61,9 @@ class Converted(SampleSource):
         self.most_rows = _COPY_NUMBERS // math.prod(shape)
 
     def bind(self, batches: Sequence[Batch]) -> Bound:
-        rows, draws = np.concatenate([batch.rows for batch in batches]), [batch.uniform for batch in batches]
-        x, y = self._samples(Batch(rows, None if draws[0] is None else np.concatenate(draws)))
+        rows = np.concatenate([batch.rows for batch in batches])
+        draws = [batch.uniform for batch in batches if batch.uniform is not None]
+        x, y = self._samples(Batch(rows, np.concatenate(draws) if draws else None))
         if x.shape != (len(rows), *self._shape) or len(y) != len(rows):
             raise ProgramError(f"{len(rows)} samples of the shape {self._shape} came as {tuple(x.shape)}")
         _check_labels(y.numpy(), self._classes)

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rayfl.core.client import Output
 from rayfl.core.errors import RunError
@@ -11,20 +12,33 @@ from rayfl.core.tensors import Tensors
 from rayfl.engine.compiled.compiled_part import CompiledPart
 from rayfl.engine.compiled.forward import CompiledForward, Draws
 from rayfl.engine.compiled.graph import Graph, Stage
+from rayfl.engine.compiled.linear import Linear
+from rayfl.engine.compiled.optimizer import CompiledSgd
 from rayfl.engine.contract import Fit
 from rayfl.engine.loop import ModulePasses
+from rayfl.engine.optimizer import Optimizer
 from rayfl.engine.step import Forward
 from rayfl.models.network import EVALUATION, Mode, Network
 
 
 class CompiledPasses(ModulePasses):
-    """Autograd sees the body and the head as one operation each, so a loss can ask for the features' gradient."""
+    """Autograd sees the body and the head as one operation each, so the features have a gradient."""
 
     def __init__(self, network: Network, fit: Fit, part: CompiledPart, kernels: CompiledForward) -> None:
         super().__init__(network, fit, "float32")
         self._part, self._kernels = part, kernels
         self._tail = part.tail and ModulePasses(part.tail, fit, "float32")
         self._draws = Draws(fit.seed, 0)
+
+    def optimizer(self) -> Optimizer:
+        is_usual = all(
+            self._live[n].dtype == torch.float32 and self._live[n].is_contiguous() for n in self._fit.trained
+        )
+        return (
+            CompiledSgd(self._fit)
+            if is_usual and self._fit.training.optimizer == "sgd"
+            else super().optimizer()
+        )
 
     def logits(self, x: Tensor) -> Tensor:
         mode = self._fit.mode
@@ -72,6 +86,9 @@ class CompiledPasses(ModulePasses):
         return weights, draws
 
     def _tracked(self, mode: Mode, stage: Stage, x: Tensor, weights: Tensors, draws: Draws) -> Tensor:
+        if len(stage.nodes) == 2 and isinstance(layer := stage.last.layer, Linear):
+            # For the one small product of most heads, the way from autograd to the kernels takes longer.
+            return functional.linear(x, weights[layer.weight], weights[layer.bias] if layer.bias else None)
         return self._kernels.tracked(stage, weights, x, draws, partial(self._in_pytorch, mode, weights))
 
     def _in_pytorch(self, mode: Mode, weights: Tensors, stage: Stage, x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def both_axes(value: Any) -> tuple[Any, Any]:
 
 
 def sliding_windows(
-    size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool, counts_padding: bool
+    ceil_mode: bool, counts_padding: bool, size: int, kernel: int, stride: int, padding: int, dilation: int
 ) -> list[Window]:
     extent = dilation * (kernel - 1) + 1
     count = (math.ceil if ceil_mode else math.floor)((size + 2 * padding - extent) / stride) + 1

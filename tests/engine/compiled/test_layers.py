@@ -30,7 +30,7 @@ def engine_of(bench):
 
 
 def passes_of(bench, batch, mode=TRAINING, spread=1.0):
-    """The logits, the running statistics and every gradient: from the kernels, and from PyTorch in float64."""
+    """The logits, running statistics and gradients: from the kernels, and from PyTorch in float64."""
     network, seeded = bench.network, torch.Generator().manual_seed(batch)
     x = spread * torch.randn(batch, *bench.shape, generator=seeded)
     start, direction = perturbed(bench.start), torch.randn(batch, 3, generator=seeded)

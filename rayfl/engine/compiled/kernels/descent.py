@@ -8,7 +8,7 @@ from rayfl.engine.compiled.kernels.kernel import (
     FIT_STEP,
     STEP_WORDS,
     WHOLE_SLOT,
-    Bytes,
+    Flags,
     Floats,
     Int,
     Longs,
@@ -77,7 +77,7 @@ def add_squares(
     length: Int,
     anchor: Floats,
     offset: Floats,
-    mask: Bytes,
+    mask: Flags,
     settings: Floats,
 ) -> None:
     """Of the gradient with its term and its mask, towards the norm that clipping needs."""
@@ -100,7 +100,7 @@ def descend(
     length: Int,
     anchor: Floats,
     offset: Floats,
-    mask: Bytes,
+    mask: Flags,
     settings: Floats,
     squares: Floats,
     minus_lr: Floats,

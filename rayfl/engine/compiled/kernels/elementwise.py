@@ -1,4 +1,4 @@
-"""Activations, additions and dropout. They treat a buffer as one long row, the gaps between its rows included."""
+"""Activations, additions and dropout. The first two treat a buffer as one long row, gaps included."""
 
 import math
 from collections.abc import Callable
@@ -132,7 +132,8 @@ def dropout(
 ) -> None:
     """Each row has `length` draws, used `repeats` times over. The constants are the rate, and 1 / (1 − rate).
 
-    A draw is a hash of the seed, the step, the layer and the position. So the backward pass can make it again.
+    A draw is a hash of the seed, the step, the layer and the position. So the backward pass can make it
+    again.
     """
     key = vector(seed[0])
     for part in (step[FIT_STEP], layer):

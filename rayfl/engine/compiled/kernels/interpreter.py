@@ -3,8 +3,8 @@
     run(steps, count, first_slots, later_slots)
 
 `steps` has `count` records, each with the address of a program: a count, and that many instructions. `slots`
-has an address and a size in bytes for each slot. Slot 0 is at address 0, and slot 1 is set to the step's record.
-The first step has slots of its own, so that it can read one copy of the weights and write another.
+has an address and a size in bytes for each slot. Slot 0 is at address 0, and slot 1 is set to the step's
+record. The first step has slots of its own, so that it can read one copy of the weights and write another.
 """
 
 import inspect
@@ -48,7 +48,13 @@ from rayfl.engine.compiled.kernels.language import (
 )
 
 ENTRY = "run"
-_TYPES = {"float32": (FLOAT, 4), "uint8": (BYTE, 1), "int64": (INT, 8), "int32": (INT32, 4)}
+_TYPES = {
+    "float32": (FLOAT, 4),
+    "uint8": (BYTE, 1),
+    "bool": (BYTE, 1),
+    "int64": (INT, 8),
+    "int32": (INT32, 4),
+}
 
 
 def emit_module(processor: Processor, checks_bounds: bool) -> str:

@@ -16,6 +16,7 @@ from rayfl.engine.compiled.kernels.language import Pointer, Value
 Int = Annotated[Value, "int"]
 Floats = Annotated[Pointer, "float32"]
 Bytes = Annotated[Pointer, "uint8"]
+Flags = Annotated[Pointer, "bool"]
 Longs = Annotated[Pointer, "int64"]
 Table = Annotated[Pointer, "int32"]  # of offsets, none of them negative
 

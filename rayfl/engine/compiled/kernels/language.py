@@ -1,8 +1,8 @@
-"""What kernels are written in: numbers, pointers, loops and conditions that emit LLVM's IR as Python runs them.
+"""What kernels are written in: numbers, pointers, loops and conditions that emit LLVM's IR.
 
-A kernel's Python runs once, when the kernels are built. `for i in loop(n)` becomes a loop in machine code, and
-an ordinary `for` over a list is unrolled. A vector has 16 lanes on every processor, and LLVM may not reorder
-or fuse arithmetic. So every processor rounds in the same way.
+A kernel's Python runs once, when the kernels are built. `for i in loop(n)` becomes a loop in machine code,
+and an ordinary `for` over a list is unrolled. A vector has 16 lanes on every processor, and LLVM may not
+reorder or fuse arithmetic. So every processor rounds in the same way.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -66,7 +66,7 @@ def _comparison(symbol: str) -> Callable[["Value", "Number"], "Value"]:
 
 
 class Value:
-    """An integer, a float or a truth value; or a vector of them. Beside a vector, a number fills all lanes."""
+    """An integer, a float or a truth value; or a vector of them. Beside a vector, a number is repeated."""
 
     def __init__(self, emitted: Any) -> None:
         self._emitted = emitted

@@ -52,7 +52,7 @@ def optimized_module(target: Target, checks_bounds: bool) -> Any:
     module = binding.parse_assembly(emit_module(Processor(target.registers), checks_bounds))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    # The kernels are vectors and tiles already. LLVM's usual passes would add little but calls to the C library.
+    # The kernels are tiled already. LLVM's usual passes would add little but calls to the C library.
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()

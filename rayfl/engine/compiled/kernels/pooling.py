@@ -114,7 +114,7 @@ def pool_gradient(
     shares: Floats,
     adds: Int,
 ) -> None:
-    """Of a maximum with `choices`, or of an average with `shares`. It `adds` to `out` where windows overlap."""
+    """Of a maximum with `choices`, or of an average with `shares`. It `adds` where windows overlap."""
     pixels = windows_length // size
     for is_maximum in cases(where(choices.exists, 1, 0), (0, 1)):
         for is_adding in cases(adds, (0, 1)):

@@ -1,4 +1,4 @@
-"""The two kernels that do nearly all the arithmetic. Tables of offsets make them Linear layers or convolutions.
+"""The two kernels that do most of the arithmetic. Tables of offsets make them Linear or Conv2d layers.
 
 Each keeps a tile of sums in registers. The tile's size follows the processor, but each sum takes its terms in
 the tables' order, so the size changes no result.
@@ -73,7 +73,7 @@ def scaled_sums(
     block_rows: Int,
     block_terms: Int,
 ) -> None:
-    """For each row r, and each pair (c, o) of `columns`, a vector of `lanes` sums over the pairs (n, v) of `terms`:
+    """For each row r and pair (c, o) of `columns`, `lanes` sums over the pairs (n, v) of `terms`:
 
         out[r, o] = bias[r] + Σ numbers[r, n]·vectors[v + c]
 

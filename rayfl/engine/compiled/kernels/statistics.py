@@ -1,4 +1,4 @@
-"""Kernels that add up over a batch: BatchNorm, in which each row is a channel, and the gradients of biases."""
+"""Kernels that add up over a batch: BatchNorm, whose rows are channels, and the gradients of biases."""
 
 from typing import Any
 

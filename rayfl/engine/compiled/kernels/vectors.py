@@ -29,7 +29,7 @@ def along(length: Value, start: Value | int = 0) -> Iterator[tuple[Value, Lanes]
 
 
 def overlapping(length: Value) -> Iterator[tuple[Value, Lanes]]:
-    """As `along`, for work that may be done twice. The last vector steps back, since whole ones are faster."""
+    """As `along`, for work that may be done twice. The last vector steps back to be whole."""
     with when(length >= LANES):
         for offset in loop(length, step=LANES):
             yield smaller(offset, length - LANES), None
