@@ -118,7 +118,12 @@ class Totals:
         factor = 0.0 if isinstance(upload.weight, dict) else float(upload.weight)
         borrows = self.borrows and _LEAST_FACTOR < factor < 1 / _LEAST_FACTOR
         for name, tensor in upload.counted().items():
-            if borrows and tensor.dtype == torch.float32 and (key, name) not in self.sums:
+            if (
+                borrows
+                and tensor.dtype == torch.float32
+                and tensor.is_contiguous()
+                and (key, name) not in self.sums
+            ):
                 self.sums[key, name] = Total(
                     tensor, factor if upload.kind == "mean" else None, tensor.dtype, factor, True
                 )

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -82,6 +82,7 @@ class EngineClient(Client):
         self._rows = rows
         self._private = context.private
         self._held = HeldWeights(context.weights | kept.get("weights", {}))
+        self._given: Tensors = {}  # what `load` was given last, whose memory is the method's
         self._in_module = False  # whether the method holds `model`, which then has the true weights
         self._is_fitting = False
         self._epochs: Counter[str] = Counter()  # taken from each stream
@@ -97,7 +98,7 @@ class EngineClient(Client):
 
     def release(self) -> None:
         """Free its tensors, for the next client to reuse their memory."""
-        self._held, self.uploads = HeldWeights({}), {}
+        self._held, self.uploads, self._given = HeldWeights({}), {}, {}
 
     def to_save(self) -> Tensors:
         private = self._held.read(name for name in self._held.like if name in self._private)
@@ -129,7 +130,8 @@ class EngineClient(Client):
             if tensor.shape != like[name].shape:
                 raise ValueError(f"{name} has shape {tuple(like[name].shape)}, not {tuple(tensor.shape)}")
         if weights:
-            self._set(HeldWeights(self.weights | {n: new.detach().to(like[n]) for n, new in weights.items()}))
+            self._given |= {name: tensor.detach().to(like[name]) for name, tensor in weights.items()}
+            self._set(HeldWeights(self.weights | {name: self._given[name] for name in weights}))
 
     def fit(
         self,
@@ -301,4 +303,7 @@ class EngineClient(Client):
     def _post(self, key: str, upload: Upload) -> None:
         if key in self.uploads:
             raise KeyError(f"{key!r} has already been sent in this round")
+        if self._given:  # a sum may keep an upload as it is, while the method reuses that memory
+            tensors = {n: t.clone() if self._given.get(n) is t else t for n, t in upload.tensors.items()}
+            upload = replace(upload, tensors=tensors)
         self.uploads[key] = upload

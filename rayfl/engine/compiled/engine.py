@@ -33,7 +33,7 @@ class CompiledEngine(LoopEngine):
         self._shape, self._live = tuple(federation.x.shape[1:]), network.tensors()
         self.part = compiled_part(network, self._shape)
         self.kernels = CompiledForward(self._live)
-        self._plain_fits = PlainFits(network.task, self._live)
+        self._plain_fits = PlainFits(network)
         outputs = network.survey.output_shape
         self._has_compiled_loss = has_compiled_loss(network.task) and len(outputs) == 1 and not self.part.tail
         self._classes = outputs[0] if self._has_compiled_loss else 0
@@ -57,7 +57,7 @@ class CompiledEngine(LoopEngine):
             return super().outputs(weights, rows)
         if tail:
             self.network.load(weights)
-            x, y = self._results(graph.whole, {}, rows)
+            x, y = self._results(graph.whole, weights, rows)
             return outputs_of(tail, lambda batch: (x[batch.rows], y[batch.rows]), np.arange(len(x)))
         wanted = graph.whole.last, graph.features
         found = self.kernels.on_rows(graph.whole, wanted, self._live | weights, self._unaugmented, rows)
@@ -67,7 +67,7 @@ class CompiledEngine(LoopEngine):
         stage = self.part.graph(EVALUATION).whole
         if self.part.tail and submodule == self.part.network.head and stage.is_fixed:
             self.network.load(weights)
-            return self._results(stage, {}, rows)
+            return self._results(stage, weights, rows)
         return super().inputs_of(submodule, weights, rows)
 
     def fit(self, fits: list[Fit]) -> list[Fitted]:

@@ -76,7 +76,7 @@ class CompiledForward:
         weights: Tensors,
         x: Tensor,
         draws: Draws,
-        in_pytorch: Callable[[Stage, Tensor], Tensor],
+        in_pytorch: Callable[[Stage, Tensor, Tensors], Tensor],
     ) -> Tensor:
         """As `on_batch`, for the stage's last node. `in_pytorch` is for a second derivative."""
         if len(stage.nodes) == 1:
@@ -94,14 +94,16 @@ class _Call:
     stage: Stage
     bound: Bound  # with the scratch memory, in which the forward pass leaves what the backward pass needs
     number: int
-    in_pytorch: Callable[[Stage, Tensor], Tensor]
+    in_pytorch: Callable[[Stage, Tensor, Tensors], Tensor]
 
 
 class _StageFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.call = call
-        ctx.save_for_backward(x, *parameters)  # so that PyTorch notices if one of them changes in between
+        ctx.call, ctx.inputs = call, (x, *parameters)
+        # So that PyTorch notices if a weight changes before the backward pass reads it.
+        named = zip(call.stage.parameters, parameters, strict=True)
+        ctx.save_for_backward(*(tensor for name, tensor in named if not name.endswith("bias")))
         result = _empty(x.shape[0], call.stage.last)
         bound = call.bound | {"out": result}
         call.plan.run((x.shape[0],), bound, call.number)
@@ -110,7 +112,7 @@ class _StageFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        call, inputs, needed = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        call, inputs, needed, _ = ctx.call, ctx.inputs, ctx.needs_input_grad[1:], ctx.saved_tensors
         if torch.is_grad_enabled():  # the caller asks for create_graph
             return None, *_differentiable_gradients(call, inputs, needed, gradient)
         keys = ["input gradient", *(("gradient", name) for name in call.stage.parameters)]
@@ -131,7 +133,9 @@ class _StageFunction(torch.autograd.Function):
 def _differentiable_gradients(
     call: _Call, inputs: Sequence[Tensor], needed: Sequence[bool], gradient: Tensor
 ) -> list[Tensor | None]:
-    result = call.in_pytorch(call.stage, inputs[0])
+    # Aliases, or a path from one input to another would be counted here, and again by autograd.
+    inputs = [tensor.view_as(tensor) for tensor in inputs]
+    result = call.in_pytorch(call.stage, inputs[0], dict(zip(call.stage.parameters, inputs[1:], strict=True)))
     wanted = [tensor for tensor, is_needed in zip(inputs, needed, strict=True) if is_needed]
     found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=True))
     return [next(found) if is_needed else None for is_needed in needed]
@@ -147,7 +151,7 @@ def _bound(stage: Stage, weights: Tensors, x: Tensor, draws: Draws) -> Bound:
         ("weight", name): weights[name].contiguous() for name in stage.parameters + stage.statistics
     }
     bound["x"], bound["rows"] = x.contiguous(), _rows_in_order(x.shape[0])
-    if stage.has_dropout:
+    if stage.dropouts:
         bound["seed"] = np.array([draws.seed], np.int64)
     return bound
 

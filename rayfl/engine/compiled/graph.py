@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import torch
@@ -69,13 +70,20 @@ class Stage:
         )
 
     @cached_property
-    def has_dropout(self) -> bool:
-        return any(isinstance(node.layer, Dropout) for node in self.nodes[1:])
+    def dropouts(self) -> dict[int, "Stage"]:
+        """Each as a stage of its own, by its number."""
+        stages = {}
+        for node in self.nodes[1:]:
+            if isinstance(node.layer, Dropout):
+                first = Node(None, (), node.shape, is_image=False)
+                last = laid_out(replace(node, inputs=(laid_out(first, node.is_image),)), is_image=False)
+                stages[node.layer.number] = Stage(_ancestors(last, first))
+        return stages
 
     @cached_property
     def is_fixed(self) -> bool:
         """Whether a sample's result depends on nothing but the sample and the weights."""
-        return not self.has_dropout and not any(norm.uses_batch for norm in self.norms)
+        return not self.dropouts and not any(norm.uses_batch for norm in self.norms)
 
     @cached_property
     def work(self) -> int:
@@ -106,7 +114,7 @@ def graph_of(network: Network, mode: Mode, shape: Shape) -> Graph:
     first, logits, features = reader.input, reader.logits, reader.features
     nodes = _ancestors(logits, first)
     used = Counter(name for node in nodes if node.layer for name in node.layer.tensors)
-    if any(count > 1 for count in used.values()):
+    if max(used.values(), default=0) > 1:
         raise UnsupportedModelError(f"it uses {used.most_common(1)[0][0]} more than once")
     norms = [node.layer.running_mean for node in nodes if isinstance(node.layer, BatchNorm)]
     if features not in nodes or Counter(filter(None, norms)) != Counter(set(reader.running_means)):
@@ -132,19 +140,17 @@ def _ancestors(last: Node, first: Node) -> list[Node]:
 
 
 def _optimized(nodes: list[Node], features: Node) -> dict[Node, Node]:
-    """Each node's new form. Dropouts are numbered, and max-pooling moves ahead of a ReLU.
+    """Each node's new form. Max-pooling moves ahead of a ReLU.
 
     max(relu(x)) = relu(max(x)), and the second has fewer values to rectify.
     """
     readers = Counter([features, *(source for node in nodes for source in node.inputs)])
     renewed = {nodes[0]: nodes[0]}
-    for number, node in enumerate(nodes[1:]):
+    for node in nodes[1:]:
         layer, inputs = node.layer, tuple(renewed[source] for source in node.inputs)
         is_maximum = isinstance(layer, Pool) and layer.shares is None
         if is_maximum and inputs[0].layer == Activate("relu") and readers[node.inputs[0]] == 1:
             layer, inputs = inputs[0].layer, (replace(node, inputs=inputs[0].inputs),)
-        elif isinstance(layer, Dropout):
-            layer = replace(layer, number=number)
         renewed[node] = replace(node, layer=layer, inputs=inputs)
     return renewed
 
@@ -157,6 +163,7 @@ class _Reader:
         self._nodes: dict[fx.Node, Node] = {}
         # For each batch size, what each traced node gives. A tensor has the right shape and no values.
         self._trials = [fx.Interpreter(traced.root, graph=traced.graph) for _ in _BATCHES]
+        self._dropouts = count()
         self.running_means: list[str] = []
         self.input = Node(None, (), shape, is_image=False)
 
@@ -199,7 +206,10 @@ class _Reader:
             return reshaped(tensors[0], shape)
         if kind not in RULES:
             raise UnsupportedModelError("has no kernel")
-        return self._apply_rule(step, RULES[kind])
+        node = self._apply_rule(step, RULES[kind])
+        if isinstance(node.layer, Dropout) and node is not tensors[0]:
+            return replace(node, layer=replace(node.layer, number=next(self._dropouts)))
+        return node
 
     def _results(self, step: fx.Node) -> Iterator[Any]:
         for trial in self._trials:

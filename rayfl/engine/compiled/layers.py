@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-
 from typing import Any
 
 import numpy as np
@@ -73,9 +72,14 @@ class Pool(Layer):
 
     def emit(self, passes: Passes, x: Values) -> tuple[Values, Backward]:
         y = passes.new(self.shape, is_image=True)
-        common: dict[str, Any] = {"pitch": x.pitch, "pooled_pitch": y.pitch, "channels": x.rows, "batch":
-        passes.batch} common |= {"windows": self.windows * passes.batch, "size": self.windows.shape[1]} if
-        self.shares is None:
+        common: dict[str, Any] = {
+            "pitch": x.pitch,
+            "pooled_pitch": y.pitch,
+            "channels": x.rows,
+            "batch": passes.batch,
+        }
+        common |= {"windows": self.windows * passes.batch, "size": self.windows.shape[1]}
+        if self.shares is None:
             common["choices"] = y.alike() if x.needs_gradient else None
             passes.emit(pooling.max_pool, out=y, x=x, **common)
         else:
@@ -116,7 +120,7 @@ class Activate(Layer):
 class Dropout(Layer):
     rate: float
     drops_channels: bool
-    number: int = 0  # which no other dropout of the model has
+    number: int = 0  # how many dropouts the forward pass runs before this one
 
     def emit(self, passes: Passes, x: Values) -> tuple[Values, Backward]:
         length = passes.batch if self.drops_channels else x.length

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
-from rayfl.core.tensors import Tensors
 from rayfl.engine.compiled.descent import Descent, Update, settings_of, spread_over
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.history import History, coefficients
@@ -22,6 +21,7 @@ from rayfl.engine.compiled.slots import SCRATCH, Bound
 from rayfl.engine.compiled.sources import Form, SampleSource
 from rayfl.engine.contract import Fit, Fitted
 from rayfl.engine.optimizer import BETAS
+from rayfl.models.network import Network
 from rayfl.models.tasks import Classification, Regression, Task
 
 # A call ends after about this many multiplications, so that a heartbeat or an interrupt never waits long.
@@ -43,9 +43,9 @@ def is_plain(fit: Fit) -> bool:
 
 
 class PlainFits:
-    def __init__(self, task: Task, tensors: Tensors) -> None:
-        """Of the network's `tensors`, only the frozen ones are read."""
-        self._task, self._frozen = task, as_weights(tensors)
+    def __init__(self, network: Network) -> None:
+        self._task, self._buffers, tensors = network.task, network.layout.buffers(), network.tensors()
+        self._frozen = as_weights({name: tensors[name] for name in tensors.keys() - network.layout.select()})
         self._sizes = {name: tensor.numel() for name, tensor in tensors.items()}
         self._plan = lru_cache(_KEPT_PLANS)(self._new_plan)
         self._history = cache(History.of)
@@ -79,9 +79,7 @@ class PlainFits:
             name: torch.empty_like(fit.weights[name], memory_format=torch.contiguous_format)
             for name in stepped
         }
-        statistics = {
-            name: fit.weights[name].contiguous().clone() for name in stage.updated if name in fit.weights
-        }
+        statistics = {name: fit.weights[name].contiguous().clone() for name in self._buffers}
         bound = (
             self._frozen
             | as_weights(fit.weights | statistics)
@@ -104,7 +102,7 @@ class PlainFits:
             if update.rule >= Rule.ADAM:
                 bound["corrections"] = _adam_corrections(first, stop)
             plan.run(sizes, bound, first)
-            for name in statistics.keys() & stage.counters:
+            for name in stage.counters:
                 statistics[name] += len(sizes)
             if stop in fit.snapshots:
                 snapshots.append({name: tensor.clone() for name, tensor in written.items()})

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from rayfl.core.client import Output
-from rayfl.core.errors import RunError
 from rayfl.core.tensors import Tensors
 from rayfl.engine.compiled.compiled_part import CompiledPart
 from rayfl.engine.compiled.forward import CompiledForward, Draws
 from rayfl.engine.compiled.graph import Graph, Stage
 from rayfl.engine.compiled.linear import Linear
 from rayfl.engine.compiled.optimizer import CompiledSgd
+from rayfl.engine.compiled.second_derivatives import in_pytorch
 from rayfl.engine.contract import Fit
 from rayfl.engine.loop import ModulePasses
 from rayfl.engine.optimizer import Optimizer
@@ -81,7 +81,7 @@ class CompiledPasses(ModulePasses):
         for name in stage.counters:
             weights[name] += 1
         draws = self._draws
-        if stage.has_dropout:
+        if stage.dropouts:
             self._draws = Draws(draws.seed, draws.number + 1)
         return weights, draws
 
@@ -89,25 +89,5 @@ class CompiledPasses(ModulePasses):
         if len(stage.nodes) == 2 and isinstance(layer := stage.last.layer, Linear):
             # For the one small product of most heads, the way from autograd to the kernels takes longer.
             return functional.linear(x, weights[layer.weight], weights[layer.bias] if layer.bias else None)
-        return self._kernels.tracked(stage, weights, x, draws, partial(self._in_pytorch, mode, weights))
-
-    def _in_pytorch(self, mode: Mode, weights: Tensors, stage: Stage, x: Tensor) -> Tensor:
-        """A stage's result once more, from the module. The kernels have no second derivatives."""
-        if stage.has_dropout:
-            raise RunError(
-                "the method takes a second derivative through dropout, which the compiled engine cannot. "
-                "Set engine: loop."
-            )
-        network, whole = self._part.network, self._part.graph(mode).whole
-        own = {name: weights[name] for name in stage.parameters}
-        own |= {name: weights[name].clone() for name in network.layout.buffers()}
-        network.set_mode(mode)
-        try:
-            if stage.first is whole.first:
-                logits, features = network.forward(x, own)
-                return logits if stage.last is whole.last else features
-            head = network.module.get_submodule(network.head)
-            with head.register_forward_pre_hook(lambda _, inputs: (x, *inputs[1:])):
-                return network.logits(x.new_zeros(len(x), *whole.first.shape), own)
-        finally:
-            network.set_mode(self._fit.mode)
+        again = partial(in_pytorch, self._part, self._kernels, mode, weights, draws)
+        return self._kernels.tracked(stage, weights, x, draws, again)

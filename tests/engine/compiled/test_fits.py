@@ -14,7 +14,7 @@ from rayfl.engine.compiled.history import History
 from tests.engine.compiled.support import agreed, bench_of, counted_calls
 from tests.engine.random_models import WeightedMean
 from tests.engine.support import Net, assert_alike, chain, mlp, normed
-from tests.support import MLP, RANDOM, assert_close, simulate, small
+from tests.support import MLP, RANDOM, assert_close, assert_same_bits, simulate, small
 
 
 def wide():
@@ -184,6 +184,28 @@ def with_second_derivatives(client):
     client.fit(loss=loss)
 
 
+def with_an_inner_step(client):
+    def loss(step):
+        name = client.layout.parameters("head")[0]
+        first = step.task_loss(step.forward().logits)
+        moved = step.weights[name] - torch.autograd.grad(first, step.weights[name], create_graph=True)[0]
+        second = step.task_loss(step.forward(weights={name: moved}).logits)
+        weights = [step.weights[name] for name in client.layout.parameters()]
+        return second + sum(g.square().sum() for g in torch.autograd.grad(second, weights, create_graph=True))
+
+    client.fit(loss=loss)
+
+
+def with_edits_in_place(client):
+    def loss(step):
+        value = step.task_loss(step.forward().logits)
+        with torch.no_grad():
+            step.weights[client.layout.parameters("head")[-1]].clamp_(-0.01, 0.01)
+        return value
+
+    client.fit(loss=loss)
+
+
 def with_closures(client):
     def clipped(weights):
         return {name: weight.clamp(-0.2, 0.2) for name, weight in weights.items()}
@@ -193,6 +215,10 @@ def with_closures(client):
 
 def on_some_samples(client):
     client.fit(loss=lambda step: step.task_loss(step.forward(step.x[:1], train=False).logits, step.y[:1]))
+
+
+def with_a_deep_head():
+    return chain(nn.Flatten(), nn.Linear(72, 8), nn.Tanh()).append(nn.LogSoftmax(1))
 
 
 def around_the_head():
@@ -207,11 +233,13 @@ def around_the_head():
         with_stand_ins,
         with_inner_gradients,
         with_second_derivatives,
+        with_an_inner_step,
+        with_edits_in_place,
         with_closures,
         on_some_samples,
     ],
 )
-@pytest.mark.parametrize("model", [mlp, normed, lambda: chain()])
+@pytest.mark.parametrize("model", [mlp, normed, chain, with_a_deep_head])
 def test_python_between_the_passes_agrees(model, method, bounds_checks):
     agreed(bench_of(model, training={"lr": 0.02}), method)
 
@@ -239,8 +267,46 @@ def test_a_loss_of_ones_own_gets_the_plain_fits_dropout():
         "compiled", lambda client: client.fit(loss=lambda step: step.task_loss(step.forward().logits))
     )
     assert_alike(own, bench.run("compiled"), 1e-5)
-    with pytest.raises(rayfl.RunError, match=r"second derivative through dropout.*engine: loop"):
-        bench.run("compiled", with_second_derivatives)
+
+
+def test_a_second_derivative_has_the_masks_that_dropout_drew():
+    def method(client):
+        def loss(step):
+            value, weights = step.task_loss(step.forward().logits), list(step.weights.values())
+            repeated = torch.autograd.grad(value, weights, create_graph=True)
+            torch.testing.assert_close(list(repeated), step.gradient(value, weights))
+            return value + sum(gradient.square().sum() for gradient in repeated)
+
+        client.fit(loss=loss)
+
+    def model():
+        body = nn.Conv2d(2, 5, 3), nn.Dropout2d(0.3), nn.Dropout(0), nn.Tanh(), nn.Dropout(0.2), nn.Flatten()
+        return nn.Sequential(*body, nn.Sequential(nn.Dropout(0.4), nn.Linear(80, 3)))
+
+    bench = bench_of(model, head="6")
+    assert all(map(bench.changed, bench.run("compiled", method)))
+
+
+def test_a_method_may_reuse_the_memory_of_what_it_has_loaded():
+    reused = {}
+
+    class Reuses(rayfl.FedAvg):
+        def train(self, client):
+            client.fit()
+            client.load({n: reused.setdefault(n, w.clone()).copy_(w) for n, w in client.weights.items()})
+
+    assert_same_bits(simulate(MLP, algorithm=Reuses()).weights, simulate(MLP).weights)
+
+
+def test_the_server_gets_contiguous_means():
+    class Transposes(rayfl.FedAvg):
+        def train(self, client):
+            client.send_mean("own", {"matrix": torch.ones(2, 3).T})
+
+        def update(self, server):
+            server.log["sum"] = server.received["own"]["matrix"].view(-1).sum()
+
+    assert simulate(MLP, algorithm=Transposes()).log[-1]["sum"] == 6
 
 
 def test_what_a_method_does_to_the_module_counts():
