@@ -90,7 +90,7 @@ def choose_engine(
     """
     name, reason = settings.name, "as the experiment asks"
     if name == "auto":
-        name, reason = _fastest(settings, algorithm, network, federation, needs_loop, has_gpu)
+        name, reason = _fastest(settings, algorithm, network, federation, batch_size, needs_loop, has_gpu)
     elif name != "loop" and (problem := needs_loop or unsupported_on(settings, network, federation)):
         if not is_stored:
             raise InputError(f"engine: {name} cannot run this model: {problem}. Use auto or loop.")
@@ -107,12 +107,12 @@ def choose_engine(
 def unsupported_on(settings: EngineSettings, network: Network, federation: Federation) -> str | None:
     """Why the engine that `settings` name cannot run the network. None if it can."""
     if settings.name == "compiled":
-        return _not_compiled_reason(settings, network, federation, must_be_fastest=False)
+        return _not_compiled_reason(settings, network, federation)
     return unsupported_reason(network, federation) if settings.name == "cohort" else None
 
 
 def _not_compiled_reason(
-    settings: EngineSettings, network: Network, federation: Federation, must_be_fastest: bool
+    settings: EngineSettings, network: Network, federation: Federation, batch_size: int | None = None
 ) -> str | None:
     if settings.precision == "bfloat16":
         return "there are no kernels for bfloat16"
@@ -120,8 +120,7 @@ def _not_compiled_reason(
         from rayfl.engine.compiled import support  # here, so that the other engines work without LLVM
     except (ImportError, OSError) as error:
         return f"the kernels cannot be built: {error}"
-    problem = support.unsupported_reason(network, federation)
-    return support.slower_reason(network, federation) if must_be_fastest and not problem else problem
+    return support.unsupported_reason(network, federation, batch_size)
 
 
 def _fastest(
@@ -129,6 +128,7 @@ def _fastest(
     algorithm: Algorithm,
     network: Network,
     federation: Federation,
+    batch_size: int,
     needs_loop: str | None,
     has_gpu: Callable[[], bool],
 ) -> tuple[EngineName, str]:
@@ -140,7 +140,7 @@ def _fastest(
         not_compiled = "not compiled, since engine.threads is above 1"
     elif has_gpu():
         not_compiled = "the clients train on a GPU"
-    elif problem := _not_compiled_reason(settings, network, federation, must_be_fastest=True):
+    elif problem := _not_compiled_reason(settings, network, federation, batch_size):
         not_compiled = f"not compiled, since {problem}"
     else:
         return "compiled", "the fastest for this model on a CPU"

@@ -1,6 +1,7 @@
 """Tries a model on the compiled engine before a run relies on it."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,9 +10,11 @@ from rayfl.core.randomness import global_states
 from rayfl.core.training import Training
 from rayfl.data.federation import Federation
 from rayfl.engine.comparison import Comparison, Gap, failure_of, without_dropout
-from rayfl.engine.compiled.compiled_part import compiled_part
+from rayfl.engine.compiled.compiled_part import CompiledPart, compiled_part
+from rayfl.engine.compiled.convolution import Convolution
 from rayfl.engine.compiled.engine import CompiledEngine
 from rayfl.engine.compiled.kernels.library import host_kernels
+from rayfl.engine.compiled.linear import Linear
 from rayfl.engine.contract import Fit
 from rayfl.engine.hidden_effects import refuse_hidden_effects, refuse_hooks
 from rayfl.engine.step import Forward
@@ -22,23 +25,33 @@ from rayfl.models.trials import relative_gap
 # Each operation has a kernel that is known to be right, so the comparison only has to catch a wrong trace. It
 # leaves room for rounding, which may tip a ReLU or a max-pool, and so change a gradient.
 _TOLERANCE, _TIPPED = 1e-3, 5e-2
+# The kernels are made for work that stays in cache. Past these sizes, the cohort engine was measured faster.
+_MOST_LINEAR_WEIGHTS, _MOST_BATCH_BYTES = 2**22, 32 * 2**20
 
 
-def unsupported_reason(network: Network, federation: Federation) -> str | None:
-    """Why the compiled engine cannot be shown to train and score `network` as `loop` does. None if it can."""
-    return failure_of(_try, network, federation, "it could not be compiled")
+def unsupported_reason(network: Network, federation: Federation, batch_size: int | None = None) -> str | None:
+    """Why the compiled engine cannot be shown to train and score `network` as `loop` does. None if it can.
+
+    With a `batch_size`, it is also a reason that the cohort engine would be faster.
+    """
+    return failure_of(partial(_try, batch_size), network, federation, "it could not be compiled")
 
 
-def slower_reason(network: Network, federation: Federation) -> str | None:
-    """Why the cohort engine is faster, for a network that the compiled engine can run. None if it is not."""
-    part = compiled_part(network, tuple(federation.x.shape[1:]))
-    has_images = any(node.is_image and len(node.shape) == 3 for node in part.graph(EVALUATION).whole.nodes)
-    if part.tail and not has_images:
+def _slower_reason(
+    network: Network, part: CompiledPart, federation: Federation, batch_size: int
+) -> str | None:
+    nodes = part.graph(EVALUATION).whole.nodes
+    if part.tail and not any(isinstance(node.layer, Convolution) for node in nodes):
         return f"most of its time would go to {part.network.head}, which has no kernels"
+    matrices = [node.shape[0] * node.inputs[0].shape[0] for node in nodes if isinstance(node.layer, Linear)]
+    if sum(matrices) > _MOST_LINEAR_WEIGHTS:
+        return "PyTorch is faster on such large Linear layers"
+    if min(batch_size, federation.train.sizes().max()) * network.survey.activation_bytes > _MOST_BATCH_BYTES:
+        return "PyTorch is faster on such large batches of activations"
     return None
 
 
-def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None:
+def _try(batch_size: int | None, network: Network, federation: Federation, x: Tensor, y: Tensor) -> None:
     if x.dtype != torch.float32:
         raise UnsupportedModelError("its inputs are not float32")
     refuse_hooks(network.module)
@@ -46,6 +59,8 @@ def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None
     part = compiled_part(network, tuple(x.shape[1:]))
     if global_states() != random_state:
         raise UnsupportedModelError("it draws random numbers outside dropout")
+    if batch_size and (reason := _slower_reason(network, part, federation, batch_size)):
+        raise UnsupportedModelError(reason)
     refuse_hidden_effects(part.network, x)
     try:
         host_kernels()

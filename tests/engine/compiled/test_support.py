@@ -102,6 +102,13 @@ def test_pytorch_runs_a_last_part_that_has_no_kernels(groups, bounds_checks):
     [
         (mlp, "auto", False, "compiled", "the fastest"),
         (normed, "auto", False, "compiled", "the fastest"),
+        (
+            lambda: chain(nn.Flatten(), nn.Linear(72, 2100), nn.Linear(2100, 2100)),
+            {},
+            False,
+            "cohort",
+            "large",
+        ),
         (mlp, "auto", True, "cohort", "GPU"),
         (mlp, "compiled", True, "compiled", "as the experiment asks"),
         (mlp, {"threads": 2}, False, "cohort", "threads"),
@@ -136,3 +143,13 @@ def test_a_clusters_gpu_counts_and_a_compiled_run_reserves_none(shared_ray, tmp_
     assert rayfl.run(experiment, tmp_path / "auto", quiet=True).summary["engine"] == "cohort"
     rayfl.run(experiment, tmp_path / "compiled", overrides={"engine": "compiled"})
     assert "each with 1 CPU\n" in capsys.readouterr().out
+
+
+def test_only_a_batch_that_a_client_can_fill_counts_as_large():
+    def chosen(samples):
+        bench = bench_of(lambda: chain(nn.Conv2d(2, 400, 1), nn.AvgPool2d(6)), sizes=(samples,))
+        return choose_engine(EngineSettings(), rayfl.FedAvg(), bench.network, bench.federation, 1, 1, 1000)[
+            0
+        ].name
+
+    assert (chosen(500), chosen(600)) == ("compiled", "cohort")
