@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -39,8 +40,10 @@ class Layout:
 
         A group is one of `self.groups`, or the name of a submodule or tensor.
         """
-        chosen = set().union(*map(self._members, groups)) if groups else self.roles
-        return tuple(name for name, role in self.roles.items() if name in chosen and role is not Role.FROZEN)
+        if not groups:
+            return self._unfrozen
+        chosen = set().union(*map(self._members, groups))
+        return tuple(name for name in self._unfrozen if name in chosen)
 
     def parameters(self, *groups: str) -> tuple[str, ...]:
         """As `select`, but only the tensors that gradients train."""
@@ -49,6 +52,10 @@ class Layout:
     def buffers(self, *groups: str) -> tuple[str, ...]:
         """As `select`, but only running statistics and counters."""
         return tuple(name for name in self.select(*groups) if self.roles[name] is not Role.PARAMETER)
+
+    @cached_property
+    def _unfrozen(self) -> tuple[str, ...]:
+        return tuple(name for name, role in self.roles.items() if role is not Role.FROZEN)
 
     def _members(self, group: str) -> frozenset[str]:
         if group in self.groups:

@@ -45,7 +45,9 @@ def test_with_a_silent_module_and_no_alignment_it_is_fedavg(engine):
     weights = {
         n.replace("head.head", "head"): w for n, w in fedpft.play(3).weights.items() if ".neck." not in n
     }
-    assert_same_bits(weights, simulate({"engine.name": engine}).weights)
+    # The compiled engine leaves FedPFT's head to PyTorch, which rounds in its own way.
+    compare = assert_close if engine == "compiled" else assert_same_bits
+    compare(weights, simulate({"engine.name": engine}).weights)
 
 
 def test_with_no_prompts_and_one_rate_it_is_fedavg_on_the_longer_network():

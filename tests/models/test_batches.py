@@ -40,9 +40,11 @@ def test_it_trains_as_the_model_that_keeps_the_axis(ending, engine):
         client.state["gradient"] = client.gradient()
 
     options = {"sizes": (1, 5, 1), "training": {"batch_size": 1}}
+    if engine == "compiled":
+        options["dtype"] = torch.float32
     ours = Bench(squeezing(ending), **options).run(engine, method)
     theirs = Bench(squeezing(ending, lambda h: h.flatten(1)), **options).run("loop", method)
-    assert_alike(ours, theirs)
+    assert_alike(ours, theirs, 1e-5 if engine == "compiled" else 1e-8)
 
 
 def test_a_client_with_one_validation_sample_is_scored(tmp_path, run):

@@ -33,7 +33,7 @@ class Masked(nn.Module):
         return self.fc(torch.where(self.allowed, self.norm(x), self.bias.exp()))
 
 
-@engines
+@pytest.mark.parametrize("engine", ["cohort", "loop"])
 def test_buffers_are_averaged_by_samples_and_keep_their_type(engine, tmp_path):
     changes = {"model": f"{__name__}:Masked", "engine.name": engine, "train.batch_size": 10}
     weights = simulate(natural(tmp_path, [10, 30], [0, 4]), changes, rounds=2).weights

@@ -168,6 +168,7 @@ def test_a_plan_that_cannot_fit_is_refused(cluster, tune, tmp_path, overrides, n
 def test_your_own_tuner_with_your_own_model(cluster, run, tmp_path):
     file = ROOT / "examples/own_model/experiment.yaml"
     changes = {"rounds": 2, "eval.every": 1, "personalize.epochs": 1, "personalize.lp_epochs": 1}
+    changes["runtime.gpus_per_actor"] = 0  # the cluster's GPU would change the engine
     results = ray_tune.Tuner(
         rayfl.trainable(os.path.relpath(file), out="mine"),
         param_space=changes | {"train": {"lr": ray_tune.grid_search([0.0, 0.05, DIVERGING])}},
@@ -178,7 +179,7 @@ def test_your_own_tuner_with_your_own_model(cluster, run, tmp_path):
     ).fit()
     best = results.get_best_result()
     assert best.config["train"] == {"lr": 0.05}
-    alone = run(read_experiment(file, changes | {"runtime.gpus_per_actor": 0}))
+    alone = run(read_experiment(file, changes))
     assert best.metrics["fingerprint"] == alone.fingerprint
     assert best.metrics["val/average"] == alone.results["lp_ft"]["val"]["average"]
     assert Path(best.metrics["folder"]).parent == tmp_path / "mine/trials"
