@@ -16,9 +16,10 @@ from rayfl.core.user_code import forget_files
 from rayfl.data.federation import Federation, Rows
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.simulation.devices import repeatable
-from rayfl.simulation.executor import LocalExecutor, WorkerTask
+from rayfl.simulation.executor import LocalExecutor, WorkerTask, train_in_order
 from rayfl.simulation.personalization import personalize
 from rayfl.simulation.rounds import conclude, first_state, run_round
+from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.simulation.worker import Worker
 from rayfl.storage.checkpoints import Log
 from rayfl.storage.run_state import Broadcast
@@ -96,6 +97,9 @@ class DryRun:
         next(self._turns)  # so that a client does not meet the same actor every time
         for task in tasks:
             yield from next(self._turns).map([task], copy.deepcopy(broadcast))
+
+    def train(self, work: TreeWork, broadcast: Broadcast) -> PartialSum:
+        return train_in_order(self, work, broadcast)
 
     def run_until(self, until: int = ROUNDS) -> "DryRun":
         with repeatable(self.job):

@@ -62,7 +62,7 @@ class Total:
     weight: Tensor | float | None  # None for a plain sum
     dtype: torch.dtype
     factor: float = 1.0  # the sum is this multiple of `value`
-    is_borrowed: bool = False  # whether `value` is still a client's own tensor, which must not change
+    is_borrowed: bool = False  # whether `value` is still someone else's tensor, which must not change
 
     def own_value(self) -> Tensor:
         """The sum itself, in a tensor that may be added to."""

@@ -14,11 +14,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError, RunError
 from rayfl.core.user_code import modules_to_ship
+from rayfl.distributed.calls import own_errors
 from rayfl.distributed.client_actor import Handle, start_client_actor
 from rayfl.distributed.connection import connected
 from rayfl.distributed.driver_actor import DriverActor
 from rayfl.distributed.nodes import check_nodes, node_resources, this_node
-from rayfl.distributed.pool import own_errors
 from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
 from rayfl.runner.resources import Needs, ResourcePlan, plan_resources

@@ -1,5 +1,8 @@
 """The process that hosts clients."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import ray
@@ -9,11 +12,14 @@ from rayfl.core.errors import failures_as_run_errors
 from rayfl.core.heartbeat import listening
 from rayfl.distributed.heartbeat import HeartbeatSender
 from rayfl.distributed.nodes import Software, software, this_node
-from rayfl.distributed.transport import Packet, pack, unpack
+from rayfl.distributed.transport import LEAST_STORED_BYTES, Packet, pack, unpack
 from rayfl.runner.resources import ResourcePlan
-from rayfl.simulation.devices import describe_device, pick_device, repeatable
+from rayfl.simulation.devices import describe_device, pick_device, repeatable, using_threads
 from rayfl.simulation.executor import TaskRunner
+from rayfl.simulation.plan import add_by_paths
 from rayfl.simulation.process import keep_freed_memory
+from rayfl.simulation.training import PartialSum
+from rayfl.storage.saved_states import memory_of
 
 Handle = Any  # of an actor
 
@@ -26,8 +32,21 @@ class Description(NamedTuple):
     software: Software
 
 
+class TrainReport(NamedTuple):
+    """All that the driver reads of a trained subtree."""
+
+    seconds: float
+    sum_bytes: int
+    small_states: Packet  # by client
+    stored_memory: dict[int, int]  # of the other states
+
+
 class ClientActor:
-    """Keeps nothing that a new actor could not rebuild: every task brings a reference to its run."""
+    """Keeps nothing that a new actor could not rebuild.
+
+    Each call begins with a list and a timeout. The list has a reference to the run's `Prepared`, unless this
+    actor has it already. A worker copies each tensor before a method sees it, so inputs are read in place.
+    """
 
     def __init__(self, gpu_share: float) -> None:
         keep_freed_memory()
@@ -43,18 +62,45 @@ class ClientActor:
     def describe(self) -> Description:
         return self._description
 
-    def execute(self, run: list[Any], task: Packet, broadcast: Packet, timeout: float) -> Packet:
-        """`run` holds a reference to the `Prepared`; the list stops Ray from fetching it for every task."""
+    def execute(
+        self, run: list[Any], timeout: float, task: Packet, broadcast: Packet, *states: Packet
+    ) -> Packet:
+        with self._serving(run, timeout) as runner, repeatable(runner.worker.job):
+            return pack(runner.run(unpack(task, states, copies=False), unpack(broadcast, copies=False)))
+
+    def train(
+        self, run: list[Any], timeout: float, task: Packet, broadcast: Packet, stores: bool, *states: Packet
+    ) -> tuple[Any, ...]:
+        """A report and the sum. With `stores`, one more result for each client: its state, if it is large."""
+        with self._serving(run, timeout) as runner, repeatable(runner.worker.job):
+            began, training = time.perf_counter(), unpack(task, states, copies=False)
+            result: PartialSum = runner.run(training, unpack(broadcast, copies=False))
+            saved, result.saved = result.saved, {}
+            sizes = {client: memory_of(state) for client, state in saved.items()} if stores else {}
+            large = {client: size for client, size in sizes.items() if size >= LEAST_STORED_BYTES}
+            clients = training.tree.clients if stores else ()
+            stored = [pack(saved.pop(client)) if client in large else None for client in clients]
+            total = pack(result)
+            return TrainReport(time.perf_counter() - began, total.size, pack(saved), large), total, *stored
+
+    def add(
+        self, run: list[Any], timeout: float, path: str, paths: list[str], *sums: Packet
+    ) -> tuple[int, Packet]:
+        """The sum of the subtree at `path`, after its size."""
+        with self._serving(run, timeout) as runner, using_threads(runner.worker.job.engine.threads):
+            parts = (unpack(one, copies=False).read_only() for one in sums)
+            total = pack(add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path))
+            return total.size, total
+
+    @contextmanager
+    def _serving(self, run: list[Any], timeout: float) -> Iterator[TaskRunner]:
         with listening(HeartbeatSender(timeout)), failures_as_run_errors():
-            if self._runner is None or self._run != run[0]:
+            if run and (self._runner is None or self._run != run[0]):
                 self._runner = None  # frees the last run's model first
-                self._run, self._runner = (
-                    run[0],
-                    TaskRunner(ray.get(run[0]).job, self._device, self._gpu_share),
-                )
-            with repeatable(self._runner.worker.job):
-                # A worker copies each tensor before a method sees it, as it must for the local backend.
-                return pack(self._runner.run(unpack(task, copies=False), unpack(broadcast, copies=False)))
+                self._run, job = run[0], ray.get(run[0]).job
+                self._runner = TaskRunner(job, self._device, self._gpu_share)
+            assert self._runner is not None
+            yield self._runner
 
 
 _Remote = ray.remote(ClientActor)

@@ -1,6 +1,7 @@
 """The process that runs the rounds."""
 
 import time
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -17,18 +18,32 @@ from rayfl.runner.preparation import Prepared
 from rayfl.runner.resources import ResourcePlan
 from rayfl.simulation.process import keep_freed_memory
 from rayfl.storage.folder import RunFolder
+from rayfl.storage.saved_states import StatesLostError
 
 _LOOK_SECONDS = 0.2
+_MOST_LOSSES = 4
 
 
 def drive(pool: ActorPool, prepared: Prepared, run: Any, folder: RunFolder) -> Generator[Event]:
     """`run` is a reference to `prepared`, for the client actors to fetch."""
-    pool.serve(run, prepared.experiment.runtime.timeout_seconds)
-    with closing(Driver(prepared, folder, pool).run()) as events:
-        for event in events:
-            while pool.members.notices:
-                yield Notice(pool.members.notices.pop(0))
-            yield event
+    losses: Counter[int] = Counter()  # by the last saved round
+    while True:
+        pool.serve(run, prepared.experiment.runtime.timeout_seconds)
+        try:
+            with closing(Driver(prepared, folder, pool).run()) as events:
+                for event in events:
+                    while pool.members.notices:
+                        yield Notice(pool.members.notices.pop(0))
+                    yield event
+            return
+        except StatesLostError as error:
+            losses[saved := folder.checkpoints.last_round()] += 1
+            if losses[saved] >= _MOST_LOSSES:
+                raise RunError(
+                    f"clients' states were lost {_MOST_LOSSES} times before a checkpoint could save them. "
+                    f"Lower runtime.checkpoint_seconds, and resume. Ray's account: {error.__cause__}"
+                ) from error
+        yield Notice("Some clients' states were lost with their node. The run takes up its last checkpoint.")
 
 
 class DriverActor:
@@ -55,6 +70,6 @@ class DriverActor:
             if target.stop_request.exists():
                 raise RunError("the run was asked to stop")
 
-        self._pool.after_waiting = stop_if_asked
+        self._pool.calls.after_waiting = stop_if_asked
         with failures_as_run_errors():
             yield from drive(self._pool, ray.get(run[0]), run[0], target)

@@ -31,6 +31,18 @@ class PoolMembers:
         for slot in range(len(actors)):
             self.call(slot)
 
+    def node_of(self, slot: int) -> str:
+        return self.descriptions[slot].node
+
+    def idle_on(self, node: str) -> int | None:
+        """An idle actor there. If the node has no actor that is up, any idle one."""
+        if not self.idle:
+            return None
+        if (slot := next((slot for slot in self.idle if self.node_of(slot) == node), None)) is not None:
+            return slot
+        up = self.descriptions.keys() - self.awaited.values()
+        return None if any(self.node_of(slot) == node for slot in up) else self.idle[0]
+
     def call(self, slot: int) -> None:
         self.awaited[self.actors[slot].describe.remote()] = slot
 

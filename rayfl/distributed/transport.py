@@ -7,36 +7,72 @@ of any storage that it is a view of. So tensors travel as arrays of their bytes.
 import io
 import pickle
 import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import ray
 import torch
 from ray import cloudpickle
+from ray.exceptions import ObjectLostError
 
-from rayfl.core.tensors import bytes_of
+from rayfl.core.tensors import Tensors, bytes_of
 from rayfl.data.dataset import Array
+from rayfl.storage.saved_states import StateReference, StatesLostError
+
+# Ray sends a smaller result to the caller, and so to the driver, rather than store it.
+LEAST_STORED_BYTES = 100 * 2**10
+
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
 
 class Packet(NamedTuple):
     structure: bytes
     buffers: list[Array]
 
+    @property
+    def size(self) -> int:
+        return len(self.structure) + sum(buffer.nbytes for buffer in self.buffers)
+
+
+@dataclass(frozen=True)
+class StoredState(StateReference):
+    """A client's state in the object store of the node that made it. It outlives its actor."""
+
+    reference: Any
+    memory: int
+
+    def load(self) -> Tensors:
+        try:
+            tensors: Tensors = unpack(ray.get(self.reference), copies=False)
+        except ObjectLostError as error:
+            raise StatesLostError from error
+        return tensors
+
 
 class _Packer(cloudpickle.CloudPickler):
     buffers: list[Array]
+    stored: list[Any]
 
     def persistent_id(self, value: object) -> Any:
-        if type(value) is not torch.Tensor:
-            return None
-        self.buffers.append(bytes_of(value.detach().contiguous()).numpy())
-        return len(self.buffers) - 1, value.dtype, tuple(value.shape)
+        if type(value) is torch.Tensor:
+            self.buffers.append(bytes_of(value.detach().contiguous()).numpy())
+            return len(self.buffers) - 1, value.dtype, tuple(value.shape)
+        if type(value) is StoredState:
+            self.stored.append(value.reference)
+            return len(self.stored) - 1
+        return None
 
 
 class _Unpacker(pickle.Unpickler):
     buffers: list[Array]
+    stored: Sequence[Packet]
     copies: bool
 
-    def persistent_load(self, reference: Any) -> torch.Tensor:
+    def persistent_load(self, reference: Any) -> Any:
+        if isinstance(reference, int):
+            return unpack(self.stored[reference], copies=self.copies)
         position, dtype, shape = reference
         if not self.copies and self.buffers[position].size:
             return torch.frombuffer(self.buffers[position], dtype=dtype).view(shape)
@@ -46,17 +82,20 @@ class _Unpacker(pickle.Unpickler):
 
 
 def pack(content: object) -> Packet:
+    return pack_task(content)[0]
+
+
+def pack_task(task: object) -> tuple[Packet, list[Any]]:
+    """With the references of its stored states. As arguments of their own, Ray fetches them for the actor."""
     structure = io.BytesIO()
     packer = _Packer(structure)
-    packer.buffers = []
-    packer.dump(content)
-    return Packet(structure.getvalue(), packer.buffers)
+    packer.buffers, packer.stored = [], []
+    packer.dump(task)
+    return Packet(structure.getvalue(), packer.buffers), packer.stored
 
 
-def unpack(packet: Packet, copies: bool = True) -> Any:
+def unpack(packet: Packet, stored: Sequence[Packet] = (), copies: bool = True) -> Any:
     """Without `copies`, the tensors lie in the object store, and must only be read."""
     unpacker = _Unpacker(io.BytesIO(packet.structure))
-    unpacker.buffers, unpacker.copies = packet.buffers, copies
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return unpacker.load()
+    unpacker.buffers, unpacker.stored, unpacker.copies = packet.buffers, stored, copies
+    return unpacker.load()

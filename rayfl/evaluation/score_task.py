@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rayfl.core.tensors import Tensors, digest
+from rayfl.core.tensors import digest
 from rayfl.data.dataset import Array
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic, Subject
 from rayfl.evaluation.model_scores import HeldOutRows, score_on_panel
@@ -15,6 +15,7 @@ from rayfl.simulation.personalization import ClientModel, CohortModels, personal
 from rayfl.simulation.plan import Cohort
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
+from rayfl.storage.saved_states import SavedState
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class ScoreTask:
     """Scores each client's model on its own data and on the panel's. The rows are in the cohorts' order."""
 
     cohorts: list[Cohort]
-    saved: dict[int, Tensors]
+    saved: dict[int, SavedState]
     personalizer: str | None
     panel: Array
     diagnostics: Sequence[Diagnostic] = ()

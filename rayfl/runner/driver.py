@@ -1,5 +1,6 @@
 """Carries a prepared experiment to its end, in whichever process calls it, and writes the run folder."""
 
+import copy
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rayfl.core.errors import RunError
 from rayfl.core.notices import Caution
 from rayfl.evaluation.central import central_scores
 from rayfl.evaluation.coverage import coverage_cautions, examples, unvisited_cautions
@@ -43,7 +45,7 @@ def _saving_if_stopped(save: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt, GeneratorExit):
-        with suppress(OSError, DamagedFileError):  # these must not hide the first error
+        with suppress(OSError, RunError):  # these must not hide the first error
             save()
         raise
 
@@ -123,7 +125,7 @@ class Driver:
         reserved = {"elapsed", EXCLUDED, EXCLUDED_AT_THE_END, *observed, *self._score_columns}
         origin = time.perf_counter() - (self._log[-1]["elapsed"] if self._log else 0)
         yield self._training_progress()
-        with _saving_if_stopped(self._checkpoint):
+        with _saving_if_stopped(self._save_last_round):
             while state.round < job.rounds:
                 is_evaluated = self._is_evaluated(state.round + 1)
                 observers = self._experiment.eval.observers if is_evaluated else []
@@ -137,7 +139,10 @@ class Driver:
                 row = numbers_of(logged)
                 board.add(state.round, row)
                 if self._is_time_to_save() or state.clients.needs_checkpoint:
-                    self._checkpoint()
+                    self._begin_checkpoint()
+                    if not self._experiment.runtime.checkpoint_seconds:
+                        state.clients.wait()
+                state.clients.write_ahead()
                 for why in report.exclusions.values():
                     yield Notice(f"{why}. It is left out of the round.")
                 for key, column in report.renamed.items():
@@ -145,7 +150,7 @@ class Driver:
                 yield self._training_progress(row)
                 if is_evaluated:
                     yield Evaluated(row)
-        self._checkpoint()
+            self._save_last_round()
 
     def _conclude(self) -> Iterator[Event]:
         if self._job.algorithm.concludes and not self._state.is_concluded:
@@ -199,16 +204,28 @@ class Driver:
     def _is_time_to_save(self) -> bool:
         return time.monotonic() - self._saved_at >= self._experiment.runtime.checkpoint_seconds
 
-    def _checkpoint(self) -> None:
-        if self._state.round != len(self._log):
+    def _begin_checkpoint(self) -> None:
+        """It is written in the background, once the one before is whole."""
+        state, folder = self._state, self._folder
+        state.clients.wait()
+        if state.round != len(self._log):
             return  # an interrupt has landed in the middle of a commit
-        if self._state.round > self._saved_round:
-            self._folder.checkpoints.save(self._state, self._log)
-            self._saved_round = self._state.round
-        write_table(self._folder.rounds, log_table(self._log, self._job.federation.names))
-        self._summary.rounds = self._state.round
-        self._folder.write_summary(self._summary)
+        log, summary = list(self._log), copy.deepcopy(self._summary)
+
+        def record() -> None:
+            self._saved_round = self._summary.rounds = summary.rounds = len(log)
+            write_table(folder.rounds, log_table(log, self._job.federation.names))
+            folder.write_summary(summary)
+
+        if state.round > self._saved_round:
+            folder.checkpoints.begin_saving(state, log, then=record)
+        else:
+            record()
         self._saved_at = time.monotonic()
+
+    def _save_last_round(self) -> None:
+        self._begin_checkpoint()
+        self._state.clients.wait()
 
     def _save_model(self) -> None:
         self._summary.fingerprint = self._state.fingerprint()

@@ -1,5 +1,6 @@
 """Where tasks run. A task has no side effects, so it can run anywhere, and again after a failure."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,7 +10,9 @@ import torch
 
 from rayfl.simulation.devices import computing, describe_device, pick_device, placed
 from rayfl.simulation.job import Job
+from rayfl.simulation.plan import Tree, task_count
 from rayfl.simulation.process import watchdog
+from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
 
@@ -25,8 +28,25 @@ class Executor(Protocol):
     def map(self, tasks: Iterable[WorkerTask[R]], broadcast: Broadcast) -> Iterator[R]:
         """The tasks' results, in the tasks' order."""
 
+    def train(self, work: TreeWork, broadcast: Broadcast) -> PartialSum:
+        """The sum of the whole tree's uploads."""
+
     def devices(self) -> list[str]:
         """What each worker computes on."""
+
+
+def train_in_order(executor: Executor, work: TreeWork, broadcast: Broadcast) -> PartialSum:
+    """`Executor.train` by way of `map`, with the subtrees' sums added in this process."""
+    depth = math.ceil(math.log2(max(executor.workers, task_count(work.tree.size, work.state_bytes))))
+    results = executor.map(map(work.task_of, work.tree.cut(depth)), broadcast)
+
+    def receive(_: Tree) -> PartialSum:
+        result = next(results)
+        work.keep(result.saved)
+        result.saved = {}
+        return result
+
+    return work.tree.fold(receive, PartialSum.add, depth)
 
 
 class TaskRunner:
@@ -55,6 +75,9 @@ class LocalExecutor:
             with watchdog(self._timeout) if self._timeout else nullcontext():
                 result = self._runner.run(task, broadcast)
             yield result
+
+    def train(self, work: TreeWork, broadcast: Broadcast) -> PartialSum:
+        return train_in_order(self, work, broadcast)
 
     def devices(self) -> list[str]:
         return [describe_device(self._runner.worker.device)]

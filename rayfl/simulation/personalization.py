@@ -5,7 +5,7 @@ one, and then the personalizer, if there is one. The run's state never changes, 
 stored: whoever needs one asks for its cohort here, and gets the same bits every time.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort, form_cohorts
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
+from rayfl.storage.saved_states import SavedState, loaded
 
 
 class ClientModel(NamedTuple):
@@ -54,7 +55,7 @@ def personalize(
     worker: Worker,
     broadcast: Broadcast,
     cohorts: Iterable[Cohort],
-    saved: dict[int, Tensors],
+    saved: Mapping[int, SavedState],
     personalizer: str | None,
     keeps_epochs: bool = False,
 ) -> Iterator[CohortModels]:
@@ -77,7 +78,7 @@ def personalize(
         if job.algorithm.localizes:
             states, diverged = _localize(worker, broadcast, cohort, saved)
         if stage:
-            states = {index: stage.rename(states[index], "weights/") for index in cohort if index in states}
+            states = {c: stage.rename(loaded(states[c]), "weights/") for c in cohort if c in states}
         clients = host.clients(context, cohort, states)
         starts = [client.weights for client in clients]
         if stage:
@@ -90,7 +91,7 @@ def personalize(
 
 
 def _localize(
-    worker: Worker, broadcast: Broadcast, cohort: Cohort, saved: dict[int, Tensors]
+    worker: Worker, broadcast: Broadcast, cohort: Cohort, saved: Mapping[int, SavedState]
 ) -> tuple[dict[int, Tensors], set[int]]:
     """The clients' saved tensors, with the weights that the algorithm makes; and who diverged."""
     algorithm = worker.job.algorithm

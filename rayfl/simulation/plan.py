@@ -1,12 +1,12 @@
 """Which of a round's clients train together, and in what order their uploads are added.
 
 Floating-point sums depend on their order, so a round has one fixed order: a binary tree with a cohort
-at each leaf. Any subtree can be summed on one actor, and the driver adds the rest of the tree. The bits
-are the same wherever the tree is cut, so the cut alone follows the number of actors.
+at each leaf. Any subtree can be summed on one actor, and those sums are added up the rest of the tree. The
+bits are the same wherever the tree is cut, so the cut alone follows the actors.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -21,9 +21,13 @@ T = TypeVar("T")
 TASK_BYTES = 64 * 2**20
 
 
+def clients_in_a_task(state_bytes: int) -> int:
+    """The most clients whose states can travel together, without filling a process's memory."""
+    return max(TASK_BYTES // max(state_bytes, 1), 1)
+
+
 def task_count(clients: int, state_bytes: int) -> int:
-    """The fewest tasks in which so many clients' states can travel, without filling the driver's memory."""
-    return max(math.ceil(clients * state_bytes / TASK_BYTES), 1)
+    return max(math.ceil(clients / clients_in_a_task(state_bytes)), 1)
 
 
 def form_cohorts(clients: Array, sizes: Array, cohort_size: int) -> list[Cohort]:
@@ -48,6 +52,19 @@ class Tree:
     def clients(self) -> Cohort:
         return tuple(client for cohort in self.work for client in cohort)
 
+    @property
+    def size(self) -> int:
+        """How many clients it has."""
+        return sum(map(len, self.work))
+
+    @cached_property
+    def total(self) -> int:
+        return sum(self.work.values())
+
+    def at(self, path: str) -> "Tree":
+        """The subtree at the end of a path of 0 for left and 1 for right."""
+        return self.halves[int(path[0])].at(path[1:]) if path else self
+
     @cached_property
     def halves(self) -> tuple["Tree", "Tree"]:
         sides: tuple[dict[Cohort, int], ...] = ({}, {})
@@ -69,9 +86,9 @@ class Tree:
         """The subtrees that `fold` visits."""
         return self.fold(lambda tree: [tree], list.__add__, depth)
 
-    def cut_depth(self, workers: int) -> int:
-        """One subtree for each worker if their number allows it, and otherwise enough to even the load."""
-        if len(self.work) <= workers:  # every cohort can have its own, however lopsided the tree
-            return workers
-        depth = math.ceil(math.log2(workers))
-        return depth if workers == 2**depth else depth + 1
+
+def add_by_paths(sums: Mapping[str, T], add: Callable[[T, T], T], path: str = "") -> T:
+    """The sum of the subtree at `path`, from the sums of subtrees that make it up."""
+    if path in sums:
+        return sums[path]
+    return add(add_by_paths(sums, add, f"{path}0"), add_by_paths(sums, add, f"{path}1"))

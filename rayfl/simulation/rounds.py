@@ -9,7 +9,6 @@ the algorithm's update                   job.algorithm.update
 commit
 """
 
-import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -28,8 +27,8 @@ from rayfl.engine.client import RoundObserver
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
 from rayfl.simulation.participation import Group, Selection
-from rayfl.simulation.plan import Cohort, Tree, form_cohorts, task_count
-from rayfl.simulation.training import PartialSum, TrainTask
+from rayfl.simulation.plan import Cohort, Tree, form_cohorts
+from rayfl.simulation.training import PartialSum, TrainTask, TreeWork
 from rayfl.storage.client_store import ClientStore
 from rayfl.storage.run_state import Broadcast, RunState
 
@@ -170,11 +169,8 @@ def _train(
     concludes: bool,
 ) -> PartialSum:
     """The sum of a group's uploads. The clients' new states become drafts as they arrive."""
-    tree = _plan(job, group)
     # Before any client has trained, a state is taken to be as large as the model.
     state_bytes = state.clients.largest if state.round and not concludes else size_in_bytes(job.initial)
-    fewest = task_count(len(group.clients), state_bytes)
-    depth = max(tree.cut_depth(executor.workers), math.ceil(math.log2(fewest)))
 
     def task(part: Tree) -> TrainTask:
         return TrainTask(
@@ -187,14 +183,9 @@ def _train(
             concludes=concludes,
         )
 
-    def receive(_: Tree) -> PartialSum:
-        result = next(results)
-        state.clients.draft(result.saved)
-        result.saved = {}
-        return result
-
-    results = executor.map(map(task, tree.cut(depth)), group.broadcast)
-    return tree.fold(receive, PartialSum.add, depth)
+    return executor.train(
+        TreeWork(_plan(job, group), task, state.clients.draft, state_bytes), group.broadcast
+    )
 
 
 def _only(clients: Cohort, by_client: dict[int, T]) -> dict[int, T]:

@@ -1,7 +1,7 @@
 """The clients' half of a round: a task trains part of the round's tree, and returns one partial sum."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from rayfl.simulation.aggregation import Aggregator
 from rayfl.simulation.plan import Cohort, Tree
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
+from rayfl.storage.saved_states import SavedState
 
 
 @dataclass
@@ -46,6 +47,12 @@ class PartialSum:
         self.excluded |= other.excluded
         return self
 
+    def read_only(self) -> "PartialSum":
+        """Itself, with its tensors marked so that adding to it makes new ones."""
+        for total in (*self.totals.sums.values(), *self.observations.sums.values()):
+            total.is_borrowed = True
+        return self
+
     def is_finite(self) -> bool:
         states_are_finite = not any(map(first_not_finite, self.saved.values()))
         return math.isfinite(self.loss_sum) and states_are_finite and self.totals.is_finite()
@@ -55,7 +62,7 @@ class PartialSum:
 class TrainTask:
     round: int
     tree: Tree
-    saved: dict[int, Tensors]
+    saved: dict[int, SavedState]
     stragglers: dict[int, float] = field(default_factory=dict)
     rows: dict[int, Array] = field(default_factory=dict)
     observers: Sequence[RoundObserver] = ()
@@ -108,6 +115,16 @@ class TrainTask:
             )
         result.totals.settle()
         return result
+
+
+@dataclass(frozen=True)
+class TreeWork:
+    """A tree of clients to train. The executor chooses where to cut it."""
+
+    tree: Tree
+    task_of: Callable[[Tree], TrainTask]  # a subtree's
+    keep: Callable[[Mapping[int, SavedState]], None]  # takes the clients' new states as they are made
+    state_bytes: int  # expected of one client
 
 
 def _first_not_finite(client: EngineClient) -> str | None:

@@ -1,6 +1,6 @@
 """A worker holds a job's model and engine on one device, and can run any of its clients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -9,7 +9,7 @@ import torch
 from rayfl.core.client import Client
 from rayfl.core.errors import RunError
 from rayfl.core.randomness import seed_of, seed_python
-from rayfl.core.tensors import Tensors, copied, flatten, unflatten
+from rayfl.core.tensors import copied, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.data.dataset import Array
 from rayfl.engine.choice import ENGINES
@@ -20,6 +20,7 @@ from rayfl.models.network import EVALUATION
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort
 from rayfl.storage.run_state import Broadcast
+from rayfl.storage.saved_states import SavedState, loaded
 
 
 class Worker:
@@ -59,14 +60,14 @@ class Worker:
         self,
         context: RoundContext,
         cohort: Cohort,
-        saved: dict[int, Tensors],
+        saved: Mapping[int, SavedState],
         rows: dict[int, Array] | None = None,
     ) -> list[EngineClient]:
         """A client that is in `rows` trains on those, and not on its own."""
         clients = []
         for index in cohort:
             trained_on = rows[index] if rows and index in rows else self.job.federation.train.of(index)
-            state = copied(saved.get(index, {}), self.device)
+            state = copied(loaded(saved.get(index, {})), self.device)
             clients.append(EngineClient(self.engine, context, index, trained_on, state))
         return clients
 

@@ -90,20 +90,33 @@ class Checkpoints:
         return ClientStore(clients, Segments(self._clients), budget)
 
     def save(self, state: RunState, log: Log) -> None:
-        """The log goes in the same file, so the two always end at the same round."""
-        index = state.clients.flush()
+        self.begin_saving(state, log)
+        state.clients.wait()
+
+    def begin_saving(self, state: RunState, log: Log, then: Callable[[], None] = lambda: None) -> None:
+        """Save in the background, and call `then` there. The state may move on meanwhile.
+
+        The log goes in the same file, so the two always end at the same round.
+        """
         suffix = _CONCLUDED if state.is_concluded else ""
         path = self._folder / f"round-{state.round:08d}{suffix}.safetensors"
         encoded = np.frombuffer(bytearray(json.dumps(log).encode()), np.uint8)
-        arrays = {"visits": state.visits, "last_visit": state.last_visit, "clients": index, "log": encoded}
-        save_tensors(path, state.server_tensors() | {k: torch.from_numpy(a) for k, a in arrays.items()})
+        arrays = {"visits": state.visits.copy(), "last_visit": state.last_visit.copy(), "log": encoded}
+        tensors = state.server_tensors() | {name: torch.from_numpy(a) for name, a in arrays.items()}
 
-        newest = {path: _segments_of(index)}
+        def record(index: Array) -> None:
+            save_tensors(path, tensors | {"clients": torch.from_numpy(index)})
+            self._remove_older({path: _segments_of(index)})
+            then()
+
+        state.clients.flush(record)
+
+    def _remove_older(self, newest: dict[Path, set[int]]) -> None:
         kept, self._last_good = self._last_good | newest, newest
         # Partial files are from a process that was killed.
         for other in {*self.paths(), *self._folder.glob(f"*{PARTIAL_SUFFIX}")} - kept.keys():
             other.unlink()
-        state.clients.segments.keep_only(set().union(*kept.values()))
+        Segments(self._clients).keep_only(set().union(*kept.values()))
 
     def restore(
         self, warn: Callable[[str], None], budget: float = math.inf, rounds: int = 0

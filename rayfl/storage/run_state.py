@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rayfl.core.tensors import Tensors, digest, flatten
 from rayfl.data.dataset import Array
 from rayfl.storage.client_store import ClientStore
+from rayfl.storage.saved_states import SavedState
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,10 @@ class RunState:
     clients: ClientStore
     is_concluded: bool = False  # whether the algorithm's `conclude` has followed the last round
 
-    def saved_by(self, clients: tuple[int, ...]) -> dict[int, Tensors]:
-        return {client: self.clients[client] for client in clients if client in self.clients}
+    def saved_by(self, clients: tuple[int, ...]) -> dict[int, SavedState]:
+        if not self.clients.largest:
+            return {}
+        return {client: self.clients.saved(client) for client in clients if client in self.clients}
 
     def server_tensors(self) -> Tensors:
         broadcast = self.broadcast

@@ -28,14 +28,12 @@ def test_cohorts_are_few_even_and_of_like_clients(sizes, cohort_size):
     assert max(lengths) <= min(cohort_size, min(lengths) + 1)
 
 
-@given(sizes=sizes, workers=st.integers(1, 20))
-def test_the_order_of_a_sum_does_not_depend_on_the_number_of_workers(sizes, workers):
+@given(sizes=sizes, depth=st.integers(0, 6))
+def test_the_order_of_a_sum_does_not_depend_on_the_cut(sizes, depth):
     def written(tree):
         return tree.fold(lambda leaf: leaf.clients, lambda left, right: [left, right])
 
     tree = Tree({(client,): size for client, size in enumerate(sizes)})
-    depth = tree.cut_depth(workers)
-    assert len(sizes) > workers or len(tree.cut(depth)) == len(sizes)
     parts = map(written, tree.cut(depth))
     assert tree.fold(lambda _: next(parts), lambda left, right: [left, right], depth) == written(tree)
     assert sorted(tree.clients) == list(range(len(sizes)))

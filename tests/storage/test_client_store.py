@@ -1,6 +1,7 @@
 import errno
 import gc
 import tempfile
+import threading
 from itertools import count
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from rayfl.simulation import plan
 from rayfl.simulation.rounds import first_state
 from rayfl.simulation.training import TrainTask
 from rayfl.storage import segments
-from rayfl.storage.client_store import ClientStore, memory_of
+from rayfl.storage.client_store import ClientStore
 from rayfl.storage.folder import RunFolder
+from rayfl.storage.saved_states import memory_of
 from rayfl.storage.segments import Segments, decode, encode
 from tests.support import MLP, RANDOM, Simulation, assert_same_bits, small
 
@@ -38,7 +40,7 @@ def test_a_record_holds_tensors_of_any_kind():
 @given(STEPS, st.sampled_from([0, 3000, 10**9]))
 def test_the_store_acts_as_a_dict_within_any_budget(steps, budget):
     with tempfile.TemporaryDirectory() as folder:
-        store, expected = ClientStore(CLIENTS, Segments(Path(folder)), budget), {}
+        store, expected, flushed = ClientStore(CLIENTS, Segments(Path(folder)), budget), {}, []
         for number, (batches, action) in enumerate(steps):
             drafts = {}
             for sizes in batches:
@@ -53,12 +55,49 @@ def test_the_store_acts_as_a_dict_within_any_budget(steps, budget):
                 continue
             store.commit()
             expected = {client: state for client, state in (expected | drafts).items() if state}
-            if action == "flush":
-                reopened = ClientStore(CLIENTS, Segments(Path(folder)))
-                reopened.adopt(store.flush())
-                assert_same_bits(dict(reopened), expected)
+            if action == "flush":  # it goes on beside the next steps
+                store.flush(lambda index, then=expected: flushed.append((index, then)))
+            store.write_ahead()
+        store.wait()
         assert_same_bits(dict(store), expected)
+        for index, then in flushed:
+            reopened = ClientStore(CLIENTS, Segments(Path(folder)))
+            reopened.adopt(index)
+            assert_same_bits(dict(reopened), then)
         assert store.memory == sum(map(memory_of, store._recent.values()))
+
+
+def test_rounds_go_on_while_a_checkpoint_is_written_which_holds_the_state_of_its_own_round(
+    tmp_path, monkeypatch
+):
+    simulation, may_write = many_clients(clients_per_round=60), threading.Event()
+    checkpoints = stored(simulation, tmp_path, 10**9)
+    monkeypatch.setattr("rayfl.storage.client_store.encode", lambda t: may_write.wait(60) and encode(t))
+    first, visits = simulation.play().state.fingerprint(), simulation.state.visits.tolist()
+    checkpoints.begin_saving(simulation.state, simulation.log)
+    third = simulation.play(2).state.fingerprint()
+    assert not checkpoints.paths()
+
+    may_write.set()
+    simulation.state.clients.wait()
+    state, log = RunFolder(tmp_path).checkpoints.restore(pytest.fail)
+    assert (state.fingerprint(), state.visits.tolist(), len(log)) == (first, visits, 1)
+    checkpoints.save(simulation.state, simulation.log)
+    assert RunFolder(tmp_path).checkpoints.restore(pytest.fail)[0].fingerprint() == third
+
+
+def test_once_states_have_spilled_the_next_ones_are_written_before_they_have_to_go(tmp_path, monkeypatch):
+    state, writers = {"x": torch.ones(100)}, []
+    store = ClientStore(100, Segments(tmp_path), 20 * memory_of(state))
+    monkeypatch.setattr(
+        "rayfl.storage.client_store.encode", lambda t: writers.append(threading.current_thread()) or encode(t)
+    )
+    for first in range(0, 100, 5):
+        store.draft(dict.fromkeys(range(first, first + 5), state))
+        store.commit()
+        store.write_ahead()
+        store.wait()
+    assert (writers.count(threading.current_thread()), len(writers)) == (5, 90)
 
 
 def test_the_budget_and_the_cut_into_tasks_change_no_bit(run, monkeypatch):
