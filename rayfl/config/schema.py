@@ -38,6 +38,7 @@ from rayfl.simulation.job import OnDivergence
 
 class Evaluation(Options):
     every: NonNegativeInt = 10  # rounds; 0 for only at the end
+    clients: int | None = Field(None, ge=2)  # the size of a fixed sample that is scored in place of all
     panel: int = Field(100, ge=2)  # the most clients that a model is scored on, besides its own
     target: float | None = Field(None, gt=0, le=1)  # a pooled score, to count the rounds that it takes
     diagnostics: Annotated[tuple[Annotated[Diagnostic, DIAGNOSTICS.validator()], ...], one_or_many] = ()

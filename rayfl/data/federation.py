@@ -28,6 +28,12 @@ class Rows:
     def sizes(self, clients: Array | None = None) -> Array:
         return np.diff(self.offsets) if clients is None else self.offsets[clients + 1] - self.offsets[clients]
 
+    def of_clients(self, clients: Array) -> "Rows":
+        sizes = self.sizes(clients)
+        offsets = np.concatenate([[0], sizes.cumsum()])
+        places = np.arange(offsets[-1]) + np.repeat(self.offsets[clients] - offsets[:-1], sizes)
+        return Rows(self.numbers[places], offsets)
+
 
 @dataclass(frozen=True)
 class Federation:
@@ -69,6 +75,11 @@ class Federation:
     def draws(self) -> int:
         """How many uniform numbers the augmentation of one sample takes."""
         return sum(augmentation.draws for augmentation in self.augmentations)
+
+    def of_clients(self, clients: Array) -> "Federation":
+        """These clients alone, numbered from 0. Their rows keep their numbers."""
+        splits = {name: rows.of_clients(clients) for name, rows in self.splits.items()}
+        return replace(self, splits=splits, names=self.names[clients])
 
     def on(self, device: torch.device) -> "Federation":
         return replace(self, resident=torch.tensor(self.x, device=device))

@@ -21,8 +21,9 @@ def central_scores(job: Job, state: RunState, executor: Executor, known: Scores 
     federation, (first, *further) = job.federation, job.network.task.metrics
     if not len(federation.central):
         return {}
-    if known and np.array_equal(np.sort(federation.central), np.sort(federation.splits["test"].numbers)):
-        found = known.over_rows(np.ones(federation.clients, bool))
+    scored_rows = job.scored_federation.splits["test"].numbers
+    if known and np.array_equal(np.sort(federation.central), np.sort(scored_rows)):
+        found = known.over_rows(np.ones(len(known.own), bool))
     else:
         [found] = executor.map([_score], state.broadcast)
     scores = {"central": found[first]} | {f"central_{name}": found[name] for name in further}

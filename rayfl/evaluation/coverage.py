@@ -15,7 +15,7 @@ _TELLING_R2 = 0.5
 
 
 def coverage_cautions(job: Job, label: str, scores: dict[str, Scores]) -> Iterator[Caution]:
-    names, (first, *further) = job.federation.names, job.network.task.metrics
+    names, (first, *further) = job.scored_federation.names, job.network.task.metrics
     for split, found in scores.items():
         data, has_data = f"{_SPLIT_NAMES[split]} data", found.samples > 0
         if (untrained := has_data & ~found.has_model).any():
@@ -40,11 +40,11 @@ def coverage_cautions(job: Job, label: str, scores: dict[str, Scores]) -> Iterat
 
 def unvisited_cautions(job: Job, visits: Array) -> Iterator[Caution]:
     """A client that was never sampled is scored with the initial values of its private weights."""
-    unvisited = (visits == 0) & (job.federation.train.sizes() > 0) & ~job.is_new
-    algorithm = job.algorithm
+    federation, algorithm = job.scored_federation, job.algorithm
+    unvisited = ((visits == 0) & ~job.is_new)[job.scored] & (federation.train.sizes() > 0)
     if job.private and job.rounds and unvisited.any() and not (algorithm.localizes or algorithm.concludes):
         yield Caution(
-            f"{algorithm.title}: {_some(job.federation.names, unvisited)} that took part in no round. Their "
+            f"{algorithm.title}: {_some(federation.names, unvisited)} that took part in no round. Their "
             "private weights are untrained, and they count in the scores."
         )
 

@@ -50,6 +50,7 @@ class Scores:
     task_metrics: tuple[str, ...] = ("score",)  # the name of `own`, and then of some of `further`
     untrained: Array | None = None  # whether client i has no model, since it had no data to make one from
     outputs: OwnOutputs | None = None  # if any of the task's metrics is no mean over samples
+    share: float = 1  # of all the federation's clients, that these are
 
     @property
     def has_model(self) -> Array:
@@ -107,7 +108,7 @@ class Scores:
         if np.isnan(mean[counted]).all():
             return {}
         # The panel's mean stands for all the other clients.
-        holders = np.count_nonzero(~np.isnan(self.own))
+        holders = np.count_nonzero(~np.isnan(self.own)) / self.share
         rows = np.where(np.isnan(self.own), mean, (self.own + (holders - 1) * np.nan_to_num(mean)) / holders)
         spreads = np.broadcast_to(np.ma.masked_invalid(self.cross).std(axis=1).filled(np.nan), self.own.shape)
         columns = {"global": mean, "worst": lowest, "overall": rows, "cross_std": spreads}

@@ -35,13 +35,16 @@ class Scoring:
         diagnostics: Sequence[Diagnostic] = (),
         is_shared: bool = False,
     ) -> None:
-        """With `is_shared`, the global model is scored even if clients have models of their own."""
-        self._job = job
+        """With `is_shared`, the global model is scored even if clients have models of their own.
+
+        The `panel` has places among the scored clients.
+        """
+        self._job, self._clients, self._federation = job, job.scored, job.scored_federation
         self._personalizer = personalizer
         self._panel = panel
         self._diagnostics = diagnostics
         self._has_one_model = is_shared or not (job.has_personal_models or personalizer)
-        self._is_done = np.zeros(job.federation.clients, bool)
+        self._is_done = np.zeros(len(self._clients), bool)
         self.record = ScoreRecord()
 
     @property
@@ -57,7 +60,7 @@ class Scoring:
     @property
     def diverged(self) -> Array:
         """The names of the clients that diverged as they made their models."""
-        names, diverged = self._job.federation.names, self.record.diverged
+        names, diverged = self._federation.names, self.record.diverged
         return names[:0] if diverged is None else names[diverged]
 
     def save(self, path: Path) -> None:
@@ -72,18 +75,18 @@ class Scoring:
         self.record = ScoreRecord.from_columns(columns, [diagnostic.name for diagnostic in self._diagnostics])
         self._is_done = columns["done"]
         for split, outputs in columns_under(columns, "outputs").items():
-            sizes = self._job.federation.splits[split].sizes() * self._is_done
+            sizes = self._federation.splits[split].sizes() * self._is_done
             parts = np.split(outputs, sizes.cumsum()[:-1])
             self.record.splits[split].outputs = {c: part for c, part in enumerate(parts) if len(part)}
 
     def advance(self, state: RunState, executor: Executor) -> Iterator[None]:
         """Score the clients that are still missing, pausing after each task. `state` does not change."""
-        job, clients = self._job, self._job.federation.clients
+        job, clients, panel = self._job, len(self._clients), self._clients[self._panel]
         if self._has_one_model:
-            cohorts = form_cohorts(np.arange(clients), job.federation.train.sizes(), _GROUP_SIZE)
+            cohorts = form_cohorts(self._clients, self._federation.train.sizes(), _GROUP_SIZE)
         else:
             cohorts = personal_cohorts(job, self._personalizer)
-        cohorts = [cohort for cohort in cohorts if not self._is_done[cohort[0]]]
+        cohorts = [cohort for cohort in cohorts if not self._is_done[self._clients.searchsorted(cohort[0])]]
 
         # Quick work goes out in as few tasks as the workers and memory allow, and slow work by cohorts.
         is_own_data_only = self._personalizer is None and not len(self._panel)
@@ -96,19 +99,17 @@ class Scoring:
 
         def task(share: list[Cohort]) -> ScoreTask:
             saved = {} if self._has_one_model and is_quick else state.saved_by(_members(share))
-            return ScoreTask(
-                share, saved, self._personalizer, self._panel, self._diagnostics, self._has_one_model
-            )
+            return ScoreTask(share, saved, self._personalizer, panel, self._diagnostics, self._has_one_model)
 
         for share, part in zip(shares, executor.map(map(task, shares), state.broadcast), strict=True):
-            members = _members(share)
-            self.record.place(part, members, clients)
-            self._is_done[list(members)] = True
+            places = self._clients.searchsorted(_members(share)).tolist()
+            self.record.place(part, places, clients)
+            self._is_done[places] = True
             yield
 
     def scores(self) -> dict[str, Scores]:
         """By split. The metrics count the clients that took part in training."""
-        federation, scores = self._job.federation, {}
+        federation, scores = self._federation, {}
         for split in federation.held_out:
             found, rows = self.record.splits[split], federation.splits[split]
             outputs = OwnOutputs(self._job.network.task, found.outputs, rows, federation.y)
@@ -118,11 +119,12 @@ class Scoring:
                 samples=rows.sizes(),
                 panel=self._panel,
                 cross=found.own[None, self._panel] if found.cross is None else found.cross,
-                counted=~self._job.is_new,
+                counted=~self._job.is_new[self._clients],
                 further=dict(sorted(found.metrics.items())) | self._diagnostic_metrics(split),
                 task_metrics=self._job.network.task.metrics,
                 untrained=None if self._has_one_model else federation.train.sizes() == 0,
                 outputs=outputs if found.outputs else None,
+                share=federation.clients / self._job.federation.clients,
             )
         return scores
 
@@ -131,12 +133,12 @@ class Scoring:
         scores, tables = self.scores(), {}
         for diagnostic in self._diagnostics:
             columns = self.record.diagnostics.get(diagnostic.name, {})
-            if (table := diagnostic.table(columns, scores, self._job.federation)) is not None:
+            if (table := diagnostic.table(columns, scores, self._federation)) is not None:
                 tables[diagnostic.name] = table
         return tables
 
     def fingerprint(self) -> str:
-        """A hash of every client's personalized model."""
+        """A hash of every scored client's personalized model."""
         assert self.record.digests is not None
         return short_hash(self.record.digests.tobytes())
 

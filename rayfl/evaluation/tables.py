@@ -1,4 +1,4 @@
-"""The tables of a run folder that have a row for each client."""
+"""The tables of a run folder that have a row for each scored client."""
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,8 @@ ScoresByLabel = dict[str, dict[str, Scores]]  # and then by split
 
 
 def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
-    parts, federation = [], job.federation
+    parts, federation = [], job.scored_federation
+    visits, last_visit = state.visits[job.scored], state.last_visit[job.scored]
     for label, splits in scores.items():
         for split, values in splits.items():
             on_others, worst = values.on_others()
@@ -32,9 +33,9 @@ def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
                 "samples": values.samples,
                 **{name: _or_null(column, values.has_model) for name, column in measured.items()},
                 "train_samples": federation.train.sizes(),
-                "visits": state.visits,
-                "staleness": pa.array(state.round - state.last_visit, mask=state.visits == 0),
-                "new": job.is_new,
+                "visits": visits,
+                "staleness": pa.array(state.round - last_visit, mask=visits == 0),
+                "new": job.is_new[job.scored],
             }
             parts.append(pa.table(columns))
     return pa.concat_tables(parts, promote_options="default")

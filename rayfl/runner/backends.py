@@ -35,9 +35,9 @@ class LocalBackend:
 
 def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
     job = prepared.job
-    useful = math.ceil(job.participants / job.cohort_size)
+    useful = job.participants if job.keeps_clients_apart else math.ceil(job.participants / job.cohort_size)
     if job.personalizations:
-        useful = max(useful, math.ceil(job.federation.clients / job.personal_cohort_size))
+        useful = max(useful, math.ceil(len(job.scored) / job.personal_cohort_size))
     return Needs(
         job.engine.threads, useful, footprint.actor, footprint.data + footprint.driver, job.can_use_gpu
     )

@@ -185,7 +185,8 @@ class Driver:
         list(scoring.advance(self._state, self._executor))
         scores = scoring.scores()
         results = {split: values.metrics() for split, values in scores.items()}
-        if scoring.has_one_model or self._job.algorithm.has_shared_model:
+        has_shared_model = scoring.has_one_model or self._job.algorithm.has_shared_model
+        if has_shared_model and self._job.scored_sample is None:  # that set may have every client's rows
             self._add_central(results, scores if scoring.has_one_model else {})
         return {f"{split}/{name}": value for split, found in results.items() for name, value in found.items()}
 
@@ -236,7 +237,7 @@ class Driver:
 
     def _score(self, model: ScoredModel, recorder: Recorder, board: TensorBoardLog) -> Iterator[Event]:
         """Personalize, if `model` is a personalizer's, and score."""
-        experiment, clients, label = self._experiment, self._job.federation.clients, model.label
+        experiment, clients, label = self._experiment, len(self._job.scored), model.label
         panel = choose_panel(clients, experiment.eval.panel, experiment.data.seed)
         diagnostics = () if model.is_shared else experiment.eval.diagnostics
         scoring = Scoring(self._job, model.personalizer, panel, diagnostics, model.is_shared)

@@ -53,7 +53,7 @@ class Footprint:
         client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
         cohort = 1 if job.keeps_clients_apart else min(job.cohort_size, job.participants)
         if job.personalizations:
-            cohort = max(cohort, min(job.personal_cohort_size, job.federation.clients))
+            cohort = max(cohort, min(job.personal_cohort_size, len(job.scored)))
         visits = job.participants * job.rounds
         if job.algorithm.concludes:
             visits += len(job.sampler.eligible)

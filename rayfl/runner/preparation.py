@@ -65,6 +65,7 @@ def _prepare(
         raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
     is_new = _new_clients(experiment, federation)
     participants = experiment.participants(int(np.count_nonzero(federation.train.sizes()[~is_new])))
+    sample = _scored_sample(experiment, federation, is_new)
     federation, task, notices = _for_the_task(experiment, federation)
     rows, classes = federation.train.numbers, len(federation.classes)
     examples, y = federation.samples(
@@ -91,7 +92,7 @@ def _prepare(
         network,
         federation,
         participants,
-        federation.clients,
+        federation.clients if sample is None else len(sample),
         experiment.train.batch_size,
         experiment.model.needs_loop,
         is_stored,
@@ -117,6 +118,7 @@ def _prepare(
         engine=engine,
         on_divergence=experiment.on_divergence,
         sampler=sampler(experiment.seed, federation.train, is_new, participants, experiment.conditions),
+        scored_sample=sample,
     )
     for method in experiment.personalize:
         algorithm.accept(method)
@@ -157,6 +159,18 @@ def _new_clients(experiment: Experiment, federation: Federation) -> Array:
     is_new = np.zeros(federation.clients, bool)
     is_new[random.choice(candidates, experiment.new_clients, replace=False)] = True
     return is_new
+
+
+def _scored_sample(experiment: Experiment, federation: Federation, is_new: Array) -> Array | None:
+    """New clients have results of their own, and so a sample of their own. None stands for all clients."""
+    if (size := experiment.eval.clients) is None:
+        return None
+    random, groups = generator(experiment.data.seed, "scored clients"), map(np.flatnonzero, (~is_new, is_new))
+    sample = np.sort(np.concatenate([random.choice(g, min(size, len(g)), replace=False) for g in groups]))
+    for split in federation.held_out:
+        if not federation.splits[split].sizes(sample).any():
+            raise InputError(f"eval.clients: none of the {len(sample):,} clients has {split} data. Raise it.")
+    return sample if len(sample) < federation.clients else None
 
 
 def _personalization(method: Personalizer, job: Job, examples: Tensor, notices: list[str]) -> Personalization:

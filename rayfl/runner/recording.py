@@ -31,14 +31,14 @@ class Recorder:
         self._job, self._state, self._folder = job, state, folder
         self._scores: dict[str, dict[str, Scores]] = {}
         self._tables: dict[str, list[pa.Table]] = {}
-        write_table(folder.labels, labels_table(job.federation))
+        write_table(folder.labels, labels_table(job.scored_federation))
 
     def record(self, label: str, scoring: Scoring, scores: dict[str, Scores]) -> Results:
         """The method's results; new clients' are under a label of their own."""
         job, folder = self._job, self._folder
         self._scores[label] = scores
         write_table(folder.clients, clients_table(self._scores, job, self._state))
-        if (matrix := matrix_table(self._scores, job.federation)) is not None:
+        if (matrix := matrix_table(self._scores, job.scored_federation)) is not None:
             write_table(folder.matrix, matrix)
         for name, table in scoring.tables().items():
             self._tables.setdefault(name, []).append(
@@ -51,7 +51,7 @@ class Recorder:
         results = {label: {split: values.metrics() for split, values in scores.items()}}
         if job.is_new.any():
             results[new_clients_label(label)] = {
-                split: replace(v, counted=job.is_new).metrics() for split, v in scores.items()
+                split: replace(v, counted=job.is_new[job.scored]).metrics() for split, v in scores.items()
             }
         return results
 

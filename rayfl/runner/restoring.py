@@ -67,7 +67,7 @@ def restore_model(
     with suppress(DamagedFileError):
         scoring.load(folder.scores_file(prepared.identity.scores_key(summary.fingerprint, model)))
     scored = scoring.record.digests  # only a personalizer's models have any
-    if scored is not None and scored[index].tobytes() != bits:
+    if scored is not None and any(row.tobytes() != bits for row in scored[job.scored == index]):
         warnings.warn(
             f"{label} gave other bits than in the run: the hardware or a library differs.", stacklevel=3
         )
@@ -103,7 +103,7 @@ def _personal_model(
     prepared: Prepared, state: RunState, index: int, personalizer: str | None
 ) -> tuple[nn.Module, bytes]:
     """The model and its digest. It is made with the rest of its cohort, so that it rounds as in the run."""
-    cohort = next(cohort for cohort in personal_cohorts(prepared.job, personalizer) if index in cohort)
+    cohort = next((one for one in personal_cohorts(prepared.job, personalizer) if index in one), (index,))
 
     def task(worker: Worker, broadcast: Broadcast) -> tuple[nn.Module, bytes]:
         [made] = personalize(worker, broadcast, [cohort], state.saved_by(cohort), personalizer)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from rayfl.core.methods import Algorithm, Personalizer
 from rayfl.core.tensors import Tensors
 from rayfl.core.training import Training
@@ -48,6 +50,7 @@ class Job:
     update_steps: tuple[UpdateStep, ...] = ()
     aggregator: Aggregator = field(default_factory=Aggregator)
     personalizations: dict[str, Personalization] = field(default_factory=dict)  # by label
+    scored_sample: Array | None = None  # sorted; with `eval.clients`, the only clients that are scored
     step_limit: int | None = None  # the most steps that a fit takes, in a rehearsal
     own_modules: list[Importable] = field(default_factory=list)  # for imports inside the user's functions
 
@@ -60,6 +63,15 @@ class Job:
     def is_new(self) -> Array:
         """Whether each client is held out of the rounds."""
         return self.sampler.is_new
+
+    @property
+    def scored(self) -> Array:
+        """The clients that are personalized and scored, in order. Scores have a row for each."""
+        return np.arange(self.federation.clients) if self.scored_sample is None else self.scored_sample
+
+    @cached_property
+    def scored_federation(self) -> Federation:
+        return self.federation if self.scored_sample is None else self.federation.of_clients(self.scored)
 
     @property
     def cohort_size(self) -> int:

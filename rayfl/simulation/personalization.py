@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from rayfl.core.client import Client
 from rayfl.core.errors import DivergenceError
 from rayfl.core.methods import Method
@@ -46,9 +44,9 @@ class CohortModels:
 
 
 def personal_cohorts(job: Job, personalizer: str | None) -> list[Cohort]:
-    """All the clients, in the cohorts in which they make their models. The rounding depends on these."""
+    """The scored clients, in the cohorts in which they make their models. The rounding depends on these."""
     size = job.personal_cohort_size if personalizer else job.cohort_size
-    return form_cohorts(np.arange(job.federation.clients), job.federation.train.sizes(), size)
+    return form_cohorts(job.scored, job.scored_federation.train.sizes(), size)
 
 
 def personalize(
