@@ -95,6 +95,7 @@ class ScoreTask:
             seed=job.seed,
             panel=self.panel,
             index=client.index,
+            place=int(job.scored.searchsorted(client.index)),
             state=client.state,
             weights=model.weights,
             start=model.start,

@@ -160,7 +160,7 @@ def _add_comparison(page: Contents, folders: Sequence[RunOrSweep]) -> None:
     page.kind = "comparison"
     page.status = ""
     page.title = " · ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
-    if len({run.data_digest for run in report.runs}) > 1:
+    if len({(run.data_digest, run.scored_clients) for run in report.runs}) > 1:
         page.notices.append(Caution("The methods were not all scored on the same data."))
     if any(kind_of(folder) == "sweep" for folder in folders):
         page.notices.append("A sweep is among the folders, so all scores are on validation data.")
@@ -198,7 +198,7 @@ def _heading_note(shown: list[ResultTable], report: ReportData) -> str:
     parts = [f"{heading}: {meaning}." for heading, meaning in _MEANINGS.items() if heading in headings]
     if "Global" in headings and report.runs:
         run = report.runs[0]
-        if run.result.summary["clients"] > run.panel:
+        if run.scored_clients > run.panel:
             parts.append(f"Global and Worst use a fixed panel of {run.panel} clients.")
     parts += dict.fromkeys(note for run in report.runs for note in table_notes(run.result))
     return " ".join(parts)

@@ -14,7 +14,7 @@ from rayfl.core.errors import reading
 from rayfl.data.dataset import Array
 from rayfl.evaluation.labels import new_clients_label, shared_label
 from rayfl.report.figures import MethodStyle
-from rayfl.report.table import score_title
+from rayfl.report.table import score_title, scored_clients
 from rayfl.runner.result import Result
 from rayfl.storage.folder import RunFolder
 
@@ -56,6 +56,7 @@ class ReportedRun:
             self.model = config["model"].get("backbone", config["model"]["name"])
             self.target = config["eval"]["target"]
             self.panel = int(config["eval"]["panel"])
+            self.scored_clients = scored_clients(result)
             # The algorithm's label, and then those of the personalizers.
             self.labels: list[str] = [
                 part.get("label") or part["name"].rpartition(":")[2]

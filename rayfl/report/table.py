@@ -91,6 +91,14 @@ def table_notes(run: Result) -> Iterator[str]:
     """What a heading does not say."""
     if run.config["task"]["name"] == "regression" and "r2" in run.config["task"]["metrics"]:
         yield "R² is against the variance of all the training labels, not against each client's own."
+    if (scored := scored_clients(run)) < run.summary["clients"]:
+        yield f"The scores are those of a fixed sample: {scored:,} of the {run.summary['clients']:,} clients."
+
+
+def scored_clients(run: Result) -> int:
+    clients, new = int(run.summary["clients"]), int(run.config["new_clients"])
+    size = run.config["eval"].get("clients") or clients
+    return min(size, clients - new) + min(size, new)
 
 
 def _cells(scores: dict[str, float], names: Iterable[str]) -> list[str]:

@@ -64,7 +64,7 @@ class Job:
         """Whether each client is held out of the rounds."""
         return self.sampler.is_new
 
-    @property
+    @cached_property
     def scored(self) -> Array:
         """The clients that are personalized and scored, in order. Scores have a row for each."""
         return np.arange(self.federation.clients) if self.scored_sample is None else self.scored_sample

@@ -68,7 +68,9 @@ class Trial:
         """A hash of the clients' rows, and of which clients count in the scores."""
         if not self.identity:
             return None
-        return short_hash(f"{self.identity.inputs['data']} {self.identity.experiment.new_clients}".encode())
+        experiment = self.identity.experiment
+        sample = f" {experiment.eval.clients}" if experiment.eval.clients else ""
+        return short_hash(f"{self.identity.inputs['data']} {experiment.new_clients}{sample}".encode())
 
     @property
     def stages(self) -> str:

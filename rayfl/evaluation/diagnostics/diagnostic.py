@@ -31,6 +31,7 @@ class Subject:
     seed: int
     panel: Array
     index: int
+    place: int  # among the scored clients, which is its `index` unless they are a sample
     state: State
     weights: Tensors
     start: Tensors  # before personalization

@@ -18,7 +18,7 @@ class Tsne(Diagnostic):
     samples: PositiveInt = 60
 
     def measure(self, subject: Subject) -> ScoreColumns:
-        if subject.index >= self.clients or not subject.splits:
+        if subject.place >= self.clients or not subject.splits:
             return {}
         (_, features), y = subject.outputs(subject.splits[-1])
         return {
