@@ -39,7 +39,7 @@ def test_it_shows_the_federation_and_the_plan_and_writes_only_the_plot(inspect, 
         8,
         12,
     ]
-    assert "1 client actor, each with 1 CPU; the run can keep 2 busy" in shown.output
+    assert "1 client actor, each with 1 CPU; the run can keep 4 busy" in shown.output
     assert "208 bytes for a client, 832 bytes in all" in shown.output  # a head of 4 x 13 numbers
     assert {path.name for path in tmp_path.iterdir()} == {"e.yaml", "a.png"}
 

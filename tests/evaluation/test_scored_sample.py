@@ -1,8 +1,10 @@
 """`eval.clients`."""
 
+import numpy as np
 import pytest
 
 from rayfl.report.table import table_notes
+from tests.data.support import numbered
 from tests.support import MLP, Simulation, assert_same_bits, small
 
 MANY = MLP | {"data.source.samples": 600, "data.partition": {"name": "iid", "clients": 20}}
@@ -29,8 +31,11 @@ def test_a_sampled_client_has_the_scores_that_it_has_among_all(run, algorithm):
     assert not list(table_notes(whole))
 
 
-def test_the_central_score_still_has_every_row(run):
-    whole, sampled = run(small(MANY)), run(small(MANY, SAMPLE))
+def test_the_central_score_still_has_every_row(run, tmp_path):
+    numbered(tmp_path / "data" / "train.npz", np.arange(400) % 4)
+    numbered(tmp_path / "data" / "test.npz", np.arange(60) % 4)
+    files = {"data.source": str(tmp_path / "data")}
+    whole, sampled = run(small(MANY, files)), run(small(MANY, files, SAMPLE))
     assert sampled.results["fedavg"]["test"]["central"] == whole.results["fedavg"]["test"]["central"]
 
 
