@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rayfl.data.cache import cache_folder
 from rayfl.launch import execute
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import LocalBackend
@@ -25,6 +26,21 @@ def pytest_runtest_setup(item):
     gc.freeze()  # or every full collection would look through all of PyTorch's objects again
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Even small samples go to a cache of the test's own, in many blocks. It gives the cache's folder."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    for limit in (
+        "unread.LEAST_CACHED_BYTES",
+        "images.LEAST_CACHED_BYTES",
+        "sources.npz.LEAST_STREAMED_BYTES",
+    ):
+        monkeypatch.setattr(f"rayfl.data.{limit}", 1)
+    monkeypatch.setattr("rayfl.data.unread._BLOCK_BYTES", 1000)
+    monkeypatch.setattr("rayfl.data.images._last_decoded", {})
+    return cache_folder()
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import numpy as np
 from rayfl.core.errors import InputError
 from rayfl.core.notices import Caution
 from rayfl.core.randomness import generator
+from rayfl.data import limits
 from rayfl.data.client_checks import disagreement_notices
 from rayfl.data.column_checks import column_notices, row_number_notices
 from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
@@ -89,6 +90,8 @@ def _build(settings: DataSettings, targets: bool) -> Federation:
         name: _rows_by_client(np.where(split == code, owner, -1), len(names))
         for code, name in enumerate(SPLITS)
     }
+    if settings.shift:
+        limits.require_memory(dataset.x.nbytes, "data.shift: the shifted samples", "Set data.subsample.")
     if settings.shift and len(central):
         dataset, central = _with_central_apart(dataset, central, int(held.sum()))
     for place, shift in enumerate(settings.shift):

@@ -22,6 +22,7 @@ from rayfl.data.parts import (
     numeric_labels,
     unique_values,
 )
+from rayfl.data.unread import UnreadArray, is_large
 from rayfl.data.wording import normalize_name
 
 Array = NDArray[Any]
@@ -33,6 +34,7 @@ SPLIT_WORDS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "tes
 
 @dataclass(frozen=True)
 class Dataset:
+    # Until they are decoded, large inputs are an `UnreadArray`.
     x: Array  # uint8 images as (samples, channels, height, width), float32 arrays, `Picture`s, or records
     y: Array  # int64 indices into `classes`, or float32 targets if there are no classes
     classes: tuple[str, ...]
@@ -109,7 +111,7 @@ class Dataset:
         return np.ones(len(self.y), bool) if self.unowned is None else ~self.unowned
 
     def take(self, rows: Array | slice) -> "Dataset":
-        columns = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        columns = {n: value for n, value in vars(self).items() if isinstance(value, np.ndarray | UnreadArray)}
         return replace(self, **{name: column[rows] for name, column in columns.items()})  # type: ignore[arg-type]
 
 
@@ -139,9 +141,12 @@ def concatenate(inputs: Sequence[tuple[str, Array]]) -> Array:
         if (x.shape[1:], x.dtype) == (first.shape[1:], first.dtype):
             continue
         if all(x.dtype in (np.uint8, object) for _, x in inputs):
-            return np.concatenate([x if are_pictures(x) else pictures(x, origin) for origin, x in inputs])
+            return np.concatenate(
+                [x if are_pictures(x) else pictures(np.asarray(x), origin) for origin, x in inputs]
+            )
         raise InputError(f"{origin} has {_describe(x)}, but {first_origin} has {_describe(first)}")
-    return np.concatenate([x for _, x in inputs])
+    arrays = [x for _, x in inputs]
+    return UnreadArray.joined(arrays).stand_in() if any(map(is_large, arrays)) else np.concatenate(arrays)
 
 
 def _describe(x: Array) -> str:

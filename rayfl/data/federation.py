@@ -12,7 +12,9 @@ from torch import Tensor
 from rayfl.core.heartbeat import beat
 from rayfl.core.notices import Caution
 from rayfl.data.augmentations import Augmentation, augment
+from rayfl.data.cache import prefetch, remembered_hash
 from rayfl.data.dataset import Array
+from rayfl.data.unread import block_rows
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Federation:
-    x: Array  # kept as 8-bit images where it can be; `samples` converts a batch at a time
+    x: Array  # 8-bit images where it can be, and mapped from disk if large; `samples` converts a batch
     y: Array
     splits: dict[str, Rows]
     names: Array  # each client's id, as text
@@ -89,6 +91,7 @@ class Federation:
     ) -> tuple[Tensor, Tensor]:
         """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row."""
         beat()
+        prefetch(self.x, rows)
         x = torch.from_numpy(self.x[rows]) if self.resident is None else self.resident[torch.tensor(rows)]
         # Memory that torch allocates always has the same alignment, so kernels always round the same way.
         x = x.to(device, torch.float32 if self.answers is None else x.dtype, copy=True)
@@ -111,19 +114,28 @@ class Federation:
         """A hash of the clients' samples and of who holds them. Rows that only `central` has are left out."""
         held = sum(len(rows.numbers) for rows in self.splits.values())
         owners = [array for rows in self.splits.values() for array in (rows.numbers, rows.offsets)]
-        return self._hash(self.x[:held], self.y[:held], *owners)
+        return self._hash(np.arange(len(self.x))[:held], self.y[:held], *owners)
 
     def central_digest(self) -> str:
         """A hash of the samples and labels of the source's own test set."""
-        return self._hash(self.x[self.central], self.y[self.central])
+        return self._hash(self.central, self.y[self.central])
 
-    def _hash(self, x: Array, *others: Array) -> str:
-        result = hashlib.sha256(str(x.shape).encode())
-        if self.is_text:
-            x = np.frombuffer(json.dumps(x.tolist()).encode(), np.uint8)
-        for array in (x, *others):
-            result.update(np.ascontiguousarray(array).data)
-        return result.hexdigest()
+    def _hash(self, rows: Array, *others: Array) -> str:
+        """Of those rows of `x`, and then of the other arrays."""
+        buffers, shape = [np.ascontiguousarray(array).data for array in others], self.x.shape[1:]
+
+        def answer() -> str:
+            result, step = hashlib.sha256(str((len(rows), *shape)).encode()), block_rows(shape, self.x.dtype)
+            if self.is_text:
+                result.update(json.dumps(self.x[rows].tolist()).encode())
+            else:
+                for first in range(0, len(rows), step):
+                    result.update(np.ascontiguousarray(self.x[rows[first : first + step]]).data)
+            for buffer in buffers:
+                result.update(buffer)
+            return result.hexdigest()
+
+        return remembered_hash(self.x, [np.ascontiguousarray(rows).data, *buffers], answer)
 
     def notices(self) -> list[str]:
         """What the user should know about how the source was read, and about clients that lack a split."""

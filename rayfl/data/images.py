@@ -11,18 +11,28 @@ from statistics import multimode
 from typing import Any
 
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from rayfl.core.errors import InputError
+from rayfl.data import cache, unread
+from rayfl.data.cache import PendingSamples, SamplesLayout
 from rayfl.data.limits import require_memory
+from rayfl.data.unread import UnreadArray
 
 Size = tuple[int, int]  # height, width
 Decoded = tuple[NDArray[Any], list[str]]  # the images and the notices
 IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm".split())  # noqa: SIM905
 _LUMA = np.array([0.299, 0.587, 0.114])
-# A sweep builds the same federation again and again, so the last decoding is kept.
-_last_decoded: dict[bytes, Decoded] = {}
+_PIXEL = np.dtype(np.uint8)
+LEAST_CACHED_BYTES = 2**23  # lower than for arrays, since decoding is slow
+# A sweep builds the same federation again and again, so the last decoding of fewer bytes is kept here.
+_last_decoded: dict[str, Decoded] = {}
+
+
+class _MixedShapesError(Exception):
+    pass
 
 
 @dataclass(slots=True)
@@ -58,57 +68,75 @@ def resize(x: NDArray[Any], size: Size) -> NDArray[Any]:
 def decode(x: NDArray[Any], size: Size | None, trained: NDArray[np.bool]) -> Decoded:
     """The inputs as one array of numbers. If images differ in shape, the `trained` ones set the shape."""
     if not are_pictures(x):
-        if not size:
-            return x, []
-        if x.ndim != 4:
-            raise InputError(f"data.resize needs images, but a sample has shape {x.shape[1:]}")
-        require_memory(len(x) * x.shape[1] * math.prod(size) * x.itemsize, f"data.resize: {len(x):,} images")
-        return resize(x, size), []
+        return _decode_array(x, size), []
     if size:  # before the first image is resized to learn its shape
-        require_memory(len(x) * math.prod(size), f"data.resize: {len(x):,} images", "Lower it.")
+        require_memory(3 * math.prod(size), "data.resize: one image", "Lower it.")
     # Only if the images differ in shape does the result depend on which of them are trained on.
     same_shape_key = _digest(x, size)
-    mixed_shape_key = same_shape_key + np.packbits(trained).tobytes()
-    if same_shape_key not in _last_decoded and mixed_shape_key not in _last_decoded:
-        _last_decoded.clear()
-        stack = _stack(x, size)
-        if stack is None:
-            _last_decoded[mixed_shape_key] = _to_common_shape(x, size, x[trained])
-        else:
-            _last_decoded[same_shape_key] = (stack, [])
-    [(images, notices)] = _last_decoded.values()
+    mixed_shape_key = hashlib.sha256(same_shape_key.encode() + np.packbits(trained).tobytes()).hexdigest()
+    for key in (same_shape_key, mixed_shape_key):
+        if known := _last_decoded.get(key) or cache.find(key):
+            return known
+    _last_decoded.clear()
+    try:
+        return _kept(same_shape_key, _stack(x, size))
+    except _MixedShapesError:
+        return _kept(mixed_shape_key, _to_common_shape(x, size, x[trained]))
+
+
+def _decode_array(x: NDArray[Any] | UnreadArray, size: Size | None) -> NDArray[Any]:
+    if size:
+        if x.ndim != 4:
+            raise InputError(f"data.resize needs images, but a sample has shape {x.shape[1:]}")
+        require_memory(x.shape[1] * math.prod(size) * x.dtype.itemsize, "data.resize: one image", "Lower it.")
+        x = UnreadArray.of(x).converted(lambda block, _: resize(block, size), f"{size} by {PIL.__version__}")
+    if not isinstance(x, UnreadArray):
+        return x
+    what, advice = f"{len(x):,} samples of shape {x.shape[1:]}", "Set data.subsample."
+    if x.nbytes < unread.LEAST_CACHED_BYTES:
+        return x.samples().in_memory(what, advice)
+    return (cache.find(key := x.key()) or cache.store(key, x.samples(), what, advice))[0]
+
+
+def _kept(key: str, samples: PendingSamples) -> Decoded:
+    count, *shape = samples.layout.shape
+    what, advice = f"{count:,} images of shape {tuple(shape)}", "Set data.resize or data.subsample."
+    if samples.layout.nbytes >= LEAST_CACHED_BYTES:
+        return cache.store(key, samples, what, advice)
+    images = samples.in_memory(what, advice)
     images.flags.writeable = False
-    return images, notices
+    _last_decoded[key] = images, samples.notices
+    return _last_decoded[key]
 
 
-def _digest(x: NDArray[Any], size: Size | None) -> bytes:
-    digest = hashlib.sha256(str(size).encode())
+def _digest(x: NDArray[Any], size: Size | None) -> str:
+    digest = hashlib.sha256(f"{size} by {PIL.__version__}".encode())
     for picture in x:
         content = picture.content
         if isinstance(content, Path):
             try:
-                status = content.stat()
+                content = cache.file_identity(content).encode()
             except OSError as error:
                 raise InputError(f"the image {content} cannot be read: {error.strerror}") from error
-            content = repr((content, status.st_size, status.st_mtime_ns)).encode()
         elif isinstance(content, np.ndarray):
             content = str(content.shape).encode() + content.tobytes()
         digest.update(len(content).to_bytes(8) + content)
-    return digest.digest()
+    return digest.hexdigest()
 
 
-def _stack(x: NDArray[Any], size: Size | None) -> NDArray[np.uint8] | None:
-    """The decoded images, or None if they differ in shape."""
-    result = _allocate(len(x), _pixels(x[0], size).shape)
-    for row, picture in enumerate(x):
-        pixels = _pixels(picture, size)
-        if pixels.shape != result.shape[1:]:
-            return None
-        result[row] = pixels
-    return result
+def _stack(x: NDArray[Any], size: Size | None) -> PendingSamples:
+    shape = _pixels(x[0], size).shape
+
+    def runs() -> Iterator[tuple[int, NDArray[Any]]]:
+        for row, picture in enumerate(x):
+            if (pixels := _pixels(picture, size)).shape != shape:
+                raise _MixedShapesError
+            yield row, pixels[None]
+
+    return PendingSamples(SamplesLayout((len(x), *shape), _PIXEL), runs(), [])
 
 
-def _to_common_shape(x: NDArray[Any], size: Size | None, training_images: NDArray[Any]) -> Decoded:
+def _to_common_shape(x: NDArray[Any], size: Size | None, training_images: NDArray[Any]) -> PendingSamples:
     shapes = [_shape(picture) for picture in training_images]
     notices = []
     if size is None:
@@ -125,27 +153,23 @@ def _to_common_shape(x: NDArray[Any], size: Size | None, training_images: NDArra
         np.ptp(_pixels(picture, size), axis=0).any() for picture in training_images
     )
     channels = 1 if is_grey else max(depths)
-    result = _allocate(len(x), (channels, *size))
-    converted = 0
-    for row, picture in enumerate(x):
-        pixels = _pixels(picture, size)
-        if len(pixels) != channels:
-            converted += 1
-        if len(pixels) == 3 and channels == 1:
-            pixels = np.tensordot(_LUMA, pixels, 1).round().astype(np.uint8)[None]
-        if len(pixels) not in (1, channels):
-            raise InputError(f"{picture} has {len(pixels)} channels, but others have {channels}")
-        result[row] = pixels
-    if converted:
-        change = "turned grey" if channels == 1 else f"grey, and repeated to {channels} channels"
-        notices.append(f"{converted:,} of {len(x):,} images are {change}.")
-    return result, notices
 
+    def runs() -> Iterator[tuple[int, NDArray[Any]]]:
+        converted = 0
+        for row, picture in enumerate(x):
+            pixels = _pixels(picture, size)
+            if len(pixels) != channels:
+                converted += 1
+            if len(pixels) == 3 and channels == 1:
+                pixels = np.tensordot(_LUMA, pixels, 1).round().astype(np.uint8)[None]
+            if len(pixels) not in (1, channels):
+                raise InputError(f"{picture} has {len(pixels)} channels, but others have {channels}")
+            yield row, np.broadcast_to(pixels, (1, channels, *size))
+        if converted:
+            change = "turned grey" if channels == 1 else f"grey, and repeated to {channels} channels"
+            notices.append(f"{converted:,} of {len(x):,} images are {change}.")
 
-def _allocate(images: int, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    what = f"{images:,} images of shape {shape}"
-    require_memory(images * math.prod(shape), what, "Set data.resize or data.subsample.")
-    return np.empty((images, *shape), np.uint8)
+    return PendingSamples(SamplesLayout((len(x), channels, *size), _PIXEL), runs(), notices)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from rayfl.core.errors import InputError
 from rayfl.data.images import are_pictures
 from rayfl.data.limits import NAME_CHARACTERS, require_memory
+from rayfl.data.unread import UnreadArray, is_large
 from rayfl.data.wording import is_integer, with_one_spelling
 
 ONE_LABEL_ADVICE = (
@@ -49,6 +51,13 @@ def checked_inputs(part: Part) -> NDArray[Any]:
         return x
     if x.dtype.kind not in "biuf":
         raise InputError(f"{part.origin}: the inputs must be numbers, not {x.dtype}")
+    if is_large(x):
+        return UnreadArray.of(x).converted(partial(_as_inputs, part), "checked").stand_in()
+    return _as_inputs(part, x, 0)
+
+
+def _as_inputs(part: Part, x: NDArray[Any], first: int) -> NDArray[Any]:
+    """`x` has the part's rows from `first` on."""
     if x.dtype == np.uint8 and x.ndim == 3:
         return x[:, None]
     if x.dtype == np.uint8 and x.ndim == 4:
@@ -59,7 +68,8 @@ def checked_inputs(part: Part) -> NDArray[Any]:
         x = x.astype(np.float32, copy=False).reshape(len(x), *(x.shape[1:] or (1,)))
     finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
     if not finite.all():
-        raise InputError(f"{part.place(finite.argmin(), 'input')} has a NaN or an infinity in its input")
+        place = part.place(first + finite.argmin(), "input")
+        raise InputError(f"{place} has a NaN or an infinity in its input")
     return x
 
 

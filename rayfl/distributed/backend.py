@@ -5,7 +5,6 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pickle import PicklingError
-from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError
@@ -19,6 +18,7 @@ from rayfl.distributed.client_actor import Handle, start_client_actor
 from rayfl.distributed.connection import connected
 from rayfl.distributed.driver_actor import DriverActor
 from rayfl.distributed.nodes import check_nodes, node_resources, this_node
+from rayfl.distributed.parcels import Parcel
 from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
 from rayfl.runner.resources import Needs, ResourcePlan, plan_resources
@@ -53,7 +53,7 @@ class RayBackend:
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
         ship_user_code()
         try:
-            run = [ray.put(prepared)]
+            run = Parcel.of(prepared, prepared.job.federation.x)
         except (TypeError, PicklingError) as error:
             raise InputError(
                 f"the model or a method cannot be sent to Ray's actors: {error.__cause__ or error}. "
@@ -94,7 +94,7 @@ class RayBackend:
                 "To run without Ray, set runtime.backend=local."
             )
 
-    def _run_with_restarts(self, run: list[Any], folder: RunFolder) -> Iterator[Event]:
+    def _run_with_restarts(self, run: Parcel, folder: RunFolder) -> Iterator[Event]:
         furthest: dict[str, int] = {}
         deaths = 0  # since the run last got further
         while True:

@@ -12,6 +12,7 @@ from ray.exceptions import ObjectLostError, RayTaskError
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.heartbeat import HangDetector
 from rayfl.distributed.members import DEATHS, PoolMembers
+from rayfl.distributed.parcels import Parcel
 
 # A request that has outlived this many actors is probably what kills them, or hangs them.
 _MOST_DEATHS, _MOST_HANGS = 4, 2
@@ -60,8 +61,8 @@ class Calls:
     def running(self) -> list[Request]:
         return [request for request, _ in self._running.values()]
 
-    def serve(self, run: Any, timeout: float) -> None:
-        """From now on, requests belong to `run`, a reference to a `Prepared`."""
+    def serve(self, run: Parcel, timeout: float) -> None:
+        """From now on, requests belong to `run`, which holds a `Prepared`."""
         self._run, self._timeout = run, timeout
         self._have_run: set[Any] = set()  # the actors that need not be sent it again
 
@@ -74,8 +75,7 @@ class Calls:
         self.members.idle.remove(slot)
         actor = self.members.actors[slot]
         method = getattr(actor, request.method)
-        # The list keeps Ray from fetching the run before the actor asks for it.
-        arguments = [] if actor in self._have_run else [self._run], self._timeout, *request.arguments
+        arguments = None if actor in self._have_run else self._run, self._timeout, *request.arguments
         if request.outputs:
             answer, *request.results = method.options(num_returns=1 + request.outputs).remote(*arguments)
         else:

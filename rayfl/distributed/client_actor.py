@@ -12,6 +12,7 @@ from rayfl.core.errors import failures_as_run_errors
 from rayfl.core.heartbeat import listening
 from rayfl.distributed.heartbeat import HeartbeatSender
 from rayfl.distributed.nodes import Software, software, this_node
+from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.transport import LEAST_STORED_BYTES, Packet, pack, unpack
 from rayfl.runner.resources import ResourcePlan
 from rayfl.simulation.devices import describe_device, pick_device, repeatable, using_threads
@@ -44,8 +45,8 @@ class TrainReport(NamedTuple):
 class ClientActor:
     """Keeps nothing that a new actor could not rebuild.
 
-    Each call begins with a list and a timeout. The list has a reference to the run's `Prepared`, unless this
-    actor has it already. A worker copies each tensor before a method sees it, so inputs are read in place.
+    Each call begins with the run's `Prepared`, unless this actor has it already, and a timeout.
+    A worker copies each tensor before a method sees it, so inputs are read in place.
     """
 
     def __init__(self, gpu_share: float) -> None:
@@ -63,13 +64,19 @@ class ClientActor:
         return self._description
 
     def execute(
-        self, run: list[Any], timeout: float, task: Packet, broadcast: Packet, *states: Packet
+        self, run: Parcel | None, timeout: float, task: Packet, broadcast: Packet, *states: Packet
     ) -> Packet:
         with self._serving(run, timeout) as runner, repeatable(runner.worker.job):
             return pack(runner.run(unpack(task, states, copies=False), unpack(broadcast, copies=False)))
 
     def train(
-        self, run: list[Any], timeout: float, task: Packet, broadcast: Packet, stores: bool, *states: Packet
+        self,
+        run: Parcel | None,
+        timeout: float,
+        task: Packet,
+        broadcast: Packet,
+        stores: bool,
+        *states: Packet,
     ) -> tuple[Any, ...]:
         """A report and the sum. With `stores`, one more result for each client: its state, if it is large."""
         with self._serving(run, timeout) as runner, repeatable(runner.worker.job):
@@ -84,7 +91,7 @@ class ClientActor:
             return TrainReport(time.perf_counter() - began, total.size, pack(saved), large), total, *stored
 
     def add(
-        self, run: list[Any], timeout: float, path: str, paths: list[str], *sums: Packet
+        self, run: Parcel | None, timeout: float, path: str, paths: list[str], *sums: Packet
     ) -> tuple[int, Packet]:
         """The sum of the subtree at `path`, after its size."""
         with self._serving(run, timeout) as runner, using_threads(runner.worker.job.engine.threads):
@@ -93,11 +100,11 @@ class ClientActor:
             return total.size, total
 
     @contextmanager
-    def _serving(self, run: list[Any], timeout: float) -> Iterator[TaskRunner]:
+    def _serving(self, run: Parcel | None, timeout: float) -> Iterator[TaskRunner]:
         with listening(HeartbeatSender(timeout)), failures_as_run_errors():
-            if run and (self._runner is None or self._run != run[0]):
+            if run and (self._runner is None or self._run != run.reference):
                 self._runner = None  # frees the last run's model first
-                self._run, job = run[0], ray.get(run[0]).job
+                self._run, job = run.reference, run.open().job
                 self._runner = TaskRunner(job, self._device, self._gpu_share)
             assert self._runner is not None
             yield self._runner

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import ray
 
 from rayfl.core.errors import RunError, failures_as_run_errors
 from rayfl.distributed.client_actor import Handle
+from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
 from rayfl.runner.driver import Driver
 from rayfl.runner.events import Event, Notice
@@ -24,8 +24,8 @@ _LOOK_SECONDS = 0.2
 _MOST_LOSSES = 4
 
 
-def drive(pool: ActorPool, prepared: Prepared, run: Any, folder: RunFolder) -> Generator[Event]:
-    """`run` is a reference to `prepared`, for the client actors to fetch."""
+def drive(pool: ActorPool, prepared: Prepared, run: Parcel, folder: RunFolder) -> Generator[Event]:
+    """`run` holds `prepared`, for the client actors to fetch."""
     losses: Counter[int] = Counter()  # by the last saved round
     while True:
         pool.serve(run, prepared.experiment.runtime.timeout_seconds)
@@ -54,8 +54,8 @@ class DriverActor:
     def ping(self) -> None:
         pass
 
-    def run(self, run: list[Any], folder: Path) -> Iterator[Event]:
-        """`run` holds a reference to the `Prepared`."""
+    def run(self, run: Parcel, folder: Path) -> Iterator[Event]:
+        """`run` holds the `Prepared`."""
         target = RunFolder(folder)
         was_locked, looked_at = target.is_locked(), 0.0
 
@@ -72,4 +72,4 @@ class DriverActor:
 
         self._pool.calls.after_waiting = stop_if_asked
         with failures_as_run_errors():
-            yield from drive(self._pool, ray.get(run[0]), run[0], target)
+            yield from drive(self._pool, run.open(), run, target)

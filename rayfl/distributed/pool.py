@@ -11,6 +11,7 @@ import ray
 from rayfl.distributed.calls import Calls, InputLostError, Request
 from rayfl.distributed.client_actor import Handle
 from rayfl.distributed.members import PoolMembers
+from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.shares import Speeds
 from rayfl.distributed.training import TreeTraining
 from rayfl.distributed.transport import pack, pack_task, unpack
@@ -33,8 +34,8 @@ class ActorPool:
         self.calls = Calls(self.members)
         self._start_seconds = start_seconds
 
-    def serve(self, run: Any, timeout: float) -> None:
-        """From now on, tasks belong to `run`, a reference to a `Prepared`."""
+    def serve(self, run: Parcel, timeout: float) -> None:
+        """From now on, tasks belong to `run`, which holds a `Prepared`."""
         self.calls.abandon()
         self.calls.serve(run, timeout)
         self._speeds = Speeds()

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from rayfl.core.errors import InputError
 from rayfl.core.machine import free_disk, usable_memory
 from rayfl.core.tensors import size_in_bytes
+from rayfl.data.cache import entry_of
 from rayfl.engine.choice import activation_bytes
 from rayfl.runner.preparation import Prepared
 from rayfl.simulation.devices import repeatable
@@ -30,7 +31,7 @@ _LARGEST_STATE = 8  # in models; up to here a run can be seen to fit without try
 class Footprint:
     """All in bytes."""
 
-    data: int  # held once on each node
+    data: int  # held once on each node, apart from what is mapped from disk
     state: int  # of one client
     states: int  # of all the clients that are expected to take part
     training: int  # of a client actor's model and cohort, on its device
@@ -58,7 +59,7 @@ class Footprint:
         if job.algorithm.concludes:
             visits += len(job.sampler.eligible)
         return cls(
-            data=job.federation.x.nbytes + job.federation.y.nbytes,
+            data=(0 if entry_of(job.federation.x) else job.federation.x.nbytes) + job.federation.y.nbytes,
             state=state,
             states=states,
             training=size_in_bytes(job.network.tensors()) + model + cohort * client,

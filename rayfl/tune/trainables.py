@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import tune
 
 from rayfl.config.reading import ExperimentLike, read_experiment, read_settings
@@ -20,6 +19,7 @@ from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.client_actor import start_client_actor
 from rayfl.distributed.driver_actor import drive
 from rayfl.distributed.nodes import node_resources
+from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.events import Evaluated, Event
@@ -151,7 +151,7 @@ class _PoolBackend:
 
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
         ship_user_code()
-        return drive(self._pool, prepared, ray.put(prepared), folder)
+        return drive(self._pool, prepared, Parcel.of(prepared, prepared.job.federation.x), folder)
 
 
 # The client actors serve every trial that this process runs, and end with it.

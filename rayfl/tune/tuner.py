@@ -22,6 +22,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.nodes import every_node_sees, this_node
+from rayfl.distributed.parcels import Parcel
 from rayfl.runner.resources import ResourcePlan
 from rayfl.storage.files import DiskFullError, writing
 from rayfl.tune.mailbox import Mailbox
@@ -46,7 +47,7 @@ def run_on_tune(queue: TrialQueue, plan: ResourcePlan, concurrency: int) -> None
     mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
 
     def rayfl_trial(config: dict[str, Any]) -> None:
-        [work] = ray.get(ray.get(mailbox.get.remote(config["key"])))
+        work = ray.get(mailbox.get.remote(config["key"])).open()
         with suppress(InputError, RunError):  # it has been reported, and trying again would not help
             run_and_report(replace(work, marker_file=marker_file), plan, home)
 
@@ -124,7 +125,8 @@ class _QueueSearcher(Searcher):
         if len(self._out) >= self._most or (trial := self._queue.take()) is None:
             return None
         self._out[trial_id] = trial
-        ray.get(self._mailbox.put.remote(trial_id, [ray.put(self._queue.run_of(trial))]))
+        work = self._queue.run_of(trial)
+        ray.get(self._mailbox.put.remote(trial_id, Parcel.of(work, work.prepared.job.federation.x)))
         own = {"key": trial_id, "name": PurePosixPath(trial.name).name, "method": trial.label}
         return own | {"is_search": trial.seed is None} | trial.point
 

@@ -12,6 +12,7 @@ from rayfl.config.reading import read_experiment
 from rayfl.config.schema import Runtime
 from rayfl.distributed.backend import ray_backend
 from rayfl.distributed.driver_actor import drive
+from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.resources import Needs, ResourcePlan
@@ -122,7 +123,7 @@ class SomeActors:
 
     def run(self, prepared, folder):
         pool = ActorPool(self.backend.client_actors[: self.count], self.backend.plan)
-        return drive(pool, prepared, ray.put(prepared), folder)
+        return drive(pool, prepared, Parcel.of(prepared, prepared.job.federation.x), folder)
 
 
 def outcome(result):

@@ -1,17 +1,13 @@
 """The user's own files: one table or archive, a folder of them, or a folder of images."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
-from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 import pyarrow.parquet as pq
-from numpy.lib import format as npy
-from numpy.lib.npyio import NpzFile
 from pydantic import BeforeValidator
 
 from rayfl.core.errors import InputError, reading, suggest
@@ -37,33 +33,11 @@ from rayfl.data.sources.layouts import (
     suffix_of,
 )
 from rayfl.data.sources.leaf import leaf_files, looks_like_leaf, read_leaf
+from rayfl.data.sources.npz import read_npz
 from rayfl.data.sources.numerals import Decimal
-from rayfl.data.sources.objects import named_arrays
 from rayfl.data.sources.source import ColumnName, Columns, Source, read_parts
 from rayfl.data.sources.workbook import read_workbook
 from rayfl.data.wording import short_list
-
-
-def read_npz(path: Path, columns: Columns) -> Part:
-    # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
-    with reading(path, "NPZ"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
-        assert arrays.zip
-        inputs = [f"{name}.npy" for name in columns.input or ("x",)]
-        size = sum(
-            _input_bytes(arrays.zip, member) if member.filename in inputs else member.file_size
-            for member in arrays.zip.infolist()
-        )
-        limits.require_memory(size, path)
-        return named_arrays(arrays, columns, str(path))
-
-
-def _input_bytes(archive: ZipFile, member: ZipInfo) -> int:
-    """An array's size as inputs, from its header. All but 8-bit images become float32."""
-    with archive.open(member) as file:
-        is_first_version = npy.read_magic(file) == (1, 0)
-        shape, _, kind = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
-    are_images = kind == np.uint8 and len(shape) in (3, 4)
-    return math.prod(shape) * (1 if are_images else max(kind.itemsize, 4))
 
 
 def read_parquet(path: Path, columns: Columns) -> Part:

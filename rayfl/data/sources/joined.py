@@ -16,6 +16,7 @@ from rayfl.data.limits import require_memory
 from rayfl.data.sources.layouts import stem_of
 from rayfl.data.sources.source import ColumnName, Columns, Source, require_ignored
 from rayfl.data.subsampling import Subsample
+from rayfl.data.unread import memory_of_inputs
 
 
 def _source(given: Any) -> Source:
@@ -139,7 +140,7 @@ class Join(Source):
             if self.labels == "stacked":
                 part = replace(part, classes=tuple(f"{member.title}/{name}" for name in part.classes))
             parts[member.title], wholes[member.title] = part, whole
-            size += part.x.nbytes
+            size += memory_of_inputs(part.x)
             require_memory(size, "data.source: the members of the join")
         notes: list[str] = []
         if self.labels == "stacked":

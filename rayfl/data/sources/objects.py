@@ -18,6 +18,7 @@ from rayfl.data.images import pictures, pixels_of
 from rayfl.data.parts import ONE_LABEL_ADVICE, Part
 from rayfl.data.sources.frame import Frame
 from rayfl.data.sources.source import Columns, read_parts
+from rayfl.data.unread import UnreadArray
 from rayfl.data.wording import short_list
 
 
@@ -146,6 +147,8 @@ def _from_tensor(value: Any) -> Any:
 
 
 def _array(values: Any, origin: str) -> Array:
+    if isinstance(values, UnreadArray):
+        return values.stand_in()
     if isinstance(values, list | tuple) and values:
         if all(isinstance(value, Image.Image) for value in values):
             return pictures(map(pixels_of, values), origin)

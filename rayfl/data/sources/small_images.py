@@ -9,8 +9,8 @@ from rayfl.core.errors import InputError, reading
 from rayfl.data.dataset import SPLITS, Dataset
 from rayfl.data.images import pictures
 from rayfl.data.parts import Part
-from rayfl.data.sources.files import read_npz
 from rayfl.data.sources.folders import image_files
+from rayfl.data.sources.npz import read_npz
 from rayfl.data.sources.published import DIGITS, Downloadable, Published, find_file, read_words
 from rayfl.data.sources.source import Columns
 

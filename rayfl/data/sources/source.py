@@ -13,6 +13,7 @@ from rayfl.data.dataset import SPLITS, TRAIN, Array, Dataset
 from rayfl.data.images import Size
 from rayfl.data.limits import require_memory
 from rayfl.data.parts import Part, blank_values
+from rayfl.data.unread import memory_of_inputs
 from rayfl.data.wording import matching_names
 
 # YAML reads a name such as 2024 as a number.
@@ -106,7 +107,7 @@ def read_parts(
             )
         else:
             parts.append((split, part))
-            size += part.x.nbytes
+            size += memory_of_inputs(part.x)
             require_memory(size, origin)
     if not parts:
         raise InputError(f"{origin} holds no samples")

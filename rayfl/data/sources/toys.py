@@ -1,5 +1,6 @@
 """Sources that need no download."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from rayfl.data import limits
 from rayfl.data.dataset import Dataset
 from rayfl.data.parts import Part
 from rayfl.data.sources.source import Columns, Source
+from rayfl.data.unread import Blocks, Stream, UnreadArray, block_rows
 
 
 class Digits(Source):
@@ -35,7 +37,7 @@ class Synthetic(Source):
         shape = (self.features,) if isinstance(self.features, int) else self.features
         features = math.prod(shape)
         limits.require_memory(
-            (self.samples + self.classes) * (4 * features + limits.ROW_BYTES),
+            self.classes * 4 * features + self.samples * limits.ROW_BYTES,
             f"data.source: {self.samples:,} synthetic samples of {features:,} features",
             "Lower samples or features.",
         )
@@ -43,8 +45,16 @@ class Synthetic(Source):
         centres = random.standard_normal((self.classes, *shape), np.float32)
         centres *= self.separation / math.sqrt(features)
         y = random.permutation(self.samples) % self.classes
-        x = random.standard_normal((self.samples, *shape), np.float32)
-        x += centres[y]
+        step = block_rows(shape, centres.dtype)
+
+        def blocks() -> Blocks:
+            own = copy.deepcopy(random)
+            for first in range(0, self.samples, step):
+                labels = y[first : first + step]
+                yield own.standard_normal((len(labels), *shape), np.float32) + centres[labels]
+
+        stream = Stream(self.samples, blocks, lambda: f"{self.to_dict()} {seed} by {np.__version__}")
+        x = UnreadArray(shape, centres.dtype, (stream,)).stand_in()
         return Dataset.of(Part(self.name, x, y, label_names=[str(k) for k in range(self.classes)]))
 
 

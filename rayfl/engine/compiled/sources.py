@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rayfl.core.model import Shape
+from rayfl.data.cache import prefetch
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
@@ -40,7 +41,7 @@ class Stored(SampleSource):
         """`classes` is how many outputs a label may choose among, or 0 if no kernel reads the labels."""
         _check_labels(y, classes)
         self.form = Form(x.dtype.name, scale is not None)
-        self._rows = min(len(x), len(y))
+        self._x, self._rows = x, min(len(x), len(y))
         self._bound: Bound = {"x": x, "labels": y}
         for name, values in (("scale", scale), ("offset", offset)):
             if values is not None:
@@ -50,6 +51,7 @@ class Stored(SampleSource):
         rows = np.concatenate([batch.rows for batch in batches], dtype=np.int64)
         if rows.view(np.uint64).max() >= self._rows:  # a negative number is a large one here
             raise ProgramError(f"a row number lies outside the {self._rows} rows of the data")
+        prefetch(self._x, rows)
         return self._bound | {"rows": rows}
 
 
