@@ -128,9 +128,10 @@ def execute(
                 _record_failure(folder, error, listeners, prepared.experiment.report)
             raise
         result = load(folder.path)
+        display.conclude(result)
         update_report(result, prepared.experiment.report)
     listeners.tell("on_end", result)
-    display.conclude(result)
+    display.sign_off(result)
     return result
 
 

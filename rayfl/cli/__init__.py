@@ -5,7 +5,7 @@ import io
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Annotated
@@ -111,18 +111,14 @@ def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None
     Example:
       rayfl run examples/quickstart.yaml algorithm=fedprox algorithm.mu=0.1 --out runs/prox
     """
-    with exit_status(), ExitStack() as stack:
+    with exit_status():
         with _without_garbage_collection():
-            from rayfl.cli.early_ray import start_ray_early
             from rayfl.config.overrides import parse_overrides
-
-            changes = parse_overrides(overrides or [])
-            stack.enter_context(start_ray_early(experiment, changes))
             from rayfl.launch import run as run_experiment
             from rayfl.simulation.process import keep_freed_memory
 
         keep_freed_memory()
-        run_experiment(experiment, out, overrides=changes)
+        run_experiment(experiment, out, overrides=parse_overrides(overrides or []))
 
 
 @app.command()

@@ -24,7 +24,7 @@ from rayfl.report.terminal import Display
 from rayfl.runner.backends import needs_of
 from rayfl.runner.footprint import Footprint, measured_state_bytes, require_room
 from rayfl.runner.preparation import Prepared, prepare
-from rayfl.runner.resources import plan_resources
+from rayfl.runner.resources import memory_of_node, plan_resources
 from rayfl.simulation.devices import gpu_count
 
 _COLUMNS, _ROWS = 60, 20  # the most clients and classes in the terminal's plot
@@ -105,10 +105,8 @@ def _label_plot(federation: Federation) -> Iterator[tuple[str, str]]:
 def _plan(prepared: Prepared, footprint: Footprint, out: Path) -> Iterator[tuple[str, str]]:
     runtime, needs = prepared.experiment.runtime, needs_of(prepared, footprint)
     nodes = _nodes(runtime)
-    cpus, gpus, memory = (
-        sum(node.get(kind, 0) for node in nodes for kind in kinds)
-        for kinds in (["CPU"], ["GPU"], ["memory", "object_store_memory"])
-    )
+    cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
+    memory = sum(map(memory_of_node, nodes))
     where = "this machine" if len(nodes) == 1 else f"{len(nodes)} nodes"
     yield "Supply", f"{where}: {cpus:g} CPUs, {gpus:g} GPUs, {decimal(int(memory))} of memory"
     if runtime.backend == "local":
@@ -121,7 +119,8 @@ def _plan(prepared: Prepared, footprint: Footprint, out: Path) -> Iterator[tuple
     else:
         plan = plan_resources(runtime, needs, nodes)
         actors, each, on_gpu = plan.actors, footprint.actor, plan.gpus
-        yield "Runs on", f"Ray: a driver actor and {plan}; the run can keep {needs.useful} busy"
+        best = f", and {needs.fastest} should be the fastest" if needs.fastest < needs.useful else ""
+        yield "Runs on", f"Ray: a driver actor and {plan}; the run can keep {needs.useful} busy{best}"
     total = footprint.data + footprint.driver + actors * each
     yield (
         "Memory",
@@ -141,8 +140,8 @@ def _nodes(runtime: Runtime) -> list[dict[str, float]]:
     if not runtime.joins_a_cluster:
         return [{"CPU": usable_cpus(), "GPU": gpu_count(), "memory": usable_memory()}]
     from rayfl.distributed.connection import connected
-    from rayfl.distributed.nodes import check_nodes, node_resources
+    from rayfl.distributed.nodes import check_nodes, node_supplies
 
     with connected(runtime.address):
         check_nodes()
-        return node_resources()
+        return node_supplies()

@@ -11,6 +11,7 @@ What the run built (build_record.py) is in no hash. Each folder holds that recor
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,10 @@ class Identity:
 
     def stage_key(self) -> str:
         """A hash of all that determines the federated stage and its log."""
+        return self._stage_key
+
+    @cached_property
+    def _stage_key(self) -> str:
         settings, evaluation = canonical(self.experiment), self.experiment.eval
         for key in (*_CHANGE_NO_RESULT, "personalize"):
             settings.pop(key, None)
@@ -108,7 +113,8 @@ class Identity:
 
     def apart_from(self, of_stage: StoredRecord, of_trial: StoredRecord) -> "Identity":
         """The first variant whose keys name no folder of a sweep that built something else."""
-        identity = replace(self, stage_variant=0, trial_variant=0)
+        has_variant = self.stage_variant or self.trial_variant
+        identity = replace(self, stage_variant=0, trial_variant=0) if has_variant else self
         while conflicts(of_stage(identity), self.built, ROUNDS):
             identity = replace(identity, stage_variant=identity.stage_variant + 1)
         while conflicts(of_trial(identity), self.built, ROUNDS, SCORES, NAMES):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+USABLE_MEMORY = "usable_memory"  # its key among the resources of a cluster's node
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 

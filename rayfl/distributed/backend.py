@@ -17,7 +17,7 @@ from rayfl.distributed.calls import own_errors
 from rayfl.distributed.client_actor import Handle, start_client_actor
 from rayfl.distributed.connection import connected
 from rayfl.distributed.driver_actor import DriverActor
-from rayfl.distributed.nodes import check_nodes, node_resources, this_node
+from rayfl.distributed.nodes import check_nodes, node_resources, node_supplies, this_node
 from rayfl.distributed.parcels import Parcel
 from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
@@ -138,7 +138,7 @@ def cluster_has_gpu(runtime: Runtime) -> bool | None:
 def ray_backend(runtime: Runtime, needs: Needs) -> Iterator[RayBackend]:
     with connected(runtime.address):
         check_nodes()
-        backend = RayBackend(plan_resources(runtime, needs, node_resources()))
+        backend = RayBackend(plan_resources(runtime, needs, node_supplies()))
         try:
             yield backend
         finally:

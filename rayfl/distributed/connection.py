@@ -10,8 +10,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -84,19 +84,11 @@ def _require_listener(address: str) -> None:
         raise ConnectionError(f"nothing answers ({error}). Is the cluster's head running there?") from error
 
 
-def private_ray(**options: Any) -> AbstractContextManager[None]:
+@contextmanager
+def private_ray(**options: Any) -> Iterator[None]:
     """A Ray that listens only on loopback, asks for a token, and contacts nothing.
 
     Options go to `ray.init`. Ray's temporary folder is removed at the end.
-    """
-    return private_ray_while(lambda: None, {}, options)
-
-
-@contextmanager
-def private_ray_while(
-    meanwhile: Callable[[], object], runtime_env: dict[str, str], options: dict[str, Any]
-) -> Iterator[None]:
-    """`meanwhile` runs in the seconds that Ray's processes take to come up, and must not raise.
 
     By default Ray listens on the outside interface, and queries cloud metadata addresses even with
     usage statistics off, unless ~/ray_bootstrap_config.yaml exists. So its processes get a scratch
@@ -126,6 +118,8 @@ def private_ray_while(
         options = defaults | _memory_options(options.get("object_store_memory")) | options
         # Ray expands variables in these values, so a home with a $ in its path cannot be given directly.
         workers: dict[str, Any] = {"env_vars": {_HOME: "${RAYFL_REAL_HOME}"}}
+        # Collecting garbage takes a seventh of an actor's imports. `keep_freed_memory` turns it on again.
+        workers["worker_process_setup_hook"] = "gc.disable"
         homes = {_HOME: str(scratch), "RAYFL_REAL_HOME": os.path.expanduser("~")}  # noqa: PTH111 (never raises)
         if os.name == "posix":
             workers["py_executable"] = shlex.quote(sys.executable)  # Ray puts it in a shell line as it is
@@ -136,11 +130,10 @@ def private_ray_while(
             # The raylet splits its commands by the shell's rules, but Ray joins them by those of Windows.
             patch.object(subprocess, "list2cmdline", shlex.join) if os.name == "posix" else nullcontext(),
             patch.multiple(node.Node, create=True, **unused),
-            _after_launching(meanwhile),
             _interrupts_held(),
             _explaining_a_timeout(scratch),
         ):
-            _init(address="local", include_dashboard=False, runtime_env=runtime_env | workers, **options)
+            _init(address="local", include_dashboard=False, runtime_env=workers, **options)
         yield
 
 
@@ -181,18 +174,6 @@ def _explaining_a_timeout(scratch: Path) -> Iterator[None]:
             "Ray did not start in time, as happens on a very busy machine or a slow file system. "
             f"Try again, or set runtime.backend=local. Ray's log begins: {first_line}"
         ) from error
-
-
-def _after_launching(meanwhile: Callable[[], object]) -> AbstractContextManager[object]:
-    """Run `meanwhile` once Ray has launched its processes. A thread would not do, because Ray forks."""
-    if (launch := getattr(node.Node, "start_ray_processes", None)) is None:
-        return nullcontext()
-
-    def launch_and_go_on(*args: Any, **kwargs: Any) -> None:
-        launch(*args, **kwargs)
-        meanwhile()
-
-    return patch.object(node.Node, "start_ray_processes", launch_and_go_on)
 
 
 def _init(**options: Any) -> None:

@@ -1,5 +1,6 @@
 """What the other nodes of a cluster have: the same software, and perhaps the same files."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayfl.core.errors import InputError
+from rayfl.core.machine import USABLE_MEMORY, usable_memory
 
 R = TypeVar("R")
 Software = dict[str, str]
@@ -49,6 +51,14 @@ def node_resources() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def node_supplies() -> list[dict[str, float]]:
+    """The resources of each node, and the memory that it may really use. Call `check_nodes` first."""
+    answers = {node["NodeID"]: memory for node, memory in _ask_other_nodes(usable_memory)}
+    answers[this_node()] = usable_memory()
+    nodes = (node for node in ray.nodes() if node["Alive"])
+    return [node["Resources"] | {USABLE_MEMORY: answers.get(node["NodeID"], math.inf)} for node in nodes]
+
+
 def require_same_software(theirs: Software, node: str) -> None:
     if differences := [
         f"{name} is {theirs.get(name)} there and {ours} here"
@@ -62,7 +72,7 @@ def require_same_software(theirs: Software, node: str) -> None:
 
 def check_nodes() -> None:
     for node, theirs in _ask_other_nodes(software):
-        require_same_software(theirs, node)
+        require_same_software(theirs, node["NodeManagerAddress"])
 
 
 def every_node_sees(file: Path) -> bool:
@@ -78,7 +88,7 @@ def every_node_sees(file: Path) -> bool:
     return all(seen for _, seen in _ask_other_nodes(sees))
 
 
-def _ask_other_nodes(question: Callable[[], R]) -> list[tuple[str, R]]:
+def _ask_other_nodes(question: Callable[[], R]) -> list[tuple[dict[str, Any], R]]:
     """A node that does not answer is left out: it may have just died."""
     remote: Any = ray.remote(question)
     asked = [
@@ -90,5 +100,5 @@ def _ask_other_nodes(question: Callable[[], R]) -> list[tuple[str, R]]:
     answers = []
     for node, answer in pending:
         with suppress(RayError):
-            answers.append((node["NodeManagerAddress"], ray.get(answer, timeout=_ANSWER_SECONDS)))
+            answers.append((node, ray.get(answer, timeout=_ANSWER_SECONDS)))
     return answers

@@ -5,7 +5,7 @@ engine and its cohorts change the rounding, and so the fingerprint.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 from pydantic import PositiveInt, model_validator
@@ -14,7 +14,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm
 from rayfl.core.notices import Caution
 from rayfl.core.options import Options
-from rayfl.core.tensors import size_in_bytes
+from rayfl.core.tensors import digest, size_in_bytes
 from rayfl.data.federation import Federation
 from rayfl.engine.cohort.engine import CohortEngine
 from rayfl.engine.cohort.support import unsupported_reason
@@ -71,6 +71,19 @@ class EngineSettings(Options):
         return f"{keys} or engine.personal_cohort_size (now {self.personal_cohort_size})"
 
 
+class EngineVerdicts:
+    """What trials of networks on engines have shown. It knows a network by its layers and tensors alone."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, str | None] = {}
+
+    def recall(self, network: Network, question: Hashable, answer: Callable[[], str | None]) -> str | None:
+        key = question, repr(network.module), repr(network.layout.roles), digest(network.tensors())
+        if key not in self._known:
+            self._known[key] = answer()
+        return self._known[key]
+
+
 def choose_engine(
     settings: EngineSettings,
     algorithm: Algorithm,
@@ -82,6 +95,7 @@ def choose_engine(
     needs_loop: str | None = None,
     is_stored: bool = False,
     has_gpu: Callable[[], bool] = lambda: False,
+    verdicts: EngineVerdicts | None = None,
 ) -> tuple[EngineSettings, str]:
     """The settings with nothing left open, and the reason for the choice. `needs_loop` is the model's.
 
@@ -90,8 +104,12 @@ def choose_engine(
     """
     name, reason = settings.name, "as the experiment asks"
     if name == "auto":
-        name, reason = _fastest(settings, algorithm, network, federation, batch_size, needs_loop, has_gpu)
-    elif name != "loop" and (problem := needs_loop or unsupported_on(settings, network, federation)):
+        name, reason = _fastest(
+            settings, algorithm, network, federation, batch_size, needs_loop, has_gpu, verdicts
+        )
+    elif name != "loop" and (
+        problem := needs_loop or unsupported_on(settings, network, federation, verdicts)
+    ):
         if not is_stored:
             raise InputError(f"engine: {name} cannot run this model: {problem}. Use auto or loop.")
         reason = Caution(_STORED_ANYWAY[name].format(problem))
@@ -104,15 +122,32 @@ def choose_engine(
     return settings.model_copy(update=resolved), reason
 
 
-def unsupported_on(settings: EngineSettings, network: Network, federation: Federation) -> str | None:
-    """Why the engine that `settings` name cannot run the network. None if it can."""
-    if settings.name == "compiled":
-        return _not_compiled_reason(settings, network, federation)
-    return unsupported_reason(network, federation) if settings.name == "cohort" else None
+def unsupported_on(
+    settings: EngineSettings,
+    network: Network,
+    federation: Federation,
+    verdicts: EngineVerdicts | None = None,
+    batch_size: int | None = None,
+) -> str | None:
+    """Why the engine that `settings` name cannot run the network. None if it can.
+
+    With a `batch_size`, it is also a reason against the compiled engine that it would be slower.
+    """
+
+    def answer() -> str | None:
+        if settings.name == "compiled":
+            return _not_compiled_reason(settings, network, federation, batch_size)
+        return unsupported_reason(network, federation) if settings.name == "cohort" else None
+
+    if verdicts is None or settings.name == "loop":
+        return answer()
+    largest_batch = batch_size and min(batch_size, int(federation.train.sizes().max()))
+    question = settings.name, settings.precision, largest_batch, federation.x.shape[1:], repr(network.task)
+    return verdicts.recall(network, question, answer)
 
 
 def _not_compiled_reason(
-    settings: EngineSettings, network: Network, federation: Federation, batch_size: int | None = None
+    settings: EngineSettings, network: Network, federation: Federation, batch_size: int | None
 ) -> str | None:
     if settings.precision == "bfloat16":
         return "there are no kernels for bfloat16"
@@ -131,7 +166,13 @@ def _fastest(
     batch_size: int,
     needs_loop: str | None,
     has_gpu: Callable[[], bool],
+    verdicts: EngineVerdicts | None,
 ) -> tuple[EngineName, str]:
+    def problem_on(name: EngineName) -> str | None:
+        return unsupported_on(
+            settings.model_copy(update={"name": name}), network, federation, verdicts, batch_size
+        )
+
     if algorithm.needs_loop:
         return "loop", f"{algorithm.name} gains nothing from the other engines: {algorithm.needs_loop}"
     if needs_loop:
@@ -140,11 +181,11 @@ def _fastest(
         not_compiled = "not compiled, since engine.threads is above 1"
     elif has_gpu():
         not_compiled = "the clients train on a GPU"
-    elif problem := _not_compiled_reason(settings, network, federation, batch_size):
+    elif problem := problem_on("compiled"):
         not_compiled = f"not compiled, since {problem}"
     else:
         return "compiled", "the fastest for this model on a CPU"
-    if cohort_problem := unsupported_reason(network, federation):
+    if cohort_problem := problem_on("cohort"):
         return "loop", f"the model cannot run in cohorts: {cohort_problem}"
     return "cohort", not_compiled
 

@@ -1,5 +1,6 @@
 """What a forward pass in each mode shows about a module."""
 
+import math
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ class Survey:
     output_shape: Shape = ()  # of one sample
     smallest_batch: int = 1  # that the module can take
     variation: Variation | None = None  # what a sample's output in evaluation mode also depends on
+    multiplications: int = 0  # of one sample by the layers' weights, roughly
 
 
 def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
@@ -57,7 +59,13 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     )
     owners = [name for name in outputs if list(module.get_submodule(name).parameters(recurse=False))]
     activation_bytes = sum(outputs[name][0].nbytes for name in owners) // len(examples)
-    found = Survey(tuple(order), shapes, tails, activation_bytes, _changing(module, examples))
+    work = sum(
+        calls[name] * _multiplications(module.get_submodule(name), outputs[name][0]) for name in owners
+    )
+    changing = _changing(module, examples)
+    found = Survey(
+        tuple(order), shapes, tails, activation_bytes, changing, multiplications=work // len(examples)
+    )
     if not isinstance(result, Tensor) or result.shape[:1] != examples.shape[:1]:
         return result, found  # the caller refuses such a module
     found = replace(found, output_shape=tuple(result.shape[1:]))
@@ -67,6 +75,12 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     if varies := variation(module, examples):
         found = replace(found, variation=varies, tails=())  # a tail's input could not be cached
     return result, found
+
+
+def _multiplications(layer: nn.Module, output: Tensor) -> int:
+    """Each output is taken to be a sum over one row of the layer's largest parameter."""
+    weight = max(layer.parameters(recurse=False), key=Tensor.numel)
+    return output.numel() * math.prod(weight.shape[1:])
 
 
 @torch.no_grad()

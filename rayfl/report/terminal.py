@@ -130,5 +130,7 @@ class Display:
                 self.notice(Caution(text))
         if earlier:
             self.notice(Caution("These scores are subject to the cautions above the table."))
+
+    def sign_off(self, result: Result) -> None:
         self.report_line(result.path)
         self.line("Bits", f"fingerprint {result.fingerprint}")

@@ -5,13 +5,17 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Protocol
 
+from rayfl.config.build_record import own_components
 from rayfl.runner.driver import Driver
 from rayfl.runner.events import Event
 from rayfl.runner.footprint import Footprint
 from rayfl.runner.preparation import Prepared
-from rayfl.runner.resources import Needs
+from rayfl.runner.resources import DRIVER_SECONDS, Needs
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.storage.folder import RunFolder
+
+# Of the compiled engine on one core: what surrounds a client's kernels, and their speed.
+_CLIENT_SECONDS, _MULTIPLICATIONS_A_SECOND = 0.0005, 2e10
 
 
 class Backend(Protocol):
@@ -36,8 +40,27 @@ class LocalBackend:
 def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
     job = prepared.job
     useful = job.participants if job.keeps_clients_apart else math.ceil(job.participants / job.cohort_size)
-    if job.personalizations:
-        useful = max(useful, math.ceil(len(job.scored) / job.personal_cohort_size))
+    personalizing = math.ceil(len(job.scored) / job.personal_cohort_size) if job.personalizations else 1
     return Needs(
-        job.engine.threads, useful, footprint.actor, footprint.data + footprint.driver, job.can_use_gpu
+        threads=job.engine.threads,
+        useful=max(useful, personalizing),
+        actor_bytes=footprint.actor,
+        other_bytes=footprint.data + footprint.driver,
+        can_use_gpu=job.can_use_gpu,
+        fastest=_fastest_pool(prepared),
     )
+
+
+def _fastest_pool(prepared: Prepared) -> float:
+    """A stage of W seconds takes W / A + t·A on A actors, where t is the driver's cost for a task.
+
+    The stage with the most work decides. W is a rough estimate, but its square root is taken.
+    """
+    job, experiment = prepared.job, prepared.experiment
+    if any(own_components((experiment.algorithm, experiment.personalize))) or job.engine.name != "compiled":
+        return math.inf  # their work is not known
+    samples = len(job.federation.train.numbers) / job.federation.clients
+    epoch = 3 * samples * job.network.survey.multiplications / _MULTIPLICATIONS_A_SECOND  # forward and back
+    stages = [job.participants * (_CLIENT_SECONDS + job.training.epochs * epoch)]
+    stages += [len(job.scored) * (_CLIENT_SECONDS + one.epochs * epoch) for one in experiment.personalize]
+    return math.ceil(math.sqrt(max(stages) / DRIVER_SECONDS))

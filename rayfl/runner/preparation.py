@@ -18,7 +18,7 @@ from rayfl.core.user_imports import Importable
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
-from rayfl.engine.choice import choose_engine, unsupported_on
+from rayfl.engine.choice import EngineVerdicts, choose_engine, unsupported_on
 from rayfl.evaluation.coverage import regression_cautions
 from rayfl.models.building import build_network, prepare_method
 from rayfl.models.tasks import Task
@@ -48,18 +48,25 @@ def prepare(
     built: tuple[Federation, str] | None = None,
     is_stored: bool = False,
     finds_gpu: FindsGpu = finds_gpu_here,
+    verdicts: EngineVerdicts | None = None,
 ) -> Prepared:
     """`built` is the experiment's federation and its digest, if the caller has them already.
 
     With `is_stored`, a folder has trained the experiment, so the engine that it names is not refused.
+    `verdicts` saves time where many experiments are only planned.
     """
     federation, data_digest = built or build_data(experiment)
     with using_threads(experiment.engine.threads):
-        return _prepare(experiment, federation, data_digest, is_stored, finds_gpu)
+        return _prepare(experiment, federation, data_digest, is_stored, finds_gpu, verdicts)
 
 
 def _prepare(
-    experiment: Experiment, federation: Federation, data_digest: str, is_stored: bool, finds_gpu: FindsGpu
+    experiment: Experiment,
+    federation: Federation,
+    data_digest: str,
+    is_stored: bool,
+    finds_gpu: FindsGpu,
+    verdicts: EngineVerdicts | None,
 ) -> Prepared:
     if not federation.held_out:
         raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
@@ -97,6 +104,7 @@ def _prepare(
         experiment.model.needs_loop,
         is_stored,
         lambda: finds_gpu(runtime) if runtime.gpus_per_actor is None else runtime.gpus_per_actor > 0,
+        verdicts,
     )
     resolved = experiment.model_copy(update={"engine": engine})
     if engine.name == "compiled" and runtime.gpus_per_actor:
@@ -122,7 +130,7 @@ def _prepare(
     )
     for method in experiment.personalize:
         algorithm.accept(method)
-        job.personalizations[method.title] = _personalization(method, job, examples, notices)
+        job.personalizations[method.title] = _personalization(method, job, examples, notices, verdicts)
     notices += regression_cautions(job)
     for _, _, sources in own_sources(experiment, job):
         job.own_modules.append(Importable(sources))
@@ -173,7 +181,9 @@ def _scored_sample(experiment: Experiment, federation: Federation, is_new: Array
     return sample if len(sample) < federation.clients else None
 
 
-def _personalization(method: Personalizer, job: Job, examples: Tensor, notices: list[str]) -> Personalization:
+def _personalization(
+    method: Personalizer, job: Job, examples: Tensor, notices: list[str], verdicts: EngineVerdicts | None
+) -> Personalization:
     key, engine = f"personalize.{method.title}", job.engine
     method, network, names = prepare_method(
         method, job.network, examples, len(job.federation.classes), job.seed
@@ -184,7 +194,7 @@ def _personalization(method: Personalizer, job: Job, examples: Tensor, notices: 
     check_batch_size(key, setup)
     if network is job.network:
         return Personalization(method, network, job.initial, names, engine)
-    if problem := unsupported_on(engine, network, job.federation):
+    if problem := unsupported_on(engine, network, job.federation, verdicts):
         engine = engine.model_copy(update={"name": "loop"})
         notices.append(f"{method.title} runs on the loop engine: {problem}.")
     return Personalization(method, network, network.read(), names, engine)

@@ -8,6 +8,7 @@ import torch
 
 from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError
+from rayfl.core.machine import USABLE_MEMORY
 from rayfl.simulation.devices import gpu_count
 
 # Whether the clients would train on a GPU, if `gpus_per_actor` leaves that open.
@@ -28,6 +29,7 @@ class Needs:
     actor_bytes: float
     other_bytes: float = 0  # of the driver and the data
     can_use_gpu: bool = True
+    fastest: float = math.inf  # with more actors, the driver's calls would take longer than they save
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class ResourcePlan:
 def finds_gpu_here(runtime: Runtime) -> bool:
     """Ray's actors are given only NVIDIA's and AMD's."""
     return bool(gpu_count() if runtime.backend == "local" else torch.cuda.device_count())
+
+
+def memory_of_node(node: Mapping[str, float]) -> float:
+    """Ray's two kinds of memory may overlap, or exceed what a scheduler lets the node's processes use."""
+    offered = node.get("memory", math.inf) + node.get("object_store_memory", 0)
+    return min(offered, node.get(USABLE_MEMORY, math.inf))
 
 
 def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, float]]) -> ResourcePlan:
@@ -64,7 +72,7 @@ def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, 
     # Leftovers on two GPUs never combine.
     places = sum(gpus) * int(1 / share + 1e-9) if share else math.inf
 
-    memories = [node.get("memory", math.inf) + node.get("object_store_memory", 0) for node in hosts]
+    memories = list(map(memory_of_node, hosts))
     memory = sum(memories)
     # The driver and the data are taken to sit on a node without actors, if there is one.
     taken = needs.other_bytes if len(hosts) == len(nodes) else 0
@@ -72,7 +80,7 @@ def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, 
     fitting = sum(int(min(n // threads, m / needs.actor_bytes)) for n, m in zip(cpus, memories, strict=True))
     if share is None and any(gpus):
         fitting = min(fitting, sum(gpus) * min(max(int(_GPU_BYTES / needs.actor_bytes), 1), _MOST_ON_A_GPU))
-    actors = runtime.actors or int(max(1, min(fitting, needs.useful, places, room)))
+    actors = runtime.actors or int(max(1, min(fitting, needs.useful, needs.fastest, places, room)))
     if actors > places:
         raise InputError(
             f"runtime: {actors} actors with {share:g} GPU each do not fit on the cluster's {sum(gpus)} GPUs, "

@@ -68,11 +68,10 @@ def _run_sweep(
         if path is not None:  # before the lock, which would be a new file in a stranger's folder
             check_folder(SweepFolder(path), sweep, planner.base)
         trials = check_trials(sweep, planner, is_study)
-        threads = max(trial.experiment.engine.threads for trial in trials if trial.experiment)
         early_cautions = rehearse_methods(sweep, planner, trials, is_study)
     stem = "sweep" if isinstance(given, Mapping) else Path(given).stem
 
-    with _runner(sweep, planner.base.runtime, threads) as (place, run):
+    with _runner(sweep, planner.base.runtime, trials) as (place, run):
         folder = SweepFolder(path or new_folder(stem))
         with folder.locked():
             check_folder(folder, sweep, planner.base)  # another command may have taken it since
@@ -115,8 +114,9 @@ def _run_sweep(
             result = load_sweep(folder.path)
             if queue.has_runs:
                 write_study_tables(result)
+            display.conclude_sweep(result)
             update_report(result, planner.base.report)
-    display.conclude_sweep(result)
+    display.report_line(result.path)
     _raise_for_failures(queue)
     return result
 
@@ -139,7 +139,7 @@ def _continued(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep
 
 @contextmanager
 def _runner(
-    sweep: Sweep, runtime: Runtime, threads: int
+    sweep: Sweep, runtime: Runtime, trials: list[Trial]
 ) -> Iterator[tuple[str, Callable[[TrialQueue], None]]]:
     if runtime.backend == "local":
         yield "this process, a trial at a time", _run_here
@@ -147,17 +147,25 @@ def _runner(
     # The local backend must work without Ray.
     from rayfl.distributed.connection import connected
     from rayfl.distributed.nodes import check_nodes
-    from rayfl.tune.trainables import trial_plan
+    from rayfl.tune.trainables import trial_plan, trials_in_memory
     from rayfl.tune.tuner import run_on_tune
 
     with connected(runtime.address):
         check_nodes()
+        threads = max(trial.experiment.engine.threads for trial in trials if trial.experiment)
         plan, room = trial_plan(runtime, threads)
-        at_once = min(sweep.concurrency or room, room)
+        fitting = trials_in_memory(plan, [trial.footprint for trial in trials if trial.footprint])
+        at_once = min(sweep.concurrency or fitting, room)
         each = str(plan) if plan.actors > 1 else str(plan).partition("with ")[2]
+        why = ", since memory is short" if at_once < room and not sweep.concurrency else ""
         yield (
-            f"Ray Tune: {at_once} at a time, each on {each}",
-            partial(run_on_tune, plan=plan, concurrency=at_once),
+            f"Ray Tune: {at_once} at a time{why}, each on {each}",
+            partial(
+                run_on_tune,
+                plan=plan,
+                concurrency=at_once,
+                fills_cluster=at_once == room and not sweep.concurrency,
+            ),
         )
 
 

@@ -50,7 +50,6 @@ class SweepDisplay(Display):
                 self.notice(notice)
         for caution in cautions:
             self.notice(Caution(caution))
-        self.report_line(result.path)
 
 
 def _described(queue: TrialQueue, label: str) -> str:

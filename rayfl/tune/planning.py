@@ -2,13 +2,14 @@
 
 import glob
 import json
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from rayfl.config.build_record import NAMES, ROUNDS, SCORES, conflicts
+from rayfl.config.build_record import NAMES, ROUNDS, SCORES, conflicts, own_components
 from rayfl.config.identity import Identity
 from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Experiment
@@ -18,7 +19,9 @@ from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, RunError, suggest
 from rayfl.data.federation import Federation
 from rayfl.data.settings import DataSettings
+from rayfl.engine.choice import EngineVerdicts
 from rayfl.launch import finds_gpu
+from rayfl.runner.footprint import Footprint
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.storage.files import write_text
 from rayfl.storage.folder import DamagedFolderError, RunFolder
@@ -53,6 +56,7 @@ class Trial:
     error: str | None = None
     rounds: int = 0
     summary: Summary | None = field(default=None, repr=False)
+    footprint: Footprint | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         if self.seed is not None:
@@ -150,6 +154,7 @@ class Planner:
         self._has_stages = folder is not None and any(SweepFolder(folder).stages.glob("*"))
         self._stored_settings = cache(_stored_settings)
         self._federation = lru_cache(maxsize=2)(_build)
+        self._verdicts: dict[str, EngineVerdicts] = defaultdict(EngineVerdicts)
         self._trials: dict[str, Trial] = {}
         self._code: dict[str, str] = {}  # the digests of the user's files, as first seen
         self.base, _ = read_for_folder(sweep.experiment, None, sweep.defaults)
@@ -172,6 +177,7 @@ class Planner:
                 self.names.stage(trial.identity),
             )
             trial.splits, trial.has_central = tuple(federation.held_out), bool(len(federation.central))
+            trial.footprint = Footprint.of(prepared)
         return self._trials[key]
 
     def experiment(self, label: str, point: Point, seed: int | None = None) -> Experiment:
@@ -186,9 +192,9 @@ class Planner:
     def _finds_gpu(self) -> bool:
         return finds_gpu(self.base.runtime)
 
-    def prepare(self, experiment: Experiment) -> Prepared:
+    def prepare(self, experiment: Experiment, verdicts: EngineVerdicts | None = None) -> Prepared:
         data = self._federation(_Data(experiment.data, experiment.task.numeric, experiment))
-        prepared = prepare(experiment, data, self._has_stages, lambda _: self._finds_gpu)
+        prepared = prepare(experiment, data, self._has_stages, lambda _: self._finds_gpu, verdicts)
         for name, digest in prepared.identity.code.items():
             if self._code.setdefault(name, digest) != digest:
                 raise RunError(f"{name} was edited {_DURING_THE_SWEEP}")
@@ -214,18 +220,21 @@ class Planner:
 
     def _prepare_as_stored(self, experiment: Experiment, prefix: str) -> Prepared:
         """A trial keeps the resolution of its engine that it, or else its stage, is stored under."""
-        prepared, names = self.prepare(experiment), self.names
+        # Options of the user's own code may change what a network computes without changing its layers.
+        own = [one.to_dict() for one in own_components((experiment.model, experiment.algorithm))]
+        verdicts = self._verdicts[json.dumps(own)]
+        prepared, names = self.prepare(experiment, verdicts), self.names
         if self.folder is None or names.is_stored(names.trial(prepared.identity, prefix)):
             return prepared
         for stored in self._stored_settings(self.folder, prefix):
             former = prepared.identity.with_stored_engine(experiment.engine, stored)
             if names.is_stored(names.trial(former, prefix)):
-                return self.prepare(former.experiment)
+                return self.prepare(former.experiment, verdicts)
         if not names.is_stored(names.stage(prepared.identity)):
             for stored in self._stored_settings(self.folder, "stages/"):
                 former = prepared.identity.with_stored_engine(experiment.engine, stored)
                 if names.is_stored(names.stage(former)):
-                    return self.prepare(former.experiment)
+                    return self.prepare(former.experiment, verdicts)
         return prepared
 
     def _check_metric(self, prepared: Prepared) -> None:

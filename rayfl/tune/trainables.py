@@ -18,13 +18,14 @@ from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.client_actor import start_client_actor
 from rayfl.distributed.driver_actor import drive
-from rayfl.distributed.nodes import node_resources
+from rayfl.distributed.nodes import node_resources, node_supplies
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.events import Evaluated, Event
+from rayfl.runner.footprint import Footprint
 from rayfl.runner.preparation import Prepared, prepare
-from rayfl.runner.resources import ResourcePlan
+from rayfl.runner.resources import ResourcePlan, memory_of_node
 from rayfl.simulation.process import keep_freed_memory
 from rayfl.storage.files import DiskFullError, DiskTooSmallError
 from rayfl.storage.folder import RunFolder
@@ -57,6 +58,16 @@ def trial_plan(runtime: Runtime, threads: int) -> tuple[ResourcePlan, int]:
             f"room for {room}. Lower runtime.actors, runtime.gpus_per_actor or engine.threads."
         )
     return plan, room // plan.actors
+
+
+def trials_in_memory(plan: ResourcePlan, footprints: list[Footprint]) -> int:
+    """How many of the largest of these trials the cluster's memory holds at once. At least one runs."""
+    each = max(
+        one.data + one.driver + (one.training if plan.actors == 1 else plan.actors * one.actor)
+        for one in footprints
+    )
+    memories = [memory_of_node(node) for node in node_supplies() if node.get("CPU")]
+    return max(int(sum(memories) // each if plan.actors > 1 else sum(one // each for one in memories)), 1)
 
 
 def reservation(plan: ResourcePlan, home: str | None = None) -> tune.PlacementGroupFactory:

@@ -38,7 +38,7 @@ _SETTINGS = {
 _RETRIES = 3  # of a trial whose process dies
 
 
-def run_on_tune(queue: TrialQueue, plan: ResourcePlan, concurrency: int) -> None:
+def run_on_tune(queue: TrialQueue, plan: ResourcePlan, concurrency: int, fills_cluster: bool) -> None:
     # A trial's driver writes its folder, so it must run on a node that sees the sweep's.
     marker_file = queue.folder.config
     home = None if every_node_sees(marker_file) else this_node()
@@ -52,7 +52,9 @@ def run_on_tune(queue: TrialQueue, plan: ResourcePlan, concurrency: int) -> None
             run_and_report(replace(work, marker_file=marker_file), plan, home)
 
     scheduler = AshaForEachMethod(queue.sweep.metric, queue.sweep.mode) if queue.sweep.scheduler else None
-    searcher = _QueueSearcher(queue, mailbox, concurrency, scheduler.stopped if scheduler else {})
+    # If it has to, one more trial waits its turn, so that Tune keeps the actor that it will run on.
+    most = concurrency + 1 if fills_cluster else concurrency
+    searcher = _QueueSearcher(queue, mailbox, most, scheduler.stopped if scheduler else {})
     tuner = tune.Tuner(
         tune.with_resources(rayfl_trial, reservation(plan, home)),
         tune_config=tune.TuneConfig(
@@ -109,11 +111,10 @@ def _leaving_no_actors(mailbox: Any) -> Iterator[None]:
 
 
 class _QueueSearcher(Searcher):
-    def __init__(self, queue: TrialQueue, mailbox: Any, concurrency: int, stopped: dict[str, int]) -> None:
+    def __init__(self, queue: TrialQueue, mailbox: Any, most: int, stopped: dict[str, int]) -> None:
         super().__init__()
         self._queue, self._mailbox, self._stopped = queue, mailbox, stopped
-        # One more waits its turn, so that Tune keeps the actor that it will run on.
-        self._most = concurrency + 1 if queue.sweep.concurrency is None else concurrency
+        self._most = most
         self._out: dict[str, Trial] = {}
         self._failure: Exception | None = None
 

@@ -118,13 +118,20 @@ class Cluster:
         self.workers = []  # the living ones
         self._nodes, self._worker_environment = [], worker_environment or {}
         try:
-            options = ["head", "--node-ip-address=127.0.0.1", "--port=0", "--no-monitor"]
+            options = ["head", "--port=0", "--no-monitor"]
             self.head, self.address = self._start("head", options, head_cpus, QUICK_TO_NOTICE)
             for _ in range(workers):
                 self.start_worker(cpus)
         except BaseException:
             self.close()
             raise
+
+    def prefix(self, name):
+        """Of a command that runs on that node."""
+        return []
+
+    def host(self, name):
+        return "127.0.0.1"
 
     def start_worker(self, cpus=1):
         """Returns once it has joined."""
@@ -151,8 +158,9 @@ class Cluster:
     def _start(self, name, options, cpus, environment):
         folder = self.folder / name
         folder.mkdir()
+        own = f"--node-ip-address={self.host(name)}", f"--num-cpus={cpus}", f"--temp-dir={folder}"
         node = Tree(
-            [CLUSTERS / "start.sh", *options, *SMALL_NODE, f"--num-cpus={cpus}", f"--temp-dir={folder}"],
+            [*self.prefix(name), CLUSTERS / "start.sh", *options, *SMALL_NODE, *own],
             self.folder / f"{name}.log",
             env=self.environment | environment | {"TEST_NODE": name},
             cwd=folder,

@@ -150,8 +150,8 @@ def test_unused_entries_make_way(is_short, kept, cached, monkeypatch):
 
 def test_a_pickle_holds_no_samples_and_says_when_they_are_gone(cached, tmp_path):
     x = build(archives(tmp_path / "data")).x
-    assert len(whole := pickle.dumps(x)) < 1000
-    part = pickle.dumps(x[:3])
+    whole, part = pickle.dumps(x), pickle.dumps(x[:3])
+    assert len(whole) < 1000
     (entries(cached)[0] / cache.SAMPLES_FILE).unlink()
     assert (pickle.loads(part) == x[:3]).all()
     with pytest.raises(RunError, match="are gone"):

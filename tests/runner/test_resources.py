@@ -2,7 +2,12 @@ import pytest
 
 import rayfl
 from rayfl.config.schema import Runtime
+from rayfl.core.machine import USABLE_MEMORY
+from rayfl.runner.backends import needs_of
+from rayfl.runner.footprint import Footprint
+from rayfl.runner.preparation import prepare
 from rayfl.runner.resources import Needs, ResourcePlan, plan_resources
+from tests.support import MLP, small
 
 LAPTOP = [{"CPU": 2, "memory": 6e9, "object_store_memory": 2e9}]
 ONE_GPU = [{"CPU": 8, "GPU": 1}]
@@ -50,3 +55,30 @@ def test_fewer_actors_start_where_memory_is_short():
     assert plan_resources(Runtime(), Needs(1, 99, 2e9), [{"memory": 128e9}, *node]).actors == 4
     gpus = [{"CPU": 64, "GPU": 2}]
     assert [plan_resources(Runtime(), Needs(1, 99, size), gpus).actors for size in (4e8, 15e9)] == [8, 2]
+
+
+def test_a_node_has_no_more_memory_than_its_processes_may_use():
+    pod = {"CPU": 16, "memory": 8e9, "object_store_memory": 2.4e9}  # the first includes the second
+    assert plan_resources(Runtime(), Needs(1, 99, 2e9), [pod]).actors == 5
+    assert plan_resources(Runtime(), Needs(1, 99, 2e9), [pod | {USABLE_MEMORY: 8e9}]).actors == 4
+
+
+def default_actors(**settings):
+    data = {
+        "source": {"name": "synthetic", "samples": 20_000, "features": 784},
+        "partition": {"clients": 200},
+    }
+    prepared = prepare(small(MLP, {"data": data, "clients_per_round": 100, "engine": "compiled"}, settings))
+    return plan_resources(Runtime(), needs_of(prepared, Footprint.of(prepared)), [{"CPU": 1000}]).actors
+
+
+def test_the_default_pool_grows_with_the_root_of_a_rounds_work():
+    wide = {"model.hidden": [2000]}
+    light, heavy, heavier = (
+        default_actors(),
+        default_actors(**wide),
+        default_actors(**wide, **{"train.epochs": 4}),
+    )
+    assert 1 < light < heavy < heavier < 100
+    assert heavier == pytest.approx(2 * heavy, abs=2)
+    assert default_actors(**wide, **{"train.epochs": 1000}) == 100  # one for each participant

@@ -19,7 +19,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rayfl
 from rayfl.config.reading import read_experiment
-from rayfl.tune.trainables import trial_plan
+from rayfl.runner.footprint import Footprint
+from rayfl.runner.resources import ResourcePlan
+from rayfl.tune.trainables import trial_plan, trials_in_memory
 from rayfl.tune.tuner import AshaForEachMethod
 from tests.support import command
 from tests.tune.support import DIVERGING, EXPERIMENT, RATES, ROOT, grid, outcomes, plan, rows
@@ -146,6 +148,13 @@ def test_four_trials_of_two_actors_take_turns_on_one_gpu(cluster, tune, notes):
 def test_how_many_trials_fit(shared_ray, runtime, threads, gpus, room):
     reserved, at_once = trial_plan(read_experiment({"runtime": runtime}).runtime, threads)
     assert (reserved.gpus, at_once) == (gpus, room)
+
+
+@pytest.mark.parametrize(("actors", "fitting"), [(1, 3), (2, 1)])
+def test_trials_are_limited_by_the_memory_that_processes_may_use(shared_ray, monkeypatch, actors, fitting):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2000")
+    footprints = [Footprint(data, 0, 0, 10**8, 4 * 10**8, 0) for data in (0, 10**8)]
+    assert trials_in_memory(ResourcePlan(actors, 1, 0), footprints) == fitting
 
 
 @pytest.mark.parametrize(
