@@ -1,4 +1,4 @@
-"""Times a round of 100 participants among 1,000 clients and among 100,000, and watches the memory.
+"""Times a round of 100 participants among 1,000 clients and among 1,000,000, and watches the memory.
 
     python benchmarks/scale.py [--repeats N] [ALGORITHM ...]
 
@@ -25,8 +25,8 @@ from sides import WARMUP_ROUNDS
 import rayfl
 
 WORKLOAD = Path(__file__).parent / "workloads" / "scale.yaml"
-FEW, MANY = 1_000, 100_000
-MOST_RATIO, MOST_BYTES, MOST_GROWTH = 1.2, 4e9, 1.05
+FEW, MANY = 1_000, 1_000_000
+MOST_RATIO, MOST_BYTES, MOST_GROWTH = 1.1, 6e9, 1.05
 
 
 class Measured(NamedTuple):
@@ -75,7 +75,7 @@ def measure(algorithm: str, clients: int) -> Measured:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("algorithms", nargs="*", default=["fedavg", "fedper"])
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
     headings = ("", f"{FEW:,}, s", f"{MANY:,}, s", "ratio", "peak, GB", "growth", "targets")

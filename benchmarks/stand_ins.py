@@ -1,0 +1,49 @@
+"""Algorithms for scale_out.py. Their clients sleep, and their server notes what the driver has spent."""
+
+import os
+import time
+from typing import Any
+
+import torch
+
+import rayfl
+from rayfl.algorithms.scaffold import Scaffold
+from rayfl.distributed import transport
+
+
+class Sleeping(rayfl.FedAvg):
+    seconds: float = 0.2  # for a client of 60 samples
+
+    def train(self, client: rayfl.Client) -> None:
+        seconds = self.seconds * client.samples / 60
+        time.sleep(seconds)
+        client.send_each("sleep", {"seconds": torch.tensor(seconds), "process": torch.tensor(os.getpid())})
+
+    def update(self, server: rayfl.Server) -> None:
+        super().update(server)
+        sleeps = server.collected["sleep"].values()
+        server.log["slept"] = sum(float(sleep["seconds"]) for sleep in sleeps)
+        server.log["actors"] = len({int(sleep["process"]) for sleep in sleeps})
+        server.log["driver_cpu"] = time.process_time()
+
+
+class CountedScaffold(Scaffold):
+    """Counts the bytes of every tensor that the driver packs for Ray, or unpacks."""
+
+    def update(self, server: rayfl.Server) -> None:
+        super().update(server)
+        if not hasattr(transport, "counted"):
+            _count_tensors()
+        server.log["driver_bytes"] = transport.counted
+
+
+def _count_tensors() -> None:
+    transport.counted = 0
+    pack, unpack = transport._Packer.persistent_id, transport._Unpacker.persistent_load
+
+    def counted(value: Any) -> Any:
+        transport.counted += value.nbytes if isinstance(value, torch.Tensor) else 0
+        return value
+
+    transport._Packer.persistent_id = lambda packer, value: pack(packer, counted(value))
+    transport._Unpacker.persistent_load = lambda unpacker, reference: counted(unpack(unpacker, reference))
