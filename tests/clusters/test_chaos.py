@@ -74,8 +74,12 @@ def test_a_run_ends_with_the_undisturbed_bits(seed, cluster, run, tmp_path):
     draw, file = random.Random(seed), tmp_path / "experiment.yaml"
     (tmp_path / "methods.py").write_text(METHODS)
     runtime = {"actors": 2, "checkpoint_seconds": draw.choice([0, 0.2]), "state_memory_mb": 0.03}
+    large = {}
+    if seed % 3 < 2:  # sums and states of this size stay on the node that made them, and are lost with it
+        large = {"model.hidden": [1000]}
+        runtime |= {"checkpoint_seconds": draw.choice([0.2, 1000]), "state_memory_mb": draw.choice([1, 100])}
     experiment = small(
-        RANDOM,
+        RANDOM | large,
         {"data.partition.clients": CLIENTS, "eval.every": 3, "conditions.dropout": 0.1},
         algorithm=f"{tmp_path}/methods.py:Noted",
         personalize={"name": f"{tmp_path}/methods.py:Tuned", "epochs": 2},
