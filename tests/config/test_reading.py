@@ -68,7 +68,7 @@ def test_anchors_share_settings(read):
 
 BAD_FILES = {
     "lr: 0.1": "unknown key 'lr'. Did you mean train.lr",
-    "num_clients: 30": "Did you mean data.partition.clients?",
+    "num_clients: 30": "Did you mean data.partition.clients or eval.clients?",
     "train: {learning_rate: 1}": "train: unknown key 'learning_rate'. Did you mean train.lr",
     "train: {rounds: 3}": "Did you mean rounds, at the top level?",
     "train: {momentun: 0.9}": "train: unknown key 'momentun'. Did you mean 'momentum'?",

@@ -31,11 +31,11 @@ class Subject:
     seed: int
     panel: Array
     index: int
-    place: int  # among the scored clients, which is its `index` unless they are a sample
     state: State
     weights: Tensors
     start: Tensors  # before personalization
     epoch_weights: list[Tensors]  # after each of its epochs, if a diagnostic asks for them
+    place: int = 0  # among the scored clients, which is its `index` unless they are a sample
 
     @property
     def splits(self) -> list[str]:
