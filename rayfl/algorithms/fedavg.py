@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from rayfl.algorithms.server_optimizers import SERVER_OPTIMIZERS, ServerOptimizer
 from rayfl.core.client import Client
-from rayfl.core.methods import Algorithm
+from rayfl.core.methods import Algorithm, common_hook
 from rayfl.core.server import Server
 
 
@@ -19,9 +19,11 @@ class FedAvg(Algorithm):
     weighting: Literal["samples", "uniform"] = "samples"
     server: Annotated[ServerOptimizer | None, SERVER_OPTIMIZERS.validator("sgd")] = None
 
+    @common_hook
     def train(self, client: Client) -> None:
         client.fit()
 
+    @common_hook
     def weight(self, client: Client) -> float:
         return client.samples if self.weighting == "samples" else 1
 

@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat
 
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client
+from rayfl.core.methods import common_hook
 from rayfl.core.penalties import proximal
 
 
@@ -17,5 +18,6 @@ class FedProx(FedAvg):
     search_space = {"mu": {"loguniform": [0.001, 1]}}
     mu: NonNegativeFloat = 0.01
 
+    @common_hook
     def train(self, client: Client) -> None:
         client.fit(correction=proximal(client.weights, self.mu))

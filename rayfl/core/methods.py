@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -15,6 +15,8 @@ from rayfl.core.options import Component
 from rayfl.core.server import Server
 from rayfl.core.tensors import Layout
 from rayfl.core.training import OptimizerName, Training
+
+Hook = TypeVar("Hook")
 
 
 @dataclass(frozen=True)
@@ -174,3 +176,19 @@ class Personalizer(Method):
     @abstractmethod
     def personalize(self, client: Client) -> None:
         """Train the client's copy of the model. The weights that it ends with are scored."""
+
+
+_COMMON_HOOKS: set[object] = {Algorithm.weight}
+
+
+def common_hook(hook: Hook) -> Hook:
+    """Marks a `train` that makes one and the same fit for every client, and does nothing else.
+
+    Or it marks a `weight` that reads only `client.samples`. A hook that overrides a marked one is not marked.
+    """
+    _COMMON_HOOKS.add(hook)
+    return hook
+
+
+def has_common_fit(algorithm: Algorithm) -> bool:
+    return {type(algorithm).train, type(algorithm).weight} <= _COMMON_HOOKS

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rayfl.core.randomness import generator, seed_of
 from rayfl.data.dataset import Array
+
+ClientKey = tuple[int, int, int]  # the run's seed, the round and the client
 
 
 class Batch(NamedTuple):
@@ -21,6 +24,18 @@ def epoch(rows: Array, batch_size: int, draws: int, random: np.random.Generator)
     if batch_size > 1 and len(bounds) > 2 and bounds[-1] - bounds[-2] == 1:
         del bounds[-2]
     return [Batch(order[a:b], None if uniform is None else uniform[a:b]) for a, b in pairwise(bounds)]
+
+
+def keyed_epoch(
+    rows: Array, batch_size: int, draws: int, key: ClientKey, stream: str, number: int
+) -> list[Batch]:
+    """A client's epoch, after `number` others from that stream in the same round."""
+    return epoch(rows, batch_size, draws, generator(*key, "batches", stream, number))
+
+
+def model_seed(key: ClientKey, stream: str, first_epoch: int) -> int:
+    """For the model's own randomness in the fit that begins with that epoch."""
+    return seed_of(*key, "model", stream, first_epoch)
 
 
 def in_order(rows: Array, batch_size: int) -> list[Batch]:

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from rayfl.core.client import AfterStep, Client, Correction, Loss, Output
 from rayfl.core.errors import InputError
-from rayfl.core.randomness import generator, seed_of, seed_torch
+from rayfl.core.randomness import seed_of, seed_torch
 from rayfl.core.tensors import State, Tensors, as_tensor, copied, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.core.uploads import Totals, Upload, UploadKind
 from rayfl.data.dataset import Array
-from rayfl.engine.batching import Batch, epoch, in_order
+from rayfl.engine.batching import Batch, in_order, keyed_epoch, model_seed
 from rayfl.engine.contract import Fit, Submit
 from rayfl.engine.engine import Engine
 from rayfl.engine.held_weights import HeldWeights
@@ -165,7 +165,7 @@ class EngineClient(Client):
         mode = Mode(body or not groups, head or not groups, update_statistics)
         if train_mode is not None:
             mode = Mode(train_mode, train_mode, update_statistics)
-        seed = seed_of(*self._key, "model", stream, self._epochs[stream] - training.epochs)
+        seed = model_seed(self._key, stream, self._epochs[stream] - training.epochs)
 
         factors = {name: rate for group, rate in (rates or {}).items() for name in self.layout.select(group)}
         epoch_steps = max(len(batches) // training.epochs, 1)
@@ -279,9 +279,9 @@ class EngineClient(Client):
             network.set_mode(TRAINING)
 
     def _epoch(self, rows: Array, stream: str, batch_size: int) -> list[Batch]:
-        random = generator(*self._key, "batches", stream, self._epochs[stream])
+        number = self._epochs[stream]
         self._epochs[stream] += 1
-        return epoch(rows, batch_size, self._engine.federation.draws, random)
+        return keyed_epoch(rows, batch_size, self._engine.federation.draws, self._key, stream, number)
 
     def _done_in_time(self, batches: list[Batch]) -> list[Batch]:
         steps = math.ceil(round(len(batches) * self._context.stragglers.get(self.index, 1), 9))

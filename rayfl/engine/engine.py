@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from rayfl.engine.frozen_body import with_cached_inputs
 from rayfl.engine.passes import inputs_of, logits_of, outputs_of
 from rayfl.engine.precision import Precision
 from rayfl.models.network import Network
+
+if TYPE_CHECKING:  # the other engines work without LLVM
+    from rayfl.engine.compiled.repeated_fit import RepeatedFit
 
 
 class Engine(ABC):
@@ -36,6 +40,10 @@ class Engine(ABC):
     @abstractmethod
     def train(self, network: Network, samples: Samples, fits: list[Fit]) -> list[Fitted]:
         """Take the steps of fits that agree in what they train and how."""
+
+    def repeated(self, fit: Fit) -> "RepeatedFit | None":
+        """A quick way to make this fit for many clients, if the engine has one."""
+        return None
 
     def samples(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.federation.samples(*batch, self.device)

@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
+
 from rayfl.core.errors import DivergenceError
-from rayfl.core.tensors import Tensors, copied, first_not_finite
+from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
 from rayfl.core.uploads import Totals
 from rayfl.data.dataset import Array
 from rayfl.engine.client import EngineClient, RoundContext, RoundObserver
 from rayfl.simulation.aggregation import Aggregator
+from rayfl.simulation.common_fit import suits_common_fit, sum_of_common_fit
 from rayfl.simulation.plan import Cohort, Tree
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
@@ -87,8 +90,17 @@ class TrainTask:
             )
 
         # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
-        result = trained(checks_each=False)
+        result = self._by_common_fit(worker, context, part) or trained(checks_each=False)
         return result if result.is_finite() else trained(checks_each=True)
+
+    def _by_common_fit(self, worker: Worker, context: RoundContext, part: Tree) -> PartialSum | None:
+        job, is_usual = worker.job, not (self.concludes or self.rows or any(self.saved.values()))
+        found = is_usual and suits_common_fit(job, context) and sum_of_common_fit(worker, context, part)
+        if not found:
+            return None
+        samples = context.training.epochs * int(job.federation.train.sizes(np.array(part.clients)).sum())
+        bytes_up = part.size * size_in_bytes(context.weights)
+        return PartialSum(found[0], loss_sum=found[1], samples_seen=samples, bytes_up=bytes_up)
 
     def _train(self, worker: Worker, context: RoundContext, cohort: Cohort, checks_each: bool) -> PartialSum:
         job, algorithm = worker.job, worker.job.algorithm

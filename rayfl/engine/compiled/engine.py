@@ -16,6 +16,7 @@ from rayfl.engine.compiled.compiled_part import compiled_part
 from rayfl.engine.compiled.forward import CompiledForward
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.plain_fit import PlainFits, has_compiled_loss, is_plain
+from rayfl.engine.compiled.repeated_fit import RepeatedFit
 from rayfl.engine.compiled.sources import Converted, SampleSource, Stored, stored_source
 from rayfl.engine.compiled.step_passes import CompiledPasses
 from rayfl.engine.contract import Fit, Fitted, Samples
@@ -78,6 +79,20 @@ class CompiledEngine(LoopEngine):
         if graph.parts and fit.training.epochs > 1 and graph.parts[0].is_frozen_in(fit.trained):
             return [self._fit_head(*graph.parts, fit)]
         return [self._plain_fits.run(graph.whole, self._unaugmented, fit)]
+
+    def repeated(self, fit: Fit) -> RepeatedFit | None:
+        graph = self.part.graph(fit.mode)
+        writes_only_its_steps = set(fit.trained) == fit.weights.keys() <= set(graph.whole.parameters)
+        has_frozen_body = graph.parts and graph.parts[0].is_frozen_in(fit.trained)
+        reads_in_place = isinstance(self._unaugmented, Stored) and not self.federation.draws
+        if (
+            self._is_plain(self.network, fit)
+            and writes_only_its_steps
+            and reads_in_place
+            and not has_frozen_body
+        ):
+            return RepeatedFit(self._plain_fits, graph.whole, self._unaugmented, fit)
+        return None
 
     def _fit_head(self, body: Stage, head: Stage, fit: Fit) -> Fitted:
         """The body would give the same features in every epoch, so it runs once."""

@@ -1,6 +1,8 @@
 """A fit in which no Python has to run between the steps, so that one call takes them all."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import pairwise
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
+from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.descent import Descent, Update, settings_of, spread_over
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.history import History, coefficients
@@ -42,6 +45,47 @@ def is_plain(fit: Fit) -> bool:
     return not has_closure and all(mask.dtype == torch.bool for mask in (fit.mask or {}).values())
 
 
+@dataclass
+class BoundFit:
+    """A fit's plan, with the slots that depend neither on its batches nor on where its weights go."""
+
+    fit: Fit
+    plan: Plan
+    update: Update
+    history: History | None
+    source: SampleSource
+    most_rows: float  # in one call
+    bound: Bound
+    reused: Bound  # by every fit
+
+    @property
+    def loss_sum(self) -> float:
+        return float(self.reused["loss_sum"][0])
+
+    def calls(self, sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """The batch sizes of each."""
+        return [sizes] if self.history else _calls(sizes, self.most_rows, self.fit.snapshots)
+
+    def data(self, batches: Sequence[Batch], first: int) -> Bound:
+        """Of a call that takes these batches, after `first` others."""
+        bound, fit = self.source.bind(batches), self.fit
+        if self.history:
+            lr = fit.training.lr * fit.rates.get(self.history.layer.weight, 1)
+            sizes = tuple(len(batch.rows) for batch in batches)
+            bound["coefficients"] = coefficients(sizes, lr, fit.training.momentum, _pull(fit))
+        if self.update.rule >= Rule.ADAM:
+            bound["corrections"] = _adam_corrections(first, first + len(batches))
+        return bound
+
+    def begin(self) -> None:
+        self.reused["loss_sum"][0] = 0
+
+    def run(self, sizes: tuple[int, ...], own: Bound, first: int) -> None:
+        bound = self.bound | self.reused | own
+        self.plan.run(sizes, bound, first)
+        self.reused[SCRATCH] = bound[SCRATCH]
+
+
 class PlainFits:
     def __init__(self, network: Network) -> None:
         self._task, self._buffers, tensors = network.task, network.layout.buffers(), network.tensors()
@@ -50,65 +94,54 @@ class PlainFits:
         self._plan = lru_cache(_KEPT_PLANS)(self._new_plan)
         self._history = cache(History.of)
         self._memory = cache(lambda key, size: torch.empty(size, dtype=torch.float32).numpy())
-        self._loss_sum, self._seed = np.zeros(1, np.float32), np.zeros(1, np.int64)
-        self._reused: Bound = {"loss_sum": self._loss_sum, "seed": self._seed}
+        self._reused: Bound = {"loss_sum": np.zeros(1, np.float32)}
 
     def run(self, stage: Stage, source: SampleSource, fit: Fit) -> Fitted:
-        sizes, history = tuple(len(batch.rows) for batch in fit.batches), self._history(stage)
-        if not (history and history.suits(fit, sum(sizes))):
-            most_rows = min(source.most_rows, WORK_IN_A_CALL / (stage.work + 1))
-            return self._run(stage, source, fit, None, _calls(sizes, most_rows, fit.snapshots))
+        history = self.history_for(stage, fit)
+        bound_fit = self.bind(stage, source, fit, history)
+        if not (history and fit.snapshots):
+            return self._run(stage, bound_fit, fit.batches)
         # A history has no weight to copy on the way, and a snapshot must not change the result.
-        stops = *fit.snapshots, len(sizes)
-        *earlier, fitted = (self._run(stage, source, fit, history, [sizes[:stop]]) for stop in stops)
+        stops = *fit.snapshots, len(fit.batches)
+        *earlier, fitted = (self._run(stage, bound_fit, fit.batches[:stop]) for stop in stops)
         return Fitted(fitted.weights, fitted.loss_sum, [one.weights for one in earlier])
 
-    def _run(
-        self,
-        stage: Stage,
-        source: SampleSource,
-        fit: Fit,
-        history: History | None,
-        calls: list[tuple[int, ...]],
-    ) -> Fitted:
-        """`calls` has the batch sizes of each."""
+    def history_for(self, stage: Stage, fit: Fit) -> History | None:
+        history = self._history(stage)
+        return history if history and history.suits(fit, sum(len(one.rows) for one in fit.batches)) else None
+
+    def bind(self, stage: Stage, source: SampleSource, fit: Fit, history: History | None) -> BoundFit:
         update = _update_of(fit, history)
         plan, kept = self._plan(stage, source.form, update, fit.training.flooding is not None, history)
-        stepped = [name for name in fit.trained if update.has_term or name in stage.parameters]
+        bound = self._frozen | as_weights(fit.weights) | _step_data(fit, update) | kept
+        most_rows = min(source.most_rows, WORK_IN_A_CALL / (stage.work + 1))
+        return BoundFit(fit, plan, update, history, source, most_rows, bound, self._reused)
+
+    def _run(self, stage: Stage, bound_fit: BoundFit, batches: list[Batch]) -> Fitted:
+        fit = bound_fit.fit
+        stepped = [name for name in fit.trained if bound_fit.update.has_term or name in stage.parameters]
         new = {
             name: torch.empty_like(fit.weights[name], memory_format=torch.contiguous_format)
             for name in stepped
         }
         statistics = {name: fit.weights[name].contiguous().clone() for name in self._buffers}
-        bound = (
-            self._frozen
-            | as_weights(fit.weights | statistics)
-            | _step_data(fit, update)
-            | self._reused
-            | kept
-        )
-        bound |= {("new weight", name): tensor for name, tensor in new.items()}
-        if history:
-            lr = fit.training.lr * fit.rates.get(history.layer.weight, 1)
-            bound["coefficients"] = coefficients(calls[0], lr, fit.training.momentum, _pull(fit))
-        self._loss_sum[0], self._seed[0] = 0, fit.seed
+        own = as_weights(statistics) | {("new weight", name): tensor for name, tensor in new.items()}
+        own["seed"] = np.array([fit.seed], np.int64)
+        bound_fit.begin()
 
         written, snapshots, first = new | statistics, [], 0
-        for sizes in calls:
+        for sizes in bound_fit.calls(tuple(len(batch.rows) for batch in batches)):
             stop = first + len(sizes)
-            bound |= source.bind(fit.batches[first:stop])
+            own |= bound_fit.data(batches[first:stop], first)
             if first:
-                bound |= as_weights(new)
-            if update.rule >= Rule.ADAM:
-                bound["corrections"] = _adam_corrections(first, stop)
-            plan.run(sizes, bound, first)
+                own |= as_weights(new)
+            bound_fit.run(sizes, own, first)
             for name in stage.counters:
                 statistics[name] += len(sizes)
             if stop in fit.snapshots:
                 snapshots.append({name: tensor.clone() for name, tensor in written.items()})
             first = stop
-        self._reused[SCRATCH] = bound[SCRATCH]
-        return Fitted(written, float(self._loss_sum[0]), snapshots)
+        return Fitted(written, bound_fit.loss_sum, snapshots)
 
     def _new_plan(
         self, stage: Stage, form: Form, update: Update, floods: bool, history: History | None

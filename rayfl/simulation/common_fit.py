@@ -1,0 +1,107 @@
+"""A fast path for rounds in which every client makes the same plain fit, as in FedAvg and FedProx.
+
+A small client's kernels take no longer than the Python around them. So the algorithm is asked for its fit
+only once, and each client brings only its batches. The sum has the same bits as without the fast path.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+import torch
+
+from rayfl.core.methods import has_common_fit
+from rayfl.core.uploads import Total, Totals
+from rayfl.engine.batching import keyed_epoch, model_seed
+from rayfl.engine.client import EngineClient, RoundContext
+from rayfl.engine.contract import Fit, Fitted
+from rayfl.simulation.aggregation import Aggregator
+from rayfl.simulation.job import Job
+from rayfl.simulation.plan import Tree
+from rayfl.simulation.worker import Worker
+
+if TYPE_CHECKING:
+    from rayfl.engine.compiled.repeated_fit import NewWeights, Turn
+
+_STREAM = "train"
+# With a single sample, a fit has another mode. `Totals` treats a very large weight in another way.
+_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 2**20
+
+
+@dataclass
+class _Sum:
+    """As in a `Total`, the weighted sum is the multiple `factor` of the tensors."""
+
+    weights: "NewWeights"
+    factor: float
+    weight: float
+    loss_sum: float
+
+
+def suits_common_fit(job: Job, context: RoundContext) -> bool:
+    has_usual_uploads = not (job.update_steps or job.private) and type(job.aggregator) is Aggregator
+    is_undisturbed = not (context.observers or context.stragglers) and context.step_limit is None
+    has_steps = context.training.epochs > 0 and context.training.batch_size >= _FEWEST_SAMPLES
+    is_compiled = job.engine.name == "compiled"
+    return (
+        is_compiled and has_common_fit(job.algorithm) and has_usual_uploads and is_undisturbed and has_steps
+    )
+
+
+def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> tuple[Totals, float] | None:
+    """The uploads and the losses of a tree of single clients. None if any of them needs the usual path."""
+    job, training = worker.job, context.training
+    rows = {client: job.federation.train.of(client) for client in tree.clients}
+    if not all(_FEWEST_SAMPLES <= len(own) <= _MOST_SAMPLES for own in rows.values()):
+        return None
+    [stand_in] = worker.clients(context, tree.clients[:1], {})
+    fit = _fit_of(job, stand_in)
+    if not (repeated := worker.engine.repeated(fit)):
+        return None
+
+    turns: dict[int, Turn] = {}
+    for client, own in rows.items():
+        key = context.seed, context.round, client
+        epochs = (keyed_epoch(own, training.batch_size, 0, key, _STREAM, n) for n in range(training.epochs))
+        if not (
+            turn := repeated.turn([batch for one in epochs for batch in one], model_seed(key, _STREAM, 0))
+        ):
+            return None
+        turns[client] = turn
+
+    @cache
+    def weight_of(samples: int) -> float:
+        stand_in.samples = samples
+        return float(job.algorithm.weight(stand_in))
+
+    spare: list[NewWeights] = []  # the memory that was freed last is the likeliest to be in cache
+
+    def train(leaf: Tree) -> _Sum:
+        [(client,)] = leaf.work
+        weights, weight = spare.pop() if spare else repeated.new_weights(), weight_of(len(rows[client]))
+        return _Sum(weights, weight, weight, repeated.run(turns[client], weights))
+
+    def add(left: _Sum, right: _Sum) -> _Sum:
+        torch._foreach_add_(left.weights.tensors, right.weights.tensors, alpha=right.factor / left.factor)
+        spare.append(right.weights)
+        return _Sum(left.weights, left.factor, left.weight + right.weight, left.loss_sum + right.loss_sum)
+
+    whole = tree.fold(train, add)
+    sums = {
+        ("weights", name): Total(tensor, whole.weight, tensor.dtype, whole.factor)
+        for name, tensor in zip(fit.trained, whole.weights.tensors, strict=True)
+    }
+    return Totals(sums, borrows=True), whole.loss_sum
+
+
+def _fit_of(job: Job, client: EngineClient) -> Fit:
+    fits = []
+
+    def note(fit: Fit) -> Fitted:
+        fits.append(fit)
+        return Fitted({}, 0.0, [])
+
+    client.begin(note)
+    job.algorithm.train(client)
+    [fit] = fits
+    return fit
