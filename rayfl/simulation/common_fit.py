@@ -4,8 +4,9 @@ A small client's kernels take no longer than the Python around them. So the algo
 only once, and each client brings only its batches. The sum has the same bits as without the fast path.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -35,7 +36,6 @@ class _Sum:
     weights: "NewWeights"
     factor: float
     weight: float
-    loss_sum: float
 
 
 def suits_common_fit(job: Job, context: RoundContext) -> bool:
@@ -74,24 +74,30 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> tupl
         stand_in.samples = samples
         return float(job.algorithm.weight(stand_in))
 
+    # All the Python comes first, since the kernels would push it out of the processor's caches.
+    calls: list[Callable[[], object]] = []
     spare: list[NewWeights] = []  # the memory that was freed last is the likeliest to be in cache
 
     def train(leaf: Tree) -> _Sum:
         [(client,)] = leaf.work
         weights, weight = spare.pop() if spare else repeated.new_weights(), weight_of(len(rows[client]))
-        return _Sum(weights, weight, weight, repeated.run(turns[client], weights))
+        calls.append(turns[client].call(weights))
+        return _Sum(weights, weight, weight)
 
     def add(left: _Sum, right: _Sum) -> _Sum:
-        torch._foreach_add_(left.weights.tensors, right.weights.tensors, alpha=right.factor / left.factor)
+        alpha = right.factor / left.factor
+        calls.append(partial(torch._foreach_add_, left.weights.tensors, right.weights.tensors, alpha=alpha))
         spare.append(right.weights)
-        return _Sum(left.weights, left.factor, left.weight + right.weight, left.loss_sum + right.loss_sum)
+        return _Sum(left.weights, left.factor, left.weight + right.weight)
 
     whole = tree.fold(train, add)
+    for call in calls:
+        call()
     sums = {
         ("weights", name): Total(tensor, whole.weight, tensor.dtype, whole.factor)
         for name, tensor in zip(fit.trained, whole.weights.tensors, strict=True)
     }
-    return Totals(sums, borrows=True), whole.loss_sum
+    return Totals(sums, borrows=True), tree.fold(lambda leaf: turns[leaf.clients[0]].loss_sum, float.__add__)
 
 
 def _fit_of(job: Job, client: EngineClient) -> Fit:

@@ -20,7 +20,7 @@ from rayfl.engine.compiled.kernels.descent import Rule, Setting
 from rayfl.engine.compiled.passes import Passes, Values
 from rayfl.engine.compiled.plans import Plan, as_weights
 from rayfl.engine.compiled.program import ROWS, STEP, constants, slot
-from rayfl.engine.compiled.slots import SCRATCH, Bound
+from rayfl.engine.compiled.slots import SCRATCH, Bound, KernelCall
 from rayfl.engine.compiled.sources import Form, SampleSource
 from rayfl.engine.contract import Fit, Fitted
 from rayfl.engine.optimizer import BETAS
@@ -58,10 +58,6 @@ class BoundFit:
     bound: Bound
     reused: Bound  # by every fit
 
-    @property
-    def loss_sum(self) -> float:
-        return float(self.reused["loss_sum"][0])
-
     def calls(self, sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
         """The batch sizes of each."""
         return [sizes] if self.history else _calls(sizes, self.most_rows, self.fit.snapshots)
@@ -77,13 +73,12 @@ class BoundFit:
             bound["corrections"] = _adam_corrections(first, first + len(batches))
         return bound
 
-    def begin(self) -> None:
-        self.reused["loss_sum"][0] = 0
-
-    def run(self, sizes: tuple[int, ...], own: Bound, first: int) -> None:
+    def call(self, sizes: tuple[int, ...], own: Bound, first: int) -> KernelCall:
+        """`own` has the other slots. The call adds the samples' losses to its "loss_sum"."""
         bound = self.bound | self.reused | own
-        self.plan.run(sizes, bound, first)
+        call = self.plan.bind(sizes, bound, first)
         self.reused[SCRATCH] = bound[SCRATCH]
+        return call
 
 
 class PlainFits:
@@ -94,7 +89,7 @@ class PlainFits:
         self._plan = lru_cache(_KEPT_PLANS)(self._new_plan)
         self._history = cache(History.of)
         self._memory = cache(lambda key, size: torch.empty(size, dtype=torch.float32).numpy())
-        self._reused: Bound = {"loss_sum": np.zeros(1, np.float32)}
+        self._reused: Bound = {}
 
     def run(self, stage: Stage, source: SampleSource, fit: Fit) -> Fitted:
         history = self.history_for(stage, fit)
@@ -126,8 +121,7 @@ class PlainFits:
         }
         statistics = {name: fit.weights[name].contiguous().clone() for name in self._buffers}
         own = as_weights(statistics) | {("new weight", name): tensor for name, tensor in new.items()}
-        own["seed"] = np.array([fit.seed], np.int64)
-        bound_fit.begin()
+        own |= own_slots(fit.seed)
 
         written, snapshots, first = new | statistics, [], 0
         for sizes in bound_fit.calls(tuple(len(batch.rows) for batch in batches)):
@@ -135,13 +129,13 @@ class PlainFits:
             own |= bound_fit.data(batches[first:stop], first)
             if first:
                 own |= as_weights(new)
-            bound_fit.run(sizes, own, first)
+            bound_fit.call(sizes, own, first)()
             for name in stage.counters:
                 statistics[name] += len(sizes)
             if stop in fit.snapshots:
                 snapshots.append({name: tensor.clone() for name, tensor in written.items()})
             first = stop
-        return Fitted(written, bound_fit.loss_sum, snapshots)
+        return Fitted(written, float(own["loss_sum"][0]), snapshots)
 
     def _new_plan(
         self, stage: Stage, form: Form, update: Update, floods: bool, history: History | None
@@ -185,6 +179,10 @@ class PlainFits:
         else:
             passes.emit(losses.cross_entropy, labels=slot("labels", kind="int64"), **common)
         return gradient
+
+
+def own_slots(seed: int) -> Bound:
+    return {"seed": np.array([seed], np.int64), "loss_sum": np.zeros(1, np.float32)}
 
 
 def _update_of(fit: Fit, history: History | None) -> Update:

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayfl.core.heartbeat import beat
 from rayfl.engine.compiled.kernels.kernel import CALL_STEP, FIRST_ROW, FIT_STEP, PROGRAM, STEP_WORDS
 from rayfl.engine.compiled.passes import Passes, RowBlock
 from rayfl.engine.compiled.program import AssembledProgram, Buffer, slot
-from rayfl.engine.compiled.slots import SCRATCH, Bound, ProgramError, Slots
+from rayfl.engine.compiled.slots import SCRATCH, Bound, KernelCall, ProgramError, Slots
 
 Emit = Callable[[Passes], None]
 
@@ -36,17 +35,19 @@ class Plan:
         self._schedule = lru_cache(_KEPT_PROGRAMS)(self._scheduled)
 
     def run(self, batches: tuple[int, ...], bound: Bound, first_step: int = 0, part: int = 0) -> None:
+        self.bind(batches, bound, first_step, part)()
+
+    def bind(self, batches: tuple[int, ...], bound: Bound, first_step: int = 0, part: int = 0) -> KernelCall:
         """One step for each of these batch sizes, all in one call. It adds the scratch memory to `bound`.
 
         The caller has checked that each of bound["rows"] is a row of the slots that are read by row.
         """
-        beat()
-        steps, count, scratch_size, _ = self._schedule(batches, first_step, part)
+        steps, count, scratch_size, memory = self._schedule(batches, first_step, part)
         if scratch_size > (bound[SCRATCH].shape[0] if SCRATCH in bound else 0):
-            bound[SCRATCH] = torch.empty(scratch_size, dtype=torch.float32)
+            bound[SCRATCH] = torch.empty(scratch_size, dtype=torch.float32).numpy()
         if len(bound["rows"]) != sum(batches):
             raise ProgramError(f"{len(bound['rows'])} rows were given for batches of {sum(batches)}")
-        self._slots[part].run(steps, count, bound)
+        return self._slots[part].bind(steps, count, bound, memory)
 
     def _assemble(self, emit: Emit, batch: int) -> AssembledProgram:
         passes = Passes(self._sizes, batch)

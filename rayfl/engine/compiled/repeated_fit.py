@@ -5,15 +5,14 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.history import History
-from rayfl.engine.compiled.plain_fit import BoundFit, PlainFits
-from rayfl.engine.compiled.slots import Bound
+from rayfl.engine.compiled.plain_fit import BoundFit, PlainFits, own_slots
+from rayfl.engine.compiled.slots import Bound, KernelCall
 from rayfl.engine.compiled.sources import SampleSource
 from rayfl.engine.contract import Fit
 
@@ -31,6 +30,14 @@ class Turn(NamedTuple):
     fit: BoundFit
     sizes: tuple[int, ...]
     bound: Bound
+
+    def call(self, into: NewWeights) -> KernelCall:
+        return self.fit.call(self.sizes, self.bound | into.bound, 0)
+
+    @property
+    def loss_sum(self) -> float:
+        """Once the call has been made."""
+        return float(self.bound["loss_sum"][0])
 
 
 class RepeatedFit:
@@ -57,13 +64,7 @@ class RepeatedFit:
         fit = self._bound_fit(self._histories[sizes])
         if len(fit.calls(sizes)) > 1:
             return None
-        return Turn(fit, sizes, fit.data(batches, 0) | {"seed": np.array([seed], np.int64)})
-
-    def run(self, turn: Turn, into: NewWeights) -> float:
-        """It gives the sum of the samples' losses."""
-        turn.fit.begin()
-        turn.fit.run(turn.sizes, turn.bound | into.bound, 0)
-        return turn.fit.loss_sum
+        return Turn(fit, sizes, fit.data(batches, 0) | own_slots(seed))
 
     def _bind(self, history: History | None) -> BoundFit:
         fit = self._fits.bind(self._stage, self._source, self._fit, history)

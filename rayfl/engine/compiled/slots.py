@@ -8,15 +8,17 @@ slot.
 import ctypes
 from array import array
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayfl.core.heartbeat import beat
 from rayfl.data.dataset import Array
 from rayfl.engine.compiled.kernels.kernel import KERNELS, STEP_SLOT, STEP_WORDS
-from rayfl.engine.compiled.kernels.library import host_kernels
+from rayfl.engine.compiled.kernels.library import Run, host_kernels
 
 Bound = dict[Any, Tensor | Array]  # by the slots' keys
 
@@ -39,6 +41,24 @@ class Slot(NamedTuple):
 STEP_RECORD = Slot("step", "int64", STEP_WORDS)
 
 
+@dataclass(slots=True)
+class KernelCall:
+    """A call that is ready to be made."""
+
+    run: Run
+    steps: int
+    records: int
+    tables: "array[int]"  # the slots of the first step, and then those of the later ones
+    memory: object  # which has to live as long as these addresses
+
+    def __call__(self) -> None:
+        beat()
+        first, words = self.tables.buffer_info()
+        if failed := self.run(self.steps, self.records, first, first + words // 2 * self.tables.itemsize):
+            [name] = (kernel.emit.__name__ for kernel in KERNELS if kernel.number == failed)
+            raise ProgramError(f"the kernel {name} reached outside a buffer")
+
+
 class Slots:
     """The slots that some programs share, which are bound together."""
 
@@ -59,8 +79,10 @@ class Slots:
                 self._successions.append((self.number(Slot(slot.succeeds, slot.kind, slot.size)), number))
         return self._numbers[slot]
 
-    def run(self, steps: int, count: int, bound: Mapping[Any, Tensor | Array]) -> None:
-        """`steps` is the address of `count` records. The caller has checked the rows and the labels."""
+    def bind(
+        self, steps: int, count: int, bound: Mapping[Any, Tensor | Array], owner: object
+    ) -> "KernelCall":
+        """`steps` is the address of `count` records in `owner`. The caller has checked the rows."""
         words = [0, 0, 0, STEP_WORDS * WIDTHS["int64"]]
         for slot, number in self._numbers.items():
             value = bound[slot.key]
@@ -76,11 +98,7 @@ class Slots:
         later = words.copy()
         for old, new in self._successions:
             later[2 * old] = words[2 * new]
-        tables = array("q", words + later)
-        first = tables.buffer_info()[0]
-        if failed := self._run(steps, count, first, first + len(words) * tables.itemsize):
-            [name] = (kernel.emit.__name__ for kernel in KERNELS if kernel.number == failed)
-            raise ProgramError(f"the kernel {name} reached outside a buffer")
+        return KernelCall(self._run, steps, count, array("q", words + later), (list(bound.values()), owner))
 
 
 def _words_of_array(slot: Slot, value: Array) -> tuple[int, int]:

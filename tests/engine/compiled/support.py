@@ -19,7 +19,7 @@ def reason_of(bench):
 @contextmanager
 def counted_calls():
     """A mock that counts the calls of the kernels."""
-    with patch.object(Slots, "run", autospec=True, side_effect=Slots.run) as run:
+    with patch.object(Slots, "bind", autospec=True, side_effect=Slots.bind) as run:
         yield run
 
 
