@@ -83,7 +83,7 @@ class FedPeWS(SubnetworkWarmup):
             kept = self._highest(scores - (-uniform.log()).log(), share=1 - self.sparsity)  # Gumbel noise
         else:
             kept = uniform < theta
-        return kept + (theta - theta.detach())
+        return kept + (theta - theta.detach()) if theta.requires_grad else kept.to(theta)
 
     def _highest(self, scores: Tensor, share: float) -> Tensor:
         """Marks the `share` of each layer's neurons that score highest, and at least one in each layer."""

@@ -1,6 +1,6 @@
 """The loop engine: one client at a time, on the module itself. It runs any `nn.Module`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 
 from rayfl.core.client import Output
 from rayfl.core.randomness import seed_torch
+from rayfl.engine.batching import Batch
 from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.engine import Engine
 from rayfl.engine.optimizer import Optimizer, gradients_of
@@ -34,6 +35,9 @@ class LoopEngine(Engine):
     def passes(self, network: Network, fit: Fit) -> "ModulePasses":
         return ModulePasses(network, fit, self.precision)
 
+    def _inputs(self, samples: Samples, batches: list[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
+        return map(samples, batches)
+
     def _train(self, network: Network, samples: Samples, fit: Fit) -> Fitted:
         network.load(fit.weights)
         network.set_trained(fit.trained)
@@ -47,11 +51,10 @@ class LoopEngine(Engine):
 
         loss_sum = torch.zeros((), device=self.device)
         snapshots = []
-        for step, batch in enumerate(fit.batches, 1):
-            x, y = samples(batch)
+        for step, (x, y) in enumerate(self._inputs(samples, fit.batches), 1):
             loss = fit.training.flooded(passes.loss(x, y))
             optimizer.step(trained, gradients_of(loss, trained), fit.mask)
-            loss_sum.add_(loss.detach(), alpha=len(batch.rows))
+            loss_sum.add_(loss.detach(), alpha=len(fit.batches[step - 1].rows))
             if step in fit.snapshots:
                 snapshots.append(network.read(written))
         return Fitted(network.read(written), loss_sum.item(), snapshots)
@@ -59,6 +62,8 @@ class LoopEngine(Engine):
 
 class ModulePasses:
     """The forward passes of one fit, on the network that holds its weights."""
+
+    step_type = RequestingStep
 
     def __init__(self, network: Network, fit: Fit, precision: Precision) -> None:
         self._network, self._fit, self._precision = network, fit, precision
@@ -71,7 +76,7 @@ class ModulePasses:
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         if self._fit.loss is None:
             return self._network.task.losses(self.logits(x), y).mean()
-        return self._fit.loss(RequestingStep(x, y, self._network, self._weights.copy, self._answer))
+        return self._fit.loss(self.step_type(x, y, self._network, self._weights.copy, self._answer))
 
     def _answer(self, request: Request) -> Any:
         if isinstance(request, Forward):

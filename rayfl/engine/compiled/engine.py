@@ -1,5 +1,6 @@
 """The compiled engine. What has no compiled form, it leaves to the loop engine that it extends."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -112,6 +113,9 @@ class CompiledEngine(LoopEngine):
             return self._plain_fits.run(self.part.graph(fit.mode).whole, self._converted(samples), fit)
         return super()._train(network, samples, fit)
 
+    def _inputs(self, samples: Samples, batches: list[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._converted(samples).each(batches)
+
     def passes(self, network: Network, fit: Fit) -> ModulePasses:
         if network is not self.network or fit.holds_module:
             return super().passes(network, fit)
@@ -120,5 +124,5 @@ class CompiledEngine(LoopEngine):
     def _is_plain(self, network: Network, fit: Fit) -> bool:
         return network is self.network and self._has_compiled_loss and not fit.holds_module and is_plain(fit)
 
-    def _converted(self, samples: Samples) -> SampleSource:
+    def _converted(self, samples: Samples) -> Converted:
         return Converted(samples, self._shape, self._classes)

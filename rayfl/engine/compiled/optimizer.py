@@ -12,6 +12,7 @@ from rayfl.engine.compiled.kernels.descent import Rule
 from rayfl.engine.compiled.passes import Passes
 from rayfl.engine.compiled.plans import Plan
 from rayfl.engine.compiled.program import slot
+from rayfl.engine.compiled.slots import Bound
 from rayfl.engine.contract import Fit
 from rayfl.engine.optimizer import Optimizer
 
@@ -23,28 +24,35 @@ class CompiledSgd(Optimizer):
 
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit.training, fit.correction, fit.rates, fit.after_step)
+        self._may_differ = fit.correction is not None  # autograd's own gradients are like their weights
+        self._prepared: dict[tuple[tuple[str, ...], frozenset[str]], tuple[Plan, Bound]] = {}
 
     def _descend(self, weights: Tensors, gradients: Tensors, mask: Tensors) -> None:
-        training, names = self._training, tuple(gradients)
-        is_usual = all(_is_like(gradient, weights[name]) for name, gradient in gradients.items())
-        if not (names and is_usual and all(one.dtype == torch.bool for one in mask.values())):
+        is_odd = self._may_differ and not all(_is_like(one, weights[name]) for name, one in gradients.items())
+        if is_odd or not gradients or any(one.dtype != torch.bool for one in mask.values()):
             super()._descend(weights, gradients, mask)
             return
+        key = tuple(gradients), frozenset(mask.keys() & gradients.keys())
+        if key not in self._prepared:
+            self._prepared[key] = self._prepare(weights, *key)
+        plan, bound = self._prepared[key]
+        bound |= {("gradient", name): gradient.contiguous() for name, gradient in gradients.items()}
+        bound |= {("mask", name): spread_over(mask[name], gradients[name]) for name in key[1]}
+        plan.run((1,), bound, first_step=1)  # as a later step, since the velocities have been cleared already
+
+    def _prepare(
+        self, weights: Tensors, names: tuple[str, ...], masked: frozenset[str]
+    ) -> tuple[Plan, Bound]:
+        """`weights` are the same tensors in every step."""
+        training = self._training
         rule = Rule.MOMENTUM if training.momentum else Rule.SGD
-        masked = frozenset(mask.keys() & names)
         update = Update(names, rule, training.weight_decay > 0, training.max_grad_norm is not None, masked)
         bound = settings_of(training, self._rates, names, pull=0) | {"rows": _ONE_ROW}
-        for name, gradient in gradients.items():
+        for name in names:
             bound["weight", name] = bound["new weight", name] = weights[name]
-            bound["gradient", name] = gradient.contiguous()
-            if name in masked:
-                bound["mask", name] = spread_over(mask[name], gradient)
             if training.momentum:
-                bound["first", name] = self._moment(name, 1, weights[name])
-        # As a later step, since the velocities have been cleared already.
-        _plan(update, tuple(gradient.numel() for gradient in gradients.values())).run(
-            (1,), bound, first_step=1
-        )
+                bound["first", name] = self._moment(name, 1, weights[name]).numpy()
+        return _plan(update, tuple(weights[name].numel() for name in names)), bound
 
 
 def _is_like(gradient: object, weight: Tensor) -> bool:

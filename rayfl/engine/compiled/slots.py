@@ -24,7 +24,7 @@ Bound = dict[Any, Tensor | Array]  # by the slots' keys
 
 SCRATCH = "scratch"
 WIDTHS = {"float32": 4, "uint8": 1, "bool": 1, "int64": 8, "int32": 4}
-_TORCH_TYPES = {"float32": torch.float32, "uint8": torch.uint8, "bool": torch.bool, "int64": torch.int64}
+_TORCH_TYPES = {kind: getattr(torch, kind) for kind in WIDTHS}
 
 
 class ProgramError(Exception):
@@ -39,6 +39,18 @@ class Slot(NamedTuple):
 
 
 STEP_RECORD = Slot("step", "int64", STEP_WORDS)
+
+
+@dataclass(slots=True)
+class _Need:
+    """What a slot asks of its memory, in the form that is quickest to check."""
+
+    slot: Slot
+    key: Hashable
+    dtype: torch.dtype
+    size: int  # in bytes
+    array: Array | None = None  # the last one that was bound, which cannot have moved
+    words: tuple[int, int] = (0, 0)  # its address and its size
 
 
 @dataclass(slots=True)
@@ -65,9 +77,7 @@ class Slots:
     def __init__(self) -> None:
         self._numbers: dict[Slot, int] = {}
         self._successions: list[tuple[int, int]] = []
-        self._arrays: dict[
-            int, tuple[Array, tuple[int, int]]
-        ] = {}  # the last one of each slot, and its words
+        self._needs: list[_Need] = []  # in the order of the numbers
         self._run = host_kernels()
 
     def number(self, slot: Slot) -> int:
@@ -75,6 +85,7 @@ class Slots:
             return STEP_SLOT
         if slot not in self._numbers:
             self._numbers[slot] = number = STEP_SLOT + 1 + len(self._numbers)
+            self._needs.append(_Need(slot, slot.key, _TORCH_TYPES[slot.kind], slot.size * WIDTHS[slot.kind]))
             if slot.succeeds:
                 self._successions.append((self.number(Slot(slot.succeeds, slot.kind, slot.size)), number))
         return self._numbers[slot]
@@ -84,17 +95,22 @@ class Slots:
     ) -> "KernelCall":
         """`steps` is the address of `count` records in `owner`. The caller has checked the rows."""
         words = [0, 0, 0, STEP_WORDS * WIDTHS["int64"]]
-        for slot, number in self._numbers.items():
-            value = bound[slot.key]
-            if isinstance(value, np.ndarray):
-                if number not in self._arrays or self._arrays[number][0] is not value:
-                    self._arrays[number] = value, _words_of_array(slot, value)
-                words += self._arrays[number][1]
-                continue
-            is_fit = value.dtype is _TORCH_TYPES[slot.kind] and value.is_contiguous() and value.is_cpu
-            if not is_fit or value.numel() < slot.size:
-                raise _misfit(slot, value)
-            words += value.data_ptr(), value.nbytes
+        for need in self._needs:
+            value = bound[need.key]
+            if value is need.array:
+                words += need.words
+            elif isinstance(value, np.ndarray):
+                need.array, need.words = value, _words_of_array(need.slot, value)
+                words += need.words
+            elif (
+                value.dtype is need.dtype
+                and (size := value.nbytes) >= need.size
+                and value.is_contiguous()
+                and value.is_cpu
+            ):
+                words += value.data_ptr(), size
+            else:
+                raise _misfit(need.slot, value)
         later = words.copy()
         for old, new in self._successions:
             later[2 * old] = words[2 * new]

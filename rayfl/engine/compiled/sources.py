@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from rayfl.core.model import Shape
 from rayfl.data.cache import prefetch
@@ -63,13 +64,26 @@ class Converted(SampleSource):
         self.most_rows = _COPY_NUMBERS // math.prod(shape)
 
     def bind(self, batches: Sequence[Batch]) -> Bound:
-        rows = np.concatenate([batch.rows for batch in batches])
-        draws = [batch.uniform for batch in batches if batch.uniform is not None]
-        x, y = self._samples(Batch(rows, np.concatenate(draws) if draws else None))
+        x, y = self._samples(batch := _joined(batches))
+        rows = batch.rows
         if x.shape != (len(rows), *self._shape) or len(y) != len(rows):
             raise ProgramError(f"{len(rows)} samples of the shape {self._shape} came as {tuple(x.shape)}")
         _check_labels(y.numpy(), self._classes)
         return {"x": x.contiguous(), "labels": y.contiguous(), "rows": np.arange(len(rows))}
+
+    def each(self, batches: Sequence[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each batch's inputs and labels. Converting several at a time is quicker."""
+        step = max(int(self.most_rows) // len(batches[0].rows), 1)
+        for first in range(0, len(batches), step):
+            (x, y), start = self._samples(_joined(batches[first : first + step])), 0
+            for batch in batches[first : first + step]:
+                rows = slice(start, start := start + len(batch.rows))
+                yield x[rows], y[rows]
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    draws = [batch.uniform for batch in batches if batch.uniform is not None]
+    return Batch(np.concatenate([batch.rows for batch in batches]), np.concatenate(draws) if draws else None)
 
 
 def stored_source(federation: Federation, classes: int) -> Stored | None:

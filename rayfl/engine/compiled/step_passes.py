@@ -17,18 +17,29 @@ from rayfl.engine.compiled.second_derivatives import in_pytorch
 from rayfl.engine.contract import Fit
 from rayfl.engine.loop import ModulePasses
 from rayfl.engine.optimizer import Optimizer
-from rayfl.engine.step import Forward
+from rayfl.engine.step import Forward, RequestingStep
 from rayfl.models.network import EVALUATION, Mode, Network
+from rayfl.models.tasks import Classification
+
+
+class _CompiledStep(RequestingStep):
+    def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
+        if type(self._network.task).losses is Classification.losses and y is None:
+            return functional.cross_entropy(logits, self.y)  # one operation less, forwards and backwards
+        return super().task_loss(logits, y)
 
 
 class CompiledPasses(ModulePasses):
     """Autograd sees the body and the head as one operation each, so the features have a gradient."""
+
+    step_type = _CompiledStep
 
     def __init__(self, network: Network, fit: Fit, part: CompiledPart, kernels: CompiledForward) -> None:
         super().__init__(network, fit, "float32")
         self._part, self._kernels = part, kernels
         self._tail = part.tail and ModulePasses(part.tail, fit, "float32")
         self._draws = Draws(fit.seed, 0)
+        self._forms = {name: (tensor.shape, tensor.dtype) for name, tensor in self._live.items()}
 
     def optimizer(self) -> Optimizer:
         is_usual = all(
@@ -67,12 +78,12 @@ class CompiledPasses(ModulePasses):
 
     def _suits(self, graph: Graph, request: Forward) -> bool:
         """Whether the request is for the shapes and types that the kernels were given."""
-        x, live = request.x, self._live
-        if x.shape[1:] != graph.whole.first.shape or x.dtype != torch.float32 or not len(x):
+        x, forms = request.x, self._forms
+        if x.shape[1:] != graph.whole.first.shape or x.dtype != torch.float32 or not x.shape[0]:
             return False
-        is_alike = all(
-            (t.shape, t.dtype) == (live[n].shape, live[n].dtype) for n, t in request.weights.items()
-        )
+        is_alike = [(t.shape, t.dtype) for t in request.weights.values()] == [
+            forms[n] for n in request.weights
+        ]
         return is_alike and bool(graph.parts or not request.tracked)
 
     def _begin_pass(self, stage: Stage, given: Tensors) -> tuple[Tensors, Draws]:
