@@ -1,5 +1,6 @@
 """The `rayfl` command. Each command imports what it needs when it runs, so that help comes at once."""
 
+import atexit
 import gc
 import io
 import signal
@@ -169,8 +170,9 @@ def report(
       rayfl report runs/avg runs/prox --out runs/avg-vs-prox
     """
     with exit_status():
-        from rayfl.launch import new_folder
-        from rayfl.report import command
+        with _without_garbage_collection():
+            from rayfl.launch import new_folder
+            from rayfl.report import command
 
         _print(f"{'Report':<10}{command.report(folders, out, new_folder)}")
 
@@ -274,4 +276,5 @@ def list_components(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for what the user's code and Ray print
+    atexit.register(gc.freeze)  # or Python would look through all of its objects before it ends
     app(prog_name="rayfl")

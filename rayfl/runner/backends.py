@@ -16,6 +16,7 @@ from rayfl.storage.folder import RunFolder
 
 # Of the compiled engine on one core: what surrounds a client's kernels, and their speed.
 _CLIENT_SECONDS, _MULTIPLICATIONS_A_SECOND = 0.0005, 2e10
+_START_SECONDS = 3  # of an actor. A run with less work than this could not win that time back
 
 
 class Backend(Protocol):
@@ -61,6 +62,8 @@ def _fastest_pool(prepared: Prepared) -> float:
         return math.inf  # their work is not known
     samples = len(job.federation.train.numbers) / job.federation.clients
     epoch = 3 * samples * job.network.survey.multiplications / _MULTIPLICATIONS_A_SECOND  # forward and back
-    stages = [job.participants * (_CLIENT_SECONDS + job.training.epochs * epoch)]
-    stages += [len(job.scored) * (_CLIENT_SECONDS + one.epochs * epoch) for one in experiment.personalize]
-    return math.ceil(math.sqrt(max(stages) / DRIVER_SECONDS))
+    round = job.participants * (_CLIENT_SECONDS + job.training.epochs * epoch)
+    personal = [len(job.scored) * (_CLIENT_SECONDS + one.epochs * epoch) for one in experiment.personalize]
+    if job.rounds * round + sum(personal) < _START_SECONDS:
+        return 1
+    return math.ceil(math.sqrt(max([round, *personal]) / DRIVER_SECONDS))

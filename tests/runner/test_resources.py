@@ -68,7 +68,9 @@ def default_actors(**settings):
         "source": {"name": "synthetic", "samples": 20_000, "features": 784},
         "partition": {"clients": 200},
     }
-    prepared = prepare(small(MLP, {"data": data, "clients_per_round": 100, "engine": "compiled"}, settings))
+    prepared = prepare(
+        small(MLP, {"data": data, "clients_per_round": 100, "rounds": 99, "engine": "compiled"}, settings)
+    )
     return plan_resources(Runtime(), needs_of(prepared, Footprint.of(prepared)), [{"CPU": 1000}]).actors
 
 
@@ -82,3 +84,4 @@ def test_the_default_pool_grows_with_the_root_of_a_rounds_work():
     assert 1 < light < heavy < heavier < 100
     assert heavier == pytest.approx(2 * heavy, abs=2)
     assert default_actors(**wide, **{"train.epochs": 1000}) == 100  # one for each participant
+    assert default_actors(rounds=3) == 1  # it ends before a second actor could be of use

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import replace
+from importlib.metadata import distribution
 
 import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -19,10 +20,11 @@ class Digits(Source):
     """The 1,797 handwritten digits of 8x8 pixels that ship with scikit-learn."""
 
     def load(self, columns: Columns, seed: int) -> Dataset:
-        from sklearn.datasets import load_digits  # a slow import, which actors never need
-
-        digits = load_digits()
-        return Dataset.of(Part(self.name, (digits.images * 255 / 16).round().astype(np.uint8), digits.target))
+        # The file that `load_digits` reads. Importing scikit-learn would take a whole second.
+        file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+        table = np.loadtxt(str(file), np.int64, delimiter=",")
+        images = (table[:, :-1].reshape(-1, 8, 8) * 255 / 16).round().astype(np.uint8)
+        return Dataset.of(Part(self.name, images, table[:, -1]))
 
 
 class Synthetic(Source):
