@@ -18,7 +18,7 @@ import rayfl
 
 WORKLOAD = Path(__file__).parent / "workloads" / "w1.yaml"
 FEW, MANY = 2, 8  # actors, each of which gets one task in a round
-FIRST, LAST = 5, 30  # the rounds between which the times are taken
+FIRST, LAST = 10, 70  # the rounds between which the times are taken
 
 
 class Clock(rayfl.Callback):
@@ -42,7 +42,7 @@ class Clock(rayfl.Callback):
 
 def measure(algorithm: str, actors: int) -> Clock:
     runtime = {"actors": actors, "gpus_per_actor": 0, "checkpoint_seconds": 3600}
-    changes = {"algorithm": algorithm, "rounds": LAST + 3, "engine.cohort_size": 13, "eval.panel": 2}
+    changes = {"algorithm": algorithm, "rounds": LAST + 3, "eval.clients": 2, "report": False}
     clock = Clock()
     with tempfile.TemporaryDirectory() as out:
         rayfl.run(WORKLOAD, out, overrides=changes | {"runtime": runtime}, quiet=True, callbacks=[clock])

@@ -31,7 +31,7 @@ def log_of(algorithm: str, *overrides: str) -> dict[str, NDArray[np.float64]]:
 
 
 def share_of_ideal(*overrides: str) -> float:
-    log = log_of("Sleeping", "clients_per_round=128", f"runtime.actors={ACTORS}", "rounds=14", *overrides)
+    log = log_of("Sleeping", "clients_per_round=128", f"runtime.actors={ACTORS}", "rounds=12", *overrides)
     seconds = np.diff(log["elapsed"]).mean()
     print(f"  a round: {seconds:.3f} s, on at least {log['actors'].min():.0f} actors")
     return log["slept"][1:].mean() / ACTORS / seconds

@@ -110,7 +110,7 @@ class ClientActor:
             yield self._runner
 
 
-_Remote = ray.remote(ClientActor)
+_Remote = ray.remote(enable_task_events=False)(ClientActor)  # reporting each call to Ray takes time
 
 
 def start_client_actor(plan: ResourcePlan) -> Handle:

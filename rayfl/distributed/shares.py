@@ -6,7 +6,7 @@ subtree of its node's stretch. The subtrees shrink as the round goes on, so that
 """
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from rayfl.simulation.plan import Tree
 
 # An actor's cost for a task beside the training: the call, and a few copies of the model.
 _CALL_SECONDS, _BYTES_A_SECOND = 0.002, 5e8
-_WORTH_HALVING = 50  # a share that takes so many times that cost
+_ALWAYS_HALVED = 10  # a share that takes so many times the cost of further tasks
 _MOST_TASKS = 16  # for each actor, unless memory asks for more
 _SLACK = 1.1
 _SLOW = 0.7  # of the mean speed. Smaller differences are mostly noise
@@ -34,13 +34,18 @@ class Speeds:
     def __init__(self) -> None:
         self._done: dict[int, tuple[float, float]] = {}  # work and seconds, by slot
         self._by_slot: dict[int, float] = {}
+        self._round: dict[int, float] = defaultdict(float)  # how far each has fallen behind the mean speed
         self.mean: float | None = None
+        self.lateness = 0.0  # the most that an actor has lately fallen behind in a round, in seconds
 
     def note(self, slot: int, work: float, seconds: float) -> None:
         before = self._done.get(slot, (0, 0))
         self._done[slot] = before[0] + work, before[1] + seconds
+        self._round[slot] += seconds - work / self.mean if self.mean else 0
 
     def begin_round(self) -> None:
+        self.lateness = _MEMORY * self.lateness + (1 - _MEMORY) * max([0, *self._round.values()])
+        self._round.clear()
         self._by_slot = {slot: work / took for slot, (work, took) in self._done.items() if work and took}
         self.mean = sum(self._by_slot.values()) / len(self._by_slot) if self._by_slot else None
         self._done = {slot: (_MEMORY * work, _MEMORY * took) for slot, (work, took) in self._done.items()}
@@ -63,16 +68,20 @@ class _Stretch:
 
 class Shares:
     def __init__(
-        self, tree: Tree, actors: Mapping[str, int], speed: float | None, sum_bytes: int, most_clients: int
+        self, tree: Tree, actors: Mapping[str, int], speeds: Speeds, sum_bytes: int, most_clients: int
     ) -> None:
-        """`actors` counts those of each node. `speed` is an actor's work in a second, if it is known."""
+        """`actors` counts those of each node."""
         self._most_clients, count = most_clients, sum(actors.values())
         self._least, self._worth_halving = tree.total / (_MOST_TASKS * count), math.inf
-        if speed:
+        if speed := speeds.mean:
             cost = speed * (_CALL_SECONDS + sum_bytes / _BYTES_A_SECOND)
             # With smaller tasks than this, the driver's calls would take longer than the work that they save.
             self._least = max(self._least, cost, math.sqrt(tree.total * speed * DRIVER_SECONDS))
-            self._worth_halving = _WORTH_HALVING * cost
+            # Holding work back takes about two more tasks for each actor, and is of use if one would be late.
+            further = 2 * (cost + count * speed * DRIVER_SECONDS)
+            largest = max(part.tree.total for part in self._split(Subtree("", tree), tree.total / count))
+            lateness = speed * speeds.lateness + largest - tree.total / count
+            self._worth_halving = further if lateness > further else _ALWAYS_HALVED * further
         self._stretches = {node: _Stretch(actors[node]) for node in sorted(actors)}
         owners = list(Counter(dict(sorted(actors.items()))).elements())
         done = 0

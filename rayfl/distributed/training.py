@@ -31,7 +31,7 @@ class TreeTraining:
         self._shares = Shares(
             work.tree,
             Counter(map(calls.members.node_of, calls.members.idle)),
-            speeds.mean,
+            speeds,
             size_in_bytes(broadcast.weights),
             clients_in_a_task(work.state_bytes),
         )

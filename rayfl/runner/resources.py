@@ -14,8 +14,8 @@ from rayfl.simulation.devices import gpu_count
 # Whether the clients would train on a GPU, if `gpus_per_actor` leaves that open.
 FindsGpu = Callable[[Runtime], bool]
 
-# What the driver spends on one task: sending it, and taking its answer.
-DRIVER_SECONDS = 0.001
+# What the driver spends on one task: sending it, and taking its answer. See benchmarks/costs.py.
+DRIVER_SECONDS = 0.0015
 # Ray counts resources in ten-thousandths.
 _PRECISION = 10_000
 # Ray does not know a GPU's memory, so the default plan takes it to be a small one's.

@@ -24,7 +24,7 @@ def play(tree, paces, nodes=None, rounds=3, most_clients=10**6):
     speeds, nodes = Speeds(), nodes or ["here"] * len(paces)
     for _ in range(rounds):
         speeds.begin_round()
-        shares, tasks = Shares(tree, Counter(nodes), speeds.mean, MODEL, most_clients), []
+        shares, tasks = Shares(tree, Counter(nodes), speeds, MODEL, most_clients), []
         idle = [(0, -speeds.relative(slot), slot) for slot in range(len(paces))]
         heapq.heapify(idle)
         while shares:
@@ -101,6 +101,12 @@ def test_a_slow_actor_does_not_leave_the_others_idle(pace):
 def test_a_short_round_has_one_task_for_each_actor_and_leaves_idle_those_that_would_slow_it():
     assert len(play(tree_of([60] * 100), [30_000] * 2)[1]) == 2
     assert len(play(tree_of([60] * 100), [3_000_000] * 100)[1]) == 1
+
+
+def test_work_is_held_back_only_where_an_actor_has_been_late():
+    tree = tree_of([60] * 128)
+    assert len(play(tree, [300] * 32)[1]) == 32
+    assert len(play(tree, [100] + [300] * 31)[1]) > 64
 
 
 def test_nodes_add_their_own_sums_first_and_meet_the_same_clients_again():
