@@ -2,13 +2,15 @@
 
     python benchmarks/costs.py
 
-The terms are CPU times, so eight actors can be measured on fewer cores. The network is not in them.
+The terms are CPU times, so eight actors can be measured on fewer cores. The prediction is for nodes of 16
+cores, with links of 10 Gb/s.
 """
 
 import math
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from rich.console import Console
@@ -16,9 +18,24 @@ from rich.table import Table
 
 import rayfl
 
-WORKLOAD = Path(__file__).parent / "workloads" / "w1.yaml"
-FEW, MANY = 2, 8  # actors, each of which gets one task in a round
+HERE = Path(__file__).parent
+FEW, MANY = 2, 8  # actors
 FIRST, LAST = 10, 70  # the rounds between which the times are taken
+MODEL_BYTES, LINK_BYTES_A_SECOND, NODE_CORES = 797_000, 1.25e9, 16
+
+
+class Terms(NamedTuple):
+    """In seconds."""
+
+    work: float
+    fixed: float
+    driver_call: float
+    actor_call: float
+
+    def round_on(self, actors: int) -> float:
+        levels = math.ceil(math.log2(math.ceil(actors / NODE_CORES)))
+        level = 2 * MODEL_BYTES / LINK_BYTES_A_SECOND + self.driver_call + self.actor_call
+        return self.work / actors + self.fixed + self.actor_call + self.driver_call * actors + levels * level
 
 
 class Clock(rayfl.Callback):
@@ -28,40 +45,57 @@ class Clock(rayfl.Callback):
     def on_round(self, row: dict[str, float]) -> None:
         if row["round"] not in (FIRST, LAST):
             return
-        seconds = {"DriverActor": 0.0, "ClientActor": 0.0}
+        seconds = 0.0
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
-                for kind in seconds:
-                    if "".join(process.cmdline()).startswith(f"ray::{kind}"):
-                        seconds[kind] += sum(process.cpu_times()[:2])
-        self.readings.append(seconds)
+                if "".join(process.cmdline()).startswith("ray::ClientActor"):
+                    seconds += sum(process.cpu_times()[:2])
+        self.readings.append(row | {"actors_cpu": seconds})
 
-    def per_round(self, kind: str) -> float:
-        return (self.readings[1][kind] - self.readings[0][kind]) / (LAST - FIRST)
+    def per_round(self, name: str) -> float:
+        return (self.readings[1][name] - self.readings[0][name]) / (LAST - FIRST)
 
 
 def measure(algorithm: str, actors: int) -> Clock:
-    runtime = {"actors": actors, "gpus_per_actor": 0, "checkpoint_seconds": 3600}
-    changes = {"algorithm": algorithm, "rounds": LAST + 3, "eval.clients": 2, "report": False}
+    changes = {
+        "algorithm": f"{HERE / 'stand_ins.py'}:Counted{algorithm}",
+        "rounds": LAST + 3,
+        "eval.clients": 2,
+        "report": False,
+        "runtime": {"actors": actors, "gpus_per_actor": 0, "checkpoint_seconds": 3600},
+    }
     clock = Clock()
     with tempfile.TemporaryDirectory() as out:
-        rayfl.run(WORKLOAD, out, overrides=changes | {"runtime": runtime}, quiet=True, callbacks=[clock])
+        rayfl.run(HERE / "workloads" / "w1.yaml", out, overrides=changes, quiet=True, callbacks=[clock])
     return clock
 
 
-def main() -> None:
-    table = Table("", "clients' work", "driver, fixed", "driver, each task", "best actors", "round", box=None)
-    for algorithm in ("fedavg", "fedper"):
-        few, many = measure(algorithm, FEW), measure(algorithm, MANY)
-        work = few.per_round("ClientActor")
-        each = (many.per_round("DriverActor") - few.per_round("DriverActor")) / (MANY - FEW)
-        fixed = few.per_round("DriverActor") - FEW * each
-        best = math.sqrt(work / each) if each > 0 else math.nan  # the least of work / A + fixed + each * A
-        terms = (f"{1000 * seconds:.1f} ms" for seconds in (work, fixed, each))
-        table.add_row(
-            algorithm, *terms, f"{best:.0f}", f"{1000 * (work / best + fixed + each * best):.0f} ms"
+def terms_of(algorithm: str) -> Terms:
+    few, many = measure(algorithm, FEW), measure(algorithm, MANY)
+
+    def line(name: str) -> tuple[float, float]:
+        """Its time without any call, and that for each."""
+        slope = (many.per_round(name) - few.per_round(name)) / (
+            many.per_round("calls") - few.per_round("calls")
         )
-    Console(width=110).print(table)
+        return few.per_round(name) - slope * few.per_round("calls"), slope
+
+    (fixed, driver_call), (work, actor_call) = line("driver_cpu"), line("actors_cpu")
+    return Terms(work, fixed, driver_call, actor_call)
+
+
+def main() -> None:
+    found = {algorithm: terms_of(algorithm) for algorithm in ("FedAvg", "FedPer")}
+    measured = Table("", "clients' work", "driver, fixed", "driver, each call", "actor, each call", box=None)
+    for algorithm, terms in found.items():
+        measured.add_row(algorithm, *(f"{1000 * seconds:.1f} ms" for seconds in terms))
+    cores = (4, 16, 64, 256, 1000)
+    predicted = Table("work", *(f"{count} cores" for count in cores), "best", title="Predicted", box=None)
+    for work in (found["FedAvg"].work, 2.5, 25, 250, 2500):
+        round_on = found["FedAvg"]._replace(work=work).round_on
+        best = [min(range(1, count + 1), key=round_on) for count in cores]
+        predicted.add_row(f"{work:.2f} s", *(f"{round_on(actors):.3f} s" for actors in best), str(best[-1]))
+    Console(width=110).print(measured, predicted)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Algorithms for scale_out.py. Their clients sleep, and their server notes what the driver has spent."""
+"""Algorithms whose server notes what the driver has spent, and one whose clients sleep."""
 
 import os
 import time
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 import rayfl
+from rayfl.algorithms.fedper import FedPer
 from rayfl.algorithms.scaffold import Scaffold
 from rayfl.distributed import transport
+from rayfl.distributed.calls import Calls
 
 
 class Sleeping(rayfl.FedAvg):
@@ -25,6 +27,28 @@ class Sleeping(rayfl.FedAvg):
         server.log["slept"] = sum(float(sleep["seconds"]) for sleep in sleeps)
         server.log["actors"] = len({int(sleep["process"]) for sleep in sleeps})
         server.log["driver_cpu"] = time.process_time()
+
+
+class _CountsCalls:
+    def update(self, server: rayfl.Server) -> None:
+        super().update(server)
+        if not hasattr(Calls, "counted"):
+            Calls.counted, send = 0, Calls.send
+
+            def counted(*arguments: Any) -> None:
+                Calls.counted += 1
+                send(*arguments)
+
+            Calls.send = counted
+        server.log |= {"calls": Calls.counted, "driver_cpu": time.process_time()}
+
+
+class CountedFedAvg(_CountsCalls, rayfl.FedAvg):
+    pass
+
+
+class CountedFedPer(_CountsCalls, FedPer):
+    pass
 
 
 class CountedScaffold(Scaffold):

@@ -15,7 +15,7 @@ from rayfl.runner.resources import DRIVER_SECONDS
 from rayfl.simulation.plan import Tree
 
 # An actor's cost for a task beside the training: the call, and a few copies of the model.
-_CALL_SECONDS, _BYTES_A_SECOND = 0.002, 5e8
+_CALL_SECONDS, _BYTES_A_SECOND = 0.004, 3e8
 _ALWAYS_HALVED = 10  # a share that takes so many times the cost of further tasks
 _MOST_TASKS = 16  # for each actor, unless memory asks for more
 _SLACK = 1.1

@@ -15,7 +15,7 @@ from rayfl.simulation.devices import gpu_count
 FindsGpu = Callable[[Runtime], bool]
 
 # What the driver spends on one task: sending it, and taking its answer. See benchmarks/costs.py.
-DRIVER_SECONDS = 0.0015
+DRIVER_SECONDS = 0.002
 # Ray counts resources in ten-thousandths.
 _PRECISION = 10_000
 # Ray does not know a GPU's memory, so the default plan takes it to be a small one's.
