@@ -5,6 +5,7 @@ same clients take part again, they also meet their states there. An actor that f
 subtree of its node's stretch. The subtrees shrink as the round goes on, so that the actors end together.
 """
 
+import heapq
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
@@ -79,8 +80,7 @@ class Shares:
             self._least = max(self._least, cost, math.sqrt(tree.total * speed * DRIVER_SECONDS))
             # Holding work back takes about two more tasks for each actor, and is of use if one would be late.
             further = 2 * (cost + count * speed * DRIVER_SECONDS)
-            largest = max(part.tree.total for part in self._split(Subtree("", tree), tree.total / count))
-            lateness = speed * speeds.lateness + largest - tree.total / count
+            lateness = speed * speeds.lateness + self._unevenness(tree, count)
             self._worth_halving = further if lateness > further else _ALWAYS_HALVED * further
         self._stretches = {node: _Stretch(actors[node]) for node in sorted(actors)}
         owners = list(Counter(dict(sorted(actors.items()))).elements())
@@ -117,6 +117,13 @@ class Shares:
     def drop_after(self, path: str) -> None:
         for stretch in self._stretches.values():
             stretch.left = deque(subtree for subtree in stretch.left if subtree.path < path)
+
+    def _unevenness(self, tree: Tree, actors: int) -> float:
+        """How much more than its share the busiest actor would get, if nothing were held back."""
+        loads, share = [0] * actors, tree.total / actors
+        for part in self._split(Subtree("", tree), share):
+            heapq.heapreplace(loads, loads[0] + part.tree.total)
+        return max(loads) - share
 
     def _furthest_behind(self) -> _Stretch:
         stretches = (stretch for stretch in self._stretches.values() if stretch.left)
