@@ -22,6 +22,7 @@ from rayfl.distributed.parcels import Parcel
 from rayfl.runner.events import Event, Notice, Progress
 from rayfl.runner.preparation import Prepared
 from rayfl.runner.resources import Needs, ResourcePlan, plan_resources
+from rayfl.simulation.process import release_freed_memory
 from rayfl.storage.folder import RunFolder
 
 _RemoteDriver = ray.remote(DriverActor)
@@ -59,6 +60,7 @@ class RayBackend:
                 f"the model or a method cannot be sent to Ray's actors: {error.__cause__ or error}. "
                 "Remove that object from it, or set runtime.backend=local."
             ) from error
+        release_freed_memory()
         folder.stop_request.unlink(missing_ok=True)
         self._await_driver()  # until then, an interrupt has nothing to save, and so need not wait
         try:

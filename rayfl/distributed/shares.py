@@ -81,7 +81,8 @@ class Shares:
             # Holding work back takes about two more tasks for each actor, and is of use if one would be late.
             further = 2 * (cost + count * speed * DRIVER_SECONDS)
             lateness = speed * speeds.lateness + self._unevenness(tree, count)
-            self._worth_halving = further if lateness > further else _ALWAYS_HALVED * further
+            if lateness > further or tree.total / count > _ALWAYS_HALVED * further:
+                self._worth_halving = further
         self._stretches = {node: _Stretch(actors[node]) for node in sorted(actors)}
         owners = list(Counter(dict(sorted(actors.items()))).elements())
         done = 0

@@ -29,6 +29,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 512 * 2**20)
 
 
+def release_freed_memory() -> None:
+    """For a process that has built the data, and from now on only waits."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextmanager
 def watchdog(timeout: float) -> Iterator[None]:
     """End this process if no batch is drawn for `timeout` seconds, so that Ray Tune runs its trial again.
