@@ -110,8 +110,9 @@ class ClientActor:
             yield self._runner
 
 
-_Remote = ray.remote(enable_task_events=False)(ClientActor)  # reporting each call to Ray takes time
+_Remote = ray.remote(ClientActor)
 
 
 def start_client_actor(plan: ResourcePlan) -> Handle:
-    return _Remote.options(num_cpus=plan.cpus, num_gpus=plan.gpus).remote(plan.gpus)
+    # Reporting each call for Ray's dashboard would take time.
+    return _Remote.options(num_cpus=plan.cpus, num_gpus=plan.gpus, enable_task_events=False).remote(plan.gpus)
