@@ -62,7 +62,7 @@ class Neurons:
         for layer, name, axis, repeats, shape in self._uses:
             if rows or axis:
                 spread = parts[layer] if repeats == 1 else parts[layer].repeat_interleave(repeats)
-                spread = spread.view(shape) if len(shape) > 1 else spread
+                spread = spread.view(shape)  # even a bias's, since the gradient's rounding follows the graph
                 masks[name] = masks[name] * spread if name in masks else spread
         return masks
 
