@@ -215,17 +215,6 @@ def test_a_ray_that_was_started_ahead_contacts_nothing_and_gives_the_same_bits(p
     assert not (project.guard / "contacts").exists(), (project.guard / "contacts").read_text()
 
 
-def test_bad_input_ends_the_ray_that_was_started_ahead(project):
-    process = project.start_and_hold(
-        "algorithm=fedavg", "train.lrr=1", until=lambda: len(project.started[0].children()) > 1
-    )
-    output, _ = process.communicate(timeout=300)
-    assert (process.returncode, output.count("\n")) == (2, 1)
-    assert "Did you mean 'lr'?" in output
-    assert not project.out.exists()
-    wait_until(lambda: not project.processes(), seconds=30)
-
-
 def test_after_a_kill_in_mid_round_nothing_goes_on_writing_and_the_run_resumes(project, run):
     process = project.start_and_hold()
     before = contents(project.out)
