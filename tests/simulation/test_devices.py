@@ -118,6 +118,6 @@ def test_every_personalizer_and_diagnostic_runs_on_a_gpu(run):
 
 @pytest.mark.gpu
 def test_the_model_and_the_data_stay_on_the_gpu():
-    worker = LocalExecutor(prepare(small()).job, use_gpu=True)._host.worker
+    worker = LocalExecutor(prepare(small()).job, use_gpu=True)._runner.worker
     assert {tensor.device.type for tensor in worker.job.network.tensors().values()} == {worker.device.type}
     assert worker.device.type == "mps" or worker.job.federation.resident.is_cuda
