@@ -208,7 +208,7 @@ def test_sigterm_while_ray_is_starting(overrides, project):
     wait_until(lambda: not project.processes(), seconds=30)
 
 
-def test_a_ray_that_was_started_ahead_contacts_nothing_and_gives_the_same_bits(project, run):
+def test_the_commands_own_ray_contacts_nothing_and_gives_the_same_bits(project, run):
     process = command("run", project.file, "algorithm=fedavg", "--out", project.out, env=project.environment)
     output, _ = process.communicate(timeout=300)
     assert run(read_experiment(project.file, {"algorithm": "fedavg"})).fingerprint in output
