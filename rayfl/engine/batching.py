@@ -1,6 +1,6 @@
 """The one routine that cuts a client's rows into batches, whatever the engine."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +16,19 @@ class Batch(NamedTuple):
     uniform: Array | None  # for each row, the uniform random numbers that its augmentation uses
 
 
+def batch_sizes(rows: int, batch_size: int) -> tuple[int, ...]:
+    """Of an epoch. A last batch of one sample joins the one before, for BatchNorm."""
+    whole, rest = divmod(rows, batch_size)
+    if rest == 1 and whole:
+        return (batch_size,) * (whole - 1) + (batch_size + 1,)
+    return (batch_size,) * whole + ((rest,) if rest else ())
+
+
 def epoch(rows: Array, batch_size: int, draws: int, random: np.random.Generator) -> list[Batch]:
-    """Every row once, in random order. A last batch of one sample joins the one before, for BatchNorm."""
+    """Every row once, in random order."""
     order = random.permutation(rows)
     uniform = random.random((len(rows), draws), np.float32) if draws else None
-    bounds = [*range(0, len(rows), batch_size), len(rows)]
-    if batch_size > 1 and len(bounds) > 2 and bounds[-1] - bounds[-2] == 1:
-        del bounds[-2]
+    bounds = accumulate(batch_sizes(len(rows), batch_size), initial=0)
     return [Batch(order[a:b], None if uniform is None else uniform[a:b]) for a, b in pairwise(bounds)]
 
 
@@ -30,7 +36,17 @@ def keyed_epoch(
     rows: Array, batch_size: int, draws: int, key: ClientKey, stream: str, number: int
 ) -> list[Batch]:
     """A client's epoch, after `number` others from that stream in the same round."""
-    return epoch(rows, batch_size, draws, generator(*key, "batches", stream, number))
+    return epoch(rows, batch_size, draws, _epoch_generator(key, stream, number))
+
+
+def keyed_order(rows: Array, key: ClientKey, stream: str, epochs: int) -> Array:
+    """The rows of a client's first epochs from that stream, end to end."""
+    orders = [_epoch_generator(key, stream, number).permutation(rows) for number in range(epochs)]
+    return orders[0] if epochs == 1 else np.concatenate(orders)
+
+
+def _epoch_generator(key: ClientKey, stream: str, number: int) -> np.random.Generator:
+    return generator(*key, "batches", stream, number)
 
 
 def model_seed(key: ClientKey, stream: str, first_epoch: int) -> int:

@@ -13,16 +13,17 @@ import torch
 
 from rayfl.core.methods import has_common_fit
 from rayfl.core.uploads import Total, Totals
-from rayfl.engine.batching import keyed_epoch, model_seed
+from rayfl.data.dataset import Array
+from rayfl.engine.batching import batch_sizes, keyed_order, model_seed
 from rayfl.engine.client import EngineClient, RoundContext
 from rayfl.engine.contract import Fit, Fitted
 from rayfl.simulation.aggregation import Aggregator
 from rayfl.simulation.job import Job
-from rayfl.simulation.plan import Tree
+from rayfl.simulation.plan import Cohort, Tree
 from rayfl.simulation.worker import Worker
 
 if TYPE_CHECKING:
-    from rayfl.engine.compiled.repeated_fit import NewWeights, Turn
+    from rayfl.engine.compiled.repeated_fit import NewWeights
 
 _STREAM = "train"
 # With a single sample, a fit has another mode. `Totals` treats a very large weight in another way.
@@ -59,15 +60,10 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> tupl
     if not (repeated := worker.engine.repeated(fit)):
         return None
 
-    turns: dict[int, Turn] = {}
-    for client, own in rows.items():
-        key = context.seed, context.round, client
-        epochs = (keyed_epoch(own, training.batch_size, 0, key, _STREAM, n) for n in range(training.epochs))
-        if not (
-            turn := repeated.turn([batch for one in epochs for batch in one], model_seed(key, _STREAM, 0))
-        ):
-            return None
-        turns[client] = turn
+    counts = set(map(len, rows.values()))
+    sizes = {count: batch_sizes(count, training.batch_size) * training.epochs for count in counts}
+    if not all(map(repeated.takes_one_call, sizes.values())):
+        return None
 
     @cache
     def weight_of(samples: int) -> float:
@@ -77,11 +73,17 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> tupl
     # All the Python comes first, since the kernels would push it out of the processor's caches.
     calls: list[Callable[[], object]] = []
     spare: list[NewWeights] = []  # the memory that was freed last is the likeliest to be in cache
+    losses: dict[Cohort, Array] = {}
 
     def train(leaf: Tree) -> _Sum:
         [(client,)] = leaf.work
-        weights, weight = spare.pop() if spare else repeated.new_weights(), weight_of(len(rows[client]))
-        calls.append(turns[client].call(weights))
+        own, key = rows[client], (context.seed, context.round, client)
+        weights, weight = spare.pop() if spare else repeated.new_weights(), weight_of(len(own))
+        order = keyed_order(own, key, _STREAM, training.epochs)
+        call, losses[leaf.clients] = repeated.call(
+            order, sizes[len(own)], model_seed(key, _STREAM, 0), weights
+        )
+        calls.append(call)
         return _Sum(weights, weight, weight)
 
     def add(left: _Sum, right: _Sum) -> _Sum:
@@ -97,7 +99,7 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> tupl
         ("weights", name): Total(tensor, whole.weight, tensor.dtype, whole.factor)
         for name, tensor in zip(fit.trained, whole.weights.tensors, strict=True)
     }
-    return Totals(sums, borrows=True), tree.fold(lambda leaf: turns[leaf.clients[0]].loss_sum, float.__add__)
+    return Totals(sums, borrows=True), tree.fold(lambda leaf: losses[leaf.clients].item(), float.__add__)
 
 
 def _fit_of(job: Job, client: EngineClient) -> Fit:

@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
+from operator import itemgetter
 from typing import TypeVar
 
 import numpy as np
@@ -50,7 +51,7 @@ class Tree:
 
     @property
     def clients(self) -> Cohort:
-        return tuple(client for cohort in self.work for client in cohort)
+        return tuple(chain.from_iterable(self.work))
 
     @property
     def size(self) -> int:
@@ -69,10 +70,10 @@ class Tree:
     def halves(self) -> tuple["Tree", "Tree"]:
         sides: tuple[dict[Cohort, int], ...] = ({}, {})
         loads = [0, 0]
-        for cohort in sorted(self.work, key=lambda cohort: -self.work[cohort]):
-            lighter = int(loads[1] < loads[0])
-            sides[lighter][cohort] = self.work[cohort]
-            loads[lighter] += self.work[cohort]
+        for cohort, work in sorted(self.work.items(), key=itemgetter(1), reverse=True):
+            lighter = loads[1] < loads[0]
+            sides[lighter][cohort] = work
+            loads[lighter] += work
         return Tree(sides[0]), Tree(sides[1])
 
     def fold(self, leaf: Callable[["Tree"], T], add: Callable[[T, T], T], depth: float = math.inf) -> T:

@@ -140,7 +140,9 @@ def _exchange(
 
     sums = (_train(job, state, executor, group, observers, concludes) for group in selection.groups)
     total = reduce(PartialSum.add, sums)
-    included = np.setdiff1d(selection.participants, list(total.excluded))
+    included = selection.participants
+    if total.excluded:
+        included = np.setdiff1d(included, list(total.excluded))
     if not len(included):
         first = total.excluded[min(total.excluded)]
         raise DivergenceError(f"every participant diverged; {first}. Lower train.lr.")

@@ -85,14 +85,15 @@ class CompiledEngine(LoopEngine):
         graph = self.part.graph(fit.mode)
         writes_only_its_steps = set(fit.trained) == fit.weights.keys() <= set(graph.whole.parameters)
         has_frozen_body = graph.parts and graph.parts[0].is_frozen_in(fit.trained)
-        reads_in_place = isinstance(self._unaugmented, Stored) and not self.federation.draws
+        source = self._unaugmented
         if (
             self._is_plain(self.network, fit)
             and writes_only_its_steps
-            and reads_in_place
+            and isinstance(source, Stored)
+            and not self.federation.draws
             and not has_frozen_body
         ):
-            return RepeatedFit(self._plain_fits, graph.whole, self._unaugmented, fit)
+            return RepeatedFit(self._plain_fits, graph.whole, source, fit)
         return None
 
     def _fit_head(self, body: Stage, head: Stage, fit: Fit) -> Fitted:

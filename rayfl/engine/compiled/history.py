@@ -59,8 +59,8 @@ class History:
             break
         return None
 
-    def suits(self, fit: Fit, rows: int) -> bool:
-        """`rows` counts the samples of all the fit's batches."""
+    def suits(self, fit: Fit, sizes: tuple[int, ...]) -> bool:
+        """For batches of these sizes, in place of the fit's own."""
         training, term, name = fit.training, fit.correction, self.layer.weight
         if training.optimizer != "sgd" or training.weight_decay or training.max_grad_norm:
             return False
@@ -70,7 +70,7 @@ class History:
             pulls_to_start = term.anchor is not None and _is_same(term.anchor[name], fit.weights[name])
             if term.offset is not None or not pulls_to_start:
                 return False
-        return len(fit.batches) >= _FEWEST_STEPS and rows <= min(MOST_ROWS, self.layer.outputs, self.inputs)
+        return len(sizes) >= _FEWEST_STEPS and sum(sizes) <= min(MOST_ROWS, self.layer.outputs, self.inputs)
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """A fit in which no Python has to run between the steps, so that one call takes them all."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import pairwise
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
+from rayfl.data.dataset import Array
 from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.descent import Descent, Update, settings_of, spread_over
 from rayfl.engine.compiled.graph import Stage
@@ -62,15 +62,15 @@ class BoundFit:
         """The batch sizes of each."""
         return [sizes] if self.history else _calls(sizes, self.most_rows, self.fit.snapshots)
 
-    def data(self, batches: Sequence[Batch], first: int) -> Bound:
-        """Of a call that takes these batches, after `first` others."""
-        bound, fit = self.source.bind(batches), self.fit
+    def schedule(self, sizes: tuple[int, ...], first: int) -> Bound:
+        """The optimizer's numbers for a call that takes batches of these sizes, after `first` others."""
+        bound: Bound = {}
+        fit = self.fit
         if self.history:
             lr = fit.training.lr * fit.rates.get(self.history.layer.weight, 1)
-            sizes = tuple(len(batch.rows) for batch in batches)
             bound["coefficients"] = coefficients(sizes, lr, fit.training.momentum, _pull(fit))
         if self.update.rule >= Rule.ADAM:
-            bound["corrections"] = _adam_corrections(first, first + len(batches))
+            bound["corrections"] = _adam_corrections(first, first + len(sizes))
         return bound
 
     def call(self, sizes: tuple[int, ...], own: Bound, first: int) -> KernelCall:
@@ -92,7 +92,7 @@ class PlainFits:
         self._reused: Bound = {}
 
     def run(self, stage: Stage, source: SampleSource, fit: Fit) -> Fitted:
-        history = self.history_for(stage, fit)
+        history = self.history_for(stage, fit, _sizes(fit.batches))
         bound_fit = self.bind(stage, source, fit, history)
         if not (history and fit.snapshots):
             return self._run(stage, bound_fit, fit.batches)
@@ -101,9 +101,9 @@ class PlainFits:
         *earlier, fitted = (self._run(stage, bound_fit, fit.batches[:stop]) for stop in stops)
         return Fitted(fitted.weights, fitted.loss_sum, [one.weights for one in earlier])
 
-    def history_for(self, stage: Stage, fit: Fit) -> History | None:
+    def history_for(self, stage: Stage, fit: Fit, sizes: tuple[int, ...]) -> History | None:
         history = self._history(stage)
-        return history if history and history.suits(fit, sum(len(one.rows) for one in fit.batches)) else None
+        return history if history and history.suits(fit, sizes) else None
 
     def bind(self, stage: Stage, source: SampleSource, fit: Fit, history: History | None) -> BoundFit:
         update = _update_of(fit, history)
@@ -124,9 +124,9 @@ class PlainFits:
         own |= own_slots(fit.seed)
 
         written, snapshots, first = new | statistics, [], 0
-        for sizes in bound_fit.calls(tuple(len(batch.rows) for batch in batches)):
+        for sizes in bound_fit.calls(_sizes(batches)):
             stop = first + len(sizes)
-            own |= bound_fit.data(batches[first:stop], first)
+            own |= bound_fit.source.bind(batches[first:stop]) | bound_fit.schedule(sizes, first)
             if first:
                 own |= as_weights(new)
             bound_fit.call(sizes, own, first)()
@@ -181,7 +181,11 @@ class PlainFits:
         return gradient
 
 
-def own_slots(seed: int) -> Bound:
+def _sizes(batches: list[Batch]) -> tuple[int, ...]:
+    return tuple(len(batch.rows) for batch in batches)
+
+
+def own_slots(seed: int) -> dict[str, Array]:
     return {"seed": np.array([seed], np.int64), "loss_sum": np.zeros(1, np.float32)}
 
 

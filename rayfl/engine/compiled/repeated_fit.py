@@ -1,51 +1,34 @@
 """One plain fit for client after client. All that does not depend on the client is bound only once."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rayfl.engine.batching import Batch
+from rayfl.data.dataset import Array
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.history import History
 from rayfl.engine.compiled.plain_fit import BoundFit, PlainFits, own_slots
 from rayfl.engine.compiled.slots import Bound, KernelCall
-from rayfl.engine.compiled.sources import SampleSource
+from rayfl.engine.compiled.sources import Stored
 from rayfl.engine.contract import Fit
 
 
-class NewWeights(NamedTuple):
+@dataclass(eq=False)
+class NewWeights:
     """Memory for a fit's trained tensors, in their order."""
 
     tensors: list[Tensor]
     bound: Bound
 
 
-class Turn(NamedTuple):
-    """A client's part in the fit."""
-
-    fit: BoundFit
-    sizes: tuple[int, ...]
-    bound: Bound
-
-    def call(self, into: NewWeights) -> KernelCall:
-        return self.fit.call(self.sizes, self.bound | into.bound, 0)
-
-    @property
-    def loss_sum(self) -> float:
-        """Once the call has been made."""
-        return float(self.bound["loss_sum"][0])
-
-
 class RepeatedFit:
-    def __init__(self, fits: PlainFits, stage: Stage, source: SampleSource, fit: Fit) -> None:
+    def __init__(self, fits: PlainFits, stage: Stage, source: Stored, fit: Fit) -> None:
         """`fit` must write its trained tensors and nothing else. Its batches and its seed are not read."""
         self._fits, self._stage, self._source, self._fit = fits, stage, source, fit
-        self._bound_fit = cache(self._bind)
-        self._histories: dict[tuple[int, ...], History | None] = {}  # by the batch sizes
+        self._by_history: dict[History | None, BoundFit] = {}
+        self._by_sizes: dict[tuple[int, ...], BoundFit] = {}
+        self._calls: dict[tuple[tuple[int, ...], NewWeights], KernelCall] = {}
 
     def new_weights(self) -> NewWeights:
         names = self._fit.trained
@@ -54,17 +37,29 @@ class RepeatedFit:
             tensors, {("new weight", n): t.numpy() for n, t in zip(names, tensors, strict=True)}
         )
 
-    def turn(self, batches: Sequence[Batch], seed: int) -> Turn | None:
-        """None if its steps are too many for one call."""
-        sizes = tuple(len(batch.rows) for batch in batches)
-        if sizes not in self._histories:
-            self._histories[sizes] = self._fits.history_for(
-                self._stage, replace(self._fit, batches=[*batches])
-            )
-        fit = self._bound_fit(self._histories[sizes])
-        if len(fit.calls(sizes)) > 1:
-            return None
-        return Turn(fit, sizes, fit.data(batches, 0) | own_slots(seed))
+    def takes_one_call(self, sizes: tuple[int, ...]) -> bool:
+        """For batches of these sizes."""
+        return len(self._bound_fit(sizes).calls(sizes)) == 1
+
+    def call(
+        self, rows: Array, sizes: tuple[int, ...], seed: int, into: NewWeights
+    ) -> tuple[KernelCall, Array]:
+        """A client's fit on `rows`, in batches of these `sizes`; and where the call leaves its loss."""
+        own = own_slots(seed) | {"rows": self._source.checked(rows)}
+        if alike := self._calls.get((sizes, into)):
+            return alike.rebound(own), own["loss_sum"]
+        fit = self._bound_fit(sizes)
+        bound = self._source.arrays | fit.schedule(sizes, 0) | own | into.bound
+        self._calls[sizes, into] = call = fit.call(sizes, bound, 0)
+        return call, own["loss_sum"]
+
+    def _bound_fit(self, sizes: tuple[int, ...]) -> BoundFit:
+        if sizes not in self._by_sizes:
+            history = self._fits.history_for(self._stage, self._fit, sizes)
+            if history not in self._by_history:
+                self._by_history[history] = self._bind(history)
+            self._by_sizes[sizes] = self._by_history[history]
+        return self._by_sizes[sizes]
 
     def _bind(self, history: History | None) -> BoundFit:
         fit = self._fits.bind(self._stage, self._source, self._fit, history)

@@ -62,6 +62,18 @@ class KernelCall:
     records: int
     tables: "array[int]"  # the slots of the first step, and then those of the later ones
     memory: object  # which has to live as long as these addresses
+    places: Mapping[Hashable, list[tuple[int, Slot]]]  # of each key's slots in the first step's table
+
+    def rebound(self, changes: Mapping[Any, Array]) -> "KernelCall":
+        """The same call with other arrays, each of the old one's size. No slot may succeed theirs."""
+        tables, later = self.tables[:], len(self.tables) // 2
+        for key, value in changes.items():
+            for place, slot in self.places.get(key, ()):
+                address, size = _words_of_array(slot, value)
+                if size != tables[place + 1]:
+                    raise _misfit(slot, value)
+                tables[place] = tables[later + place] = address
+        return KernelCall(self.run, self.steps, self.records, tables, (self, changes), self.places)
 
     def __call__(self) -> None:
         beat()
@@ -78,6 +90,7 @@ class Slots:
         self._numbers: dict[Slot, int] = {}
         self._successions: list[tuple[int, int]] = []
         self._needs: list[_Need] = []  # in the order of the numbers
+        self._places: dict[Hashable, list[tuple[int, Slot]]] = {}
         self._run = host_kernels()
 
     def number(self, slot: Slot) -> int:
@@ -86,6 +99,8 @@ class Slots:
         if slot not in self._numbers:
             self._numbers[slot] = number = STEP_SLOT + 1 + len(self._numbers)
             self._needs.append(_Need(slot, slot.key, _TORCH_TYPES[slot.kind], slot.size * WIDTHS[slot.kind]))
+            # A new dict, since earlier calls have no place for this slot.
+            self._places = self._places | {slot.key: [*self._places.get(slot.key, ()), (2 * number, slot)]}
             if slot.succeeds:
                 self._successions.append((self.number(Slot(slot.succeeds, slot.kind, slot.size)), number))
         return self._numbers[slot]
@@ -114,7 +129,8 @@ class Slots:
         later = words.copy()
         for old, new in self._successions:
             later[2 * old] = words[2 * new]
-        return KernelCall(self._run, steps, count, array("q", words + later), (list(bound.values()), owner))
+        memory = list(bound.values()), owner
+        return KernelCall(self._run, steps, count, array("q", words + later), memory, self._places)
 
 
 def _words_of_array(slot: Slot, value: Array) -> tuple[int, int]:

@@ -43,17 +43,21 @@ class Stored(SampleSource):
         _check_labels(y, classes)
         self.form = Form(x.dtype.name, scale is not None)
         self._x, self._rows = x, min(len(x), len(y))
-        self._bound: Bound = {"x": x, "labels": y}
+        self.arrays: Bound = {"x": x, "labels": y}
         for name, values in (("scale", scale), ("offset", offset)):
             if values is not None:
-                self._bound[name] = np.ascontiguousarray(np.broadcast_to(values, x.shape[1:]), np.float32)
+                self.arrays[name] = np.ascontiguousarray(np.broadcast_to(values, x.shape[1:]), np.float32)
 
     def bind(self, batches: Sequence[Batch]) -> Bound:
-        rows = np.concatenate([batch.rows for batch in batches], dtype=np.int64)
+        return self.arrays | {"rows": self.checked(np.concatenate([batch.rows for batch in batches]))}
+
+    def checked(self, rows: Array) -> Array:
+        """The rows, as a kernel takes them."""
+        rows = rows.astype(np.int64, copy=False)
         if rows.view(np.uint64).max() >= self._rows:  # a negative number is a large one here
             raise ProgramError(f"a row number lies outside the {self._rows} rows of the data")
         prefetch(self._x, rows)
-        return self._bound | {"rows": rows}
+        return rows
 
 
 class Converted(SampleSource):
