@@ -3,10 +3,11 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from rayfl.core.notices import Caution, announcements_to
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import Backend, LocalBackend, needs_of
 from rayfl.runner.callbacks import Callback, Callbacks, load_callbacks
+from rayfl.runner.events import Event, Progress
 from rayfl.runner.footprint import Footprint, require_room
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.rehearsal import rehearse
@@ -122,7 +124,8 @@ def execute(
                     display.notice(notice)
                 listeners.tell("on_start", folder.read_config(), folder.path)
                 with closing(backend.run(prepared, folder)) as events:
-                    display.follow(listeners.following(events))
+                    heard = listeners.following(events)
+                    display.follow(_importing_the_report(heard) if prepared.experiment.report else heard)
         except BaseException as error:
             if begun:
                 _record_failure(folder, error, listeners, prepared.experiment.report)
@@ -133,6 +136,14 @@ def execute(
     listeners.tell("on_end", result)
     display.sign_off(result)
     return result
+
+
+def _importing_the_report(events: Iterable[Event]) -> Iterator[Event]:
+    """On Ray this process only waits for the rounds, so the import then delays nothing."""
+    for event in events:
+        yield event
+        if isinstance(event, Progress) and event.done:
+            import_module("rayfl.report.page")
 
 
 def update_report(result: Result | SweepResult, is_wanted: bool) -> None:

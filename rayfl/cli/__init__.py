@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+_OWN_PROCESS = object()  # marks a command that no other program has called as a function
 
 Overrides = Annotated[
     list[str] | None,
@@ -94,18 +95,20 @@ def options(
 
 
 @app.command()
-def demo(overrides: Overrides = None, out: Out = None) -> None:
+def demo(context: typer.Context, overrides: Overrides = None, out: Out = None) -> None:
     """Compare FedAvg, fine-tuning and LP-FT, with no download.
 
     \b
     Example:
       rayfl demo algorithm=fedprox rounds=50
     """
-    run(QUICKSTART, overrides, out)
+    run(context, QUICKSTART, overrides, out)
 
 
 @app.command()
-def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None) -> None:
+def run(
+    context: typer.Context, experiment: ExperimentFile, overrides: Overrides = None, out: Out = None
+) -> None:
     """Train, personalize and report.
 
     \b
@@ -115,9 +118,12 @@ def run(experiment: ExperimentFile, overrides: Overrides = None, out: Out = None
     with exit_status():
         with _without_garbage_collection():
             from rayfl.config.overrides import parse_overrides
+            from rayfl.distributed.forked_workers import fork_server_now
             from rayfl.launch import run as run_experiment
             from rayfl.simulation.process import keep_freed_memory
 
+        if context.obj is _OWN_PROCESS:
+            fork_server_now()
         keep_freed_memory()
         run_experiment(experiment, out, overrides=parse_overrides(overrides or []))
 
@@ -277,4 +283,4 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for what the user's code and Ray print
     atexit.register(gc.freeze)  # or Python would look through all of its objects before it ends
-    app(prog_name="rayfl")
+    app(prog_name="rayfl", obj=_OWN_PROCESS)

@@ -7,7 +7,6 @@ import shlex
 import signal
 import site
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -18,13 +17,15 @@ from unittest.mock import patch
 
 import ray
 from ray._common.utils import env_bool
-from ray._private import node, ray_constants, services, utils
+from ray._private import ray_constants, services, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.job_config import JobConfig
 from ray.util.client import ray as ray_client
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.core.machine import usable_cpus, usable_memory
+from rayfl.distributed.forked_workers import worker_command
+from rayfl.distributed.quick_start import starting_quickly
 from rayfl.distributed.scratch import scratch_folder
 
 _CONNECT_SECONDS = 10
@@ -111,6 +112,7 @@ def private_ray(**options: Any) -> Iterator[None]:
         (scratch / "ray_bootstrap_config.yaml").write_bytes(b"{}")
         stack.enter_context(patch.dict(os.environ, settings))
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read at import
+        python = stack.enter_context(worker_command(scratch))
         tokens.reset_cache()
         stack.callback(tokens.reset_cache)
         stack.callback(ray.shutdown)
@@ -122,14 +124,10 @@ def private_ray(**options: Any) -> Iterator[None]:
         workers["worker_process_setup_hook"] = "gc.disable"
         homes = {_HOME: str(scratch), "RAYFL_REAL_HOME": os.path.expanduser("~")}  # noqa: PTH111 (never raises)
         if os.name == "posix":
-            workers["py_executable"] = shlex.quote(sys.executable)  # Ray puts it in a shell line as it is
-        # One machine has no use for the dashboard's server or the autoscaler, which take seconds to start.
-        unused: Any = dict.fromkeys(("start_api_server", "start_monitor"), lambda *_, **__: None)
+            workers["py_executable"] = shlex.join(python)  # Ray puts it in a shell line as it is
         with (
             patch.dict(os.environ, homes, PYTHONUSERBASE=site.getuserbase()),
-            # The raylet splits its commands by the shell's rules, but Ray joins them by those of Windows.
-            patch.object(subprocess, "list2cmdline", shlex.join) if os.name == "posix" else nullcontext(),
-            patch.multiple(node.Node, create=True, **unused),
+            starting_quickly(python),
             _interrupts_held(),
             _explaining_a_timeout(scratch),
         ):
