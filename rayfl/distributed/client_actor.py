@@ -15,7 +15,7 @@ from rayfl.distributed.nodes import Software, software, this_node
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.transport import LEAST_STORED_BYTES, Packet, pack, unpack
 from rayfl.runner.resources import ResourcePlan
-from rayfl.simulation.devices import describe_device, pick_device, repeatable, using_threads
+from rayfl.simulation.devices import describe_device, make_repeatable, pick_device
 from rayfl.simulation.executor import TaskRunner
 from rayfl.simulation.plan import add_by_paths
 from rayfl.simulation.process import keep_freed_memory
@@ -66,7 +66,7 @@ class ClientActor:
     def execute(
         self, run: Parcel | None, timeout: float, task: Packet, broadcast: Packet, *states: Packet
     ) -> Packet:
-        with self._serving(run, timeout) as runner, repeatable(runner.worker.job):
+        with self._serving(run, timeout) as runner:
             return pack(runner.run(unpack(task, states, copies=False), unpack(broadcast, copies=False)))
 
     def train(
@@ -79,7 +79,7 @@ class ClientActor:
         *states: Packet,
     ) -> tuple[Any, ...]:
         """A report and the sum. With `stores`, one more result for each client: its state, if it is large."""
-        with self._serving(run, timeout) as runner, repeatable(runner.worker.job):
+        with self._serving(run, timeout) as runner:
             began, training = time.perf_counter(), unpack(task, states, copies=False)
             result: PartialSum = runner.run(training, unpack(broadcast, copies=False))
             saved, result.saved = result.saved, {}
@@ -94,7 +94,7 @@ class ClientActor:
         self, run: Parcel | None, timeout: float, path: str, paths: list[str], *sums: Packet
     ) -> tuple[int, Packet]:
         """The sum of the subtree at `path`, after its size."""
-        with self._serving(run, timeout) as runner, using_threads(runner.worker.job.engine.threads):
+        with self._serving(run, timeout) as runner:
             parts = (unpack(one, copies=False).read_only() for one in sums)
             total = pack(add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path))
             return total.size, total
@@ -107,6 +107,7 @@ class ClientActor:
                 self._run, job = run.reference, run.open().job
                 self._runner = TaskRunner(job, self._device, self._gpu_share)
             assert self._runner is not None
+            make_repeatable(self._runner.worker.job)
             yield self._runner
 
 

@@ -25,7 +25,7 @@ from ray.util.client import ray as ray_client
 from rayfl.core.errors import InputError, RunError
 from rayfl.core.machine import usable_cpus, usable_memory
 from rayfl.distributed.forked_workers import worker_command
-from rayfl.distributed.quick_start import starting_quickly
+from rayfl.distributed.quick_start import NO_REPORTS, starting_quickly
 from rayfl.distributed.scratch import scratch_folder
 
 _CONNECT_SECONDS = 10
@@ -110,7 +110,7 @@ def private_ray(**options: Any) -> Iterator[None]:
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         (scratch / "ray_bootstrap_config.yaml").write_bytes(b"{}")
-        stack.enter_context(patch.dict(os.environ, settings))
+        stack.enter_context(patch.dict(os.environ, settings | NO_REPORTS))
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read at import
         python = stack.enter_context(worker_command(scratch))
         tokens.reset_cache()

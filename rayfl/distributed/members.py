@@ -38,8 +38,9 @@ class PoolMembers:
         """An idle actor there. If the node has no actor that is up, any idle one."""
         if not self.idle:
             return None
-        if (slot := next((slot for slot in self.idle if self.node_of(slot) == node), None)) is not None:
-            return slot
+        for slot in reversed(self.idle):  # the last to have worked is the likeliest to be in cache
+            if self.node_of(slot) == node:
+                return slot
         up = self.descriptions.keys() - self.awaited.values()
         return None if any(self.node_of(slot) == node for slot in up) else self.idle[0]
 

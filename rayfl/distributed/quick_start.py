@@ -14,6 +14,12 @@ from unittest.mock import patch
 from ray import _raylet
 from ray._private import node, services, utils
 
+# Each process would go on collecting these for the dashboard.
+NO_REPORTS = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
 _AGENT_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
 # A raylet insists on a process for the agent, and ends if that does. This one only waits for the raylet.
 _IDLE_AGENT = "import os, time\nparent = os.getppid()\nwhile parent == os.getppid() != 1: time.sleep(0.5)"

@@ -23,6 +23,7 @@ from rayfl.storage.saved_states import StateReference, StatesLostError
 
 # Ray sends a smaller result to the caller, and so to the driver, rather than store it.
 LEAST_STORED_BYTES = 100 * 2**10
+_LEAST_BUFFER_BYTES = 2**14  # a smaller tensor is copied faster than Ray keeps track of one more array
 
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
@@ -57,8 +58,11 @@ class _Packer(cloudpickle.CloudPickler):
 
     def persistent_id(self, value: object) -> Any:
         if type(value) is torch.Tensor:
-            self.buffers.append(bytes_of(value.detach().contiguous()).numpy())
-            return len(self.buffers) - 1, value.dtype, tuple(value.shape)
+            content = bytes_of(value.detach().contiguous()).numpy()
+            if content.size < _LEAST_BUFFER_BYTES:
+                return bytearray(content.data), str(value.dtype), tuple(value.shape)
+            self.buffers.append(content)
+            return len(self.buffers) - 1, str(value.dtype), tuple(value.shape)
         if type(value) is StoredState:
             self.stored.append(value.reference)
             return len(self.stored) - 1
@@ -73,11 +77,13 @@ class _Unpacker(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> Any:
         if isinstance(reference, int):
             return unpack(self.stored[reference], copies=self.copies)
-        position, dtype, shape = reference
-        if not self.copies and self.buffers[position].size:
-            return torch.frombuffer(self.buffers[position], dtype=dtype).view(shape)
+        place, dtype_name, shape = reference
+        content = self.buffers[place] if isinstance(place, int) else place
+        dtype = getattr(torch, dtype_name.removeprefix("torch."))
+        if not self.copies and len(content):
+            return torch.frombuffer(content, dtype=dtype).view(shape)
         tensor = torch.empty(shape, dtype=dtype)
-        np.copyto(bytes_of(tensor).numpy(), self.buffers[position])
+        np.copyto(bytes_of(tensor).numpy(), np.frombuffer(content, np.uint8))
         return tensor
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.utils.deterministic
 
 from rayfl.core.errors import RunError
-from rayfl.core.randomness import seeded_torch
+from rayfl.core.randomness import seed_of, seed_python, seed_torch, seeded_torch
 from rayfl.data.federation import Federation
 from rayfl.engine.choice import EngineSettings
 from rayfl.simulation.job import Job
@@ -51,9 +51,16 @@ def using_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def make_repeatable(job: Job) -> None:
+    """Fix the process-wide settings that results depend on."""
+    torch.set_num_threads(job.engine.threads)
+    seed_torch(seed := seed_of(job.seed, "task"))
+    seed_python(seed)
+
+
 @contextmanager
 def repeatable(job: Job) -> Iterator[None]:
-    """Fix the process-wide settings that results depend on, and give the caller's back afterwards."""
+    """As `make_repeatable`, but it gives the caller's settings back afterwards."""
     with using_threads(job.engine.threads), seeded_torch(job.seed, "task"):
         yield
 
