@@ -6,7 +6,7 @@ FLOORS ?= .venv-floors
 FLOOR_TESTS ?= tests/api tests/cli/test_exit_status.py tests/cli/test_exporting.py tests/cli/test_listing.py \
 	tests/config tests/core tests/data tests/engine tests/formats tests/models tests/report tests/storage tests/tune
 
-.PHONY: install demo test test-all chaos floors lint format bench bench-peers
+.PHONY: install demo test test-all gpu-check chaos floors lint format bench bench-peers gpu-bench
 
 install: $(INSTALLED)
 
@@ -19,10 +19,15 @@ demo: $(INSTALLED)
 	$(BIN)/rayfl run examples/quickstart.yaml
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow and not chaos"
+	$(PYTEST) -m "not slow and not chaos and not gpu and not counts"
 
 test-all: test
 	$(PYTEST) -m "slow and not chaos"
+
+# On this machine's GPU, or else on the stand-in. The counts are always the stand-in's.
+gpu-check: $(INSTALLED)
+	$(PYTEST) --stand-in -m gpu tests/gpu
+	CUDA_VISIBLE_DEVICES= $(PYTEST) --stand-in -m counts tests/gpu
 
 chaos: $(INSTALLED)
 	$(BIN)/pytest -v -m "chaos or not chaos" tests/clusters/test_chaos.py
@@ -52,3 +57,7 @@ bench: $(INSTALLED)
 bench-peers: $(INSTALLED)
 	$(BIN)/python benchmarks/peers/install.py
 	$(BIN)/python benchmarks/rounds.py --peers w1 w2 w3
+
+# Needs neither Ray nor a network. For some of its steps only: make gpu-bench STEPS="w1 w2"
+gpu-bench: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu.py $(STEPS)

@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from rich.console import Console
 from rich.table import Table
 from sides import IN_PROCESS, ON_RAY, Timing, peer, plain_loop, rayfl_run
@@ -49,7 +48,7 @@ def measures(with_peers: bool) -> dict[str, Measure]:
 
     short_w1 = partial(rayfl_run, "w1", "rounds=3")
     short_w3 = partial(rayfl_run, "w3", *ON_RAY, "rounds=3")
-    found = {
+    return {
         "w1": Measure(sides("w1"), 4),
         "w2": Measure(sides("w2"), 3.5),
         "w3": Measure(sides("w3"), 1.17),
@@ -76,14 +75,6 @@ def measures(with_peers: bool) -> dict[str, Measure]:
             {"on Ray": 10, "in-process": 5},
         ),
     }
-    if not torch.cuda.is_available():
-        return found
-    for workload, size in {"w1": 100, "w2": 40, "w3": 10}.items():
-        on_gpu = partial(rayfl_run, workload, "runtime.backend=local", f"engine.cohort_size={size}")
-        found[f"{workload}_gpu"] = Measure(
-            {"rayfl": on_gpu, "plain loop": partial(plain_loop, workload, "cuda")}, None
-        )
-    return found
 
 
 def spread(values: list[float], digits: int) -> str:

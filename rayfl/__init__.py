@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rayfl.core.penalties import balanced_softmax as balanced_softmax
     from rayfl.core.penalties import log_counts as log_counts
     from rayfl.core.penalties import proximal as proximal
+    from rayfl.core.pure_loss import PureLoss as PureLoss
     from rayfl.core.schedules import Schedule as Schedule
     from rayfl.core.server import Server as Server
     from rayfl.core.tensors import Layout as Layout
@@ -63,6 +64,7 @@ _MODULES = {
     "Output": "core.client",
     "Partition": "data.partitions",
     "Personalizer": "core.methods",
+    "PureLoss": "core.pure_loss",
     "Regression": "models.tasks",
     "Result": "runner.result",
     "RunError": "core.errors",

@@ -12,7 +12,7 @@ from rayfl.launch import execute
 from rayfl.report.terminal import Display
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.preparation import prepare
-from rayfl.simulation.devices import gpu_count
+from rayfl.simulation.devices import STAND_IN, gpu_count
 from rayfl.storage.folder import RunFolder
 from tests.backbones import save_backbone
 
@@ -22,10 +22,23 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests run side by side, and threads that wait for each other's core crawl
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="use the stand-in device if there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in") and not gpu_count():
+        from rayfl.checking import stand_in
+
+        stand_in.install()
+
+
 def pytest_runtest_setup(item):
     gc.freeze()  # or every full collection would look through all of PyTorch's objects again
     if item.get_closest_marker("gpu") and not gpu_count():
-        pytest.skip("needs a GPU")
+        pytest.skip("`make gpu-check` runs it")
+    if item.get_closest_marker("counts") and not hasattr(torch, STAND_IN):
+        pytest.skip("`make gpu-check` runs it")
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from rayfl.core.tensors import unflatten
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.scoring import Scoring
 from rayfl.runner.preparation import prepare
-from rayfl.simulation.devices import repeatable
+from rayfl.simulation.devices import repeatable, uses_gpu_here
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.simulation.job import Job
 from rayfl.simulation.rounds import first_state, run_round
@@ -42,6 +42,19 @@ MLP = {"model": {"name": "mlp", "hidden": [12]}}
 # The algorithms that train a foundation model's adapters.
 ON_ADAPTERS = ("fedit", "fedlora", "feddpa_f", "feddpa_t")
 
+# For `SMALL`, by algorithm. Adaptive servers divide by nearly zero at first, which magnifies rounding.
+SETTINGS = {
+    name: {"algorithm.server": {"tau": 0.1, "lr": 0.5}} for name in ("fedadagrad", "fedadam", "fedyogi")
+}
+SETTINGS["fedpews"] = {"algorithm.warmup_rounds": 2}
+SETTINGS["fedpews_fixed"] = {"algorithm.warmup_rounds": 2, "model.channels": [8]}
+SETTINGS["per_fedavg"] = {"algorithm.meta_rate": 1}
+SETTINGS["fedpft"] = SETTINGS["fedpft_moco"] = {"algorithm.align_epochs": 1}
+SETTINGS["fedbabu"] = {"model.hidden": [32]}  # a fixed head needs room
+SETTINGS["fedselect"] = {"algorithm.grow_every": 1}
+SETTINGS["fedala"] = {"algorithm.max_epochs": 2}
+SETTINGS["pfedme"] = {"algorithm.inner_steps": 2, "algorithm.inner_lr": 0.03}
+
 
 def small(*overrides, **settings):
     """`SMALL`, changed by dicts of dotted keys and then by keywords."""
@@ -62,8 +75,11 @@ class Simulation:
 
     @classmethod
     def of(cls, experiment):
-        job = prepare(experiment).job
-        return cls(job, first_state(job), LocalExecutor(job, use_gpu=False), [])
+        prepared = prepare(experiment)
+        job, experiment = prepared.job, prepared.experiment
+        return cls(
+            job, first_state(job), LocalExecutor(job, uses_gpu_here(experiment.runtime.gpus_per_actor)), []
+        )
 
     def play(self, rounds=1):
         with repeatable(self.job):

@@ -14,5 +14,4 @@ rounds: 500
 participation: 0.1
 train: {batch_size: 64, lr: 0.01, schedule: {name: steps, after: [200, 400]}}
 eval: {every: 5}
-engine: {cohort_size: 10}
-runtime: {gpus_per_actor: 0.25}
+runtime: {gpus_per_actor: 1}

@@ -9,5 +9,4 @@ algorithm: {name: fedpft, prompts: 10, align_epochs: 4}
 rounds: 1000
 train: {epochs: 1, batch_size: 100, lr: 0.1, momentum: 0.9}
 eval: {every: 20, diagnostics: [mismatch, cosine, gradient_divergence, tsne]}
-engine: {cohort_size: 10}
-runtime: {gpus_per_actor: 0.25}
+runtime: {gpus_per_actor: 1}

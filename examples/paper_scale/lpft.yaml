@@ -9,5 +9,4 @@ rounds: 200
 train: {epochs: 1, batch_size: 128, lr: 0.05, momentum: 0.9}
 eval: {diagnostics: [distortion, epochs]}
 personalize: [ft, proximal_ft, soup_ft, sparse_ft, lss_ft, lp_ft, lp, lora, adapter]
-engine: {cohort_size: 5}
-runtime: {gpus_per_actor: 0.5}
+runtime: {gpus_per_actor: 1}

@@ -12,6 +12,8 @@ from torch import Tensor
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State
 
 
 def correlation_penalty(features: Tensor) -> Tensor:
@@ -33,8 +35,8 @@ class FedDecorr(FedAvg):
         model.require_features()
 
     def train(self, client: Client) -> None:
-        def loss(step: Step) -> Tensor:
+        def loss(step: Step, own: State) -> Tensor:
             logits, features = step.forward()
             return step.task_loss(logits) + self.decorrelation * correlation_penalty(features)
 
-        client.fit(loss=loss if self.decorrelation else None)
+        client.fit(loss=PureLoss(loss) if self.decorrelation else None)

@@ -18,7 +18,9 @@ from rayfl.algorithms.class_means import class_means
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model
+from rayfl.core.pure_loss import PureLoss
 from rayfl.core.server import Server
+from rayfl.core.tensors import State
 
 _LEAST_SHARE = 1e-3
 
@@ -66,12 +68,12 @@ class FedPAC(FedAvg):
         if shared := client.received.get("centroids"):
             centroids = shared["means"].where(shared["known"], centroids)
 
-        def loss(step: Step) -> Tensor:
+        def loss(step: Step, own: State) -> Tensor:
             logits, features = step.forward()
-            return step.task_loss(logits) + self.alignment * mse_loss(features, centroids[step.y])
+            return step.task_loss(logits) + self.alignment * mse_loss(features, own["centroids"][step.y])
 
         client.fit("head", epochs=self.head_epochs, lr=self.head_lr, stream="head")
-        client.fit("body", loss=loss)
+        client.fit("body", loss=PureLoss(loss, {"centroids": centroids}))
 
         trained, _ = client.outputs()
         means, _ = class_means(trained.features, y, len(counts))

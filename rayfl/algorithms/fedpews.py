@@ -9,6 +9,7 @@ The gradient passes straight through the draw. rayfl's choices: scores start at 
 the latest θ of the other clients that have reported. `mask_threshold` and `sparsity` are not in the paper.
 """
 
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -19,7 +20,9 @@ from torch import Tensor
 from rayfl.algorithms.subnetwork_warmup import SubnetworkWarmup
 from rayfl.core.client import Client, Step
 from rayfl.core.errors import InputError
+from rayfl.core.pure_loss import PureLoss
 from rayfl.core.server import Server
+from rayfl.core.tensors import State
 
 
 class FedPeWS(SubnetworkWarmup):
@@ -52,20 +55,15 @@ class FedPeWS(SubnetworkWarmup):
         scores = client.state.get("scores", torch.zeros_like(reports["sum"]))
         reported = scores.sigmoid() if has_reported else torch.zeros_like(scores)  # its own part of the sum
         count = int(reports["count"]) - int(has_reported)
-        others = (reports["sum"] - reported) / count if count else 0.5
+        others = (reports["sum"] - reported) / count if count else torch.full_like(scores, 0.5)
 
-        def choose(step: Step) -> Tensor:
-            nonlocal scores
-            scores.requires_grad_()
-            frozen = {name: w.detach() for name, w in step.weights.items()}
-            masked = self.masked(frozen, self.draw(scores, random), client)
-            # With the running statistics as stand-ins, this pass leaves them alone.
-            logits = step.forward(weights=frozen | masked).logits
-            loss = step.task_loss(logits) - self.diversity * (scores.sigmoid() - others).square().sum()
-            scores = scores.detach() - self.mask_lr * step.gradient(loss, [scores])[0]
-            return self.draw(scores, random)
-
-        self.train_subnetwork(client, choose)
+        own = {"scores": scores, "others": others}
+        if type(self).draw is FedPeWS.draw:
+            choice = PureLoss(self._choose, own, partial(torch.rand, 2, len(scores), generator=random))
+        else:  # a subclass's rule expects the generator
+            choice = PureLoss(self._choose, own | {"drawn": (random, random)})
+        self.train_subnetwork(client, choice)
+        scores = choice.own["scores"]
         z = self.draw(scores, random)
         client.state |= {"scores": scores, "own_neurons": scores >= 0}
         is_new = torch.tensor(0 if has_reported else 1)
@@ -73,26 +71,35 @@ class FedPeWS(SubnetworkWarmup):
         client.send_each("mask", {"bits": torch.from_numpy(np.packbits(z.bool().cpu().numpy()))})
         return z
 
-    def draw(self, scores: Tensor, random: torch.Generator) -> Tensor:
-        """Exactly 0 or 1 for each neuron, with θ's gradient."""
+    def _choose(self, step: Step, own: State) -> Tensor:
+        """Step the scores, and draw the neurons for the weights' step."""
+        scores, (first, second) = step.variable(own["scores"]), own["drawn"]
+        frozen = {name: w.detach() for name, w in step.weights.items()}
+        # With the running statistics as stand-ins, this pass leaves them alone.
+        logits = step.forward(weights=frozen | self.masked(frozen, self.draw(scores, first))).logits
+        loss = step.task_loss(logits) - self.diversity * (scores.sigmoid() - own["others"]).square().sum()
+        own["scores"] = scores.detach() - self.mask_lr * step.gradient(loss, [scores])[0]
+        return self.draw(own["scores"], second)
+
+    def draw(self, scores: Tensor, random: torch.Generator | Tensor) -> Tensor:
+        """Exactly 0 or 1 for each neuron, with θ's gradient. `random` may be its uniform numbers."""
         theta = scores.sigmoid()
-        uniform = torch.rand(len(scores), generator=random).to(scores)
+        uniform = (
+            random if isinstance(random, Tensor) else torch.rand(len(scores), generator=random).to(scores)
+        )
         if self.mask_threshold is not None:
             kept = (theta >= self.mask_threshold) | self._highest(scores, share=0)
         elif self.sparsity is not None:
             kept = self._highest(scores - (-uniform.log()).log(), share=1 - self.sparsity)  # Gumbel noise
         else:
             kept = uniform < theta
-        return kept + (theta - theta.detach()) if theta.requires_grad else kept.to(theta)
+        return kept + (theta - theta.detach())
 
     def _highest(self, scores: Tensor, share: float) -> Tensor:
         """Marks the `share` of each layer's neurons that score highest, and at least one in each layer."""
-        kept = torch.zeros_like(scores, dtype=torch.bool)
-        sizes = self._neurons.sizes
-        for part, layer_scores in zip(kept.split(sizes), scores.split(sizes), strict=True):
-            count = max(1, round(share * len(part)))
-            part[layer_scores.argsort(descending=True, stable=True)[:count]] = True
-        return kept
+        layers = scores.detach().split(self._neurons.sizes)
+        ranks = (layer.argsort(descending=True, stable=True).argsort() for layer in layers)
+        return torch.cat([rank < max(1, round(share * len(rank))) for rank in ranks])
 
     def update(self, server: Server) -> None:
         super().update(server)

@@ -12,6 +12,7 @@ from rayfl.algorithms.subnetwork_warmup import SubnetworkWarmup
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Setup
+from rayfl.core.pure_loss import PureLoss
 from rayfl.core.server import Server
 
 
@@ -36,9 +37,9 @@ class FedPeWSFixed(SubnetworkWarmup):
                     )
 
     def warm_up(self, client: Client) -> Tensor:
-        client.state["own_neurons"] = own = self._group(client.index, client.clients)
-        z = own.to(client.weights[client.layout.parameters()[0]])
-        self.train_subnetwork(client, lambda step: z)
+        client.state["own_neurons"] = group = self._group(client.index, client.clients)
+        z = group.to(client.weights[client.layout.parameters()[0]])
+        self.train_subnetwork(client, PureLoss(lambda step, own: own["z"], {"z": z}))
         return z
 
     def round_masks(self, server: Server) -> Tensor:

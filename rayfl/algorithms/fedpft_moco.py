@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rayfl.algorithms.fedpft import FedPFT, new_prompts
-from rayfl.algorithms.views import random_view
+from rayfl.algorithms.views import DRAWS, random_view
 from rayfl.core.client import Client, Step
 from rayfl.core.errors import InputError
 from rayfl.core.model import Model
@@ -78,7 +78,9 @@ class _Moco:
         self._options, self._layout = options, layout
         [self._prompts] = layout.select("prompts")
         [self._contrastive] = layout.select("contrastive_prompts")
-        self._random = client.generator("views")
+        # For two views of each sample in each epoch. Drawn here, since a GPU would wait for them in a step.
+        draws = 2 * DRAWS * client.samples * (options.align_epochs + client.training.epochs)
+        self._uniform = torch.rand(draws, generator=client.generator("views")).to(client.device)
         self._slow = {name: start[name] for name in layout.parameters("body", "projection")}
         self._queue = start[self._prompts].new_zeros(0, options.projection)
         self._length = min(options.queue, client.samples)
@@ -101,6 +103,7 @@ class _Moco:
     def _embed(self, step: Step, stand_ins: Tensors) -> Tensor:
         weights = step.weights | stand_ins
         stand_ins = stand_ins | {self._prompts: weights[self._contrastive]}
-        features = step.forward(random_view(step.x, self._random), weights=stand_ins).features
+        uniform, self._uniform = self._uniform.tensor_split([DRAWS * len(step.x)])
+        features = step.forward(random_view(step.x, uniform), weights=stand_ins).features
         weight, bias = (weights[name] for name in self._layout.select("projection"))
         return functional.normalize(functional.linear(features, weight, bias))

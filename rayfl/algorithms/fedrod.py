@@ -17,6 +17,8 @@ from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model
 from rayfl.core.penalties import log_counts
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State
 
 
 class TwoHeads(nn.Module):
@@ -44,14 +46,14 @@ class FedRoD(FedAvg):
         model.group("personal_head", heads.personal)
 
     def train(self, client: Client) -> None:
-        start, offsets = client.weights, log_counts(client)
+        start = client.weights
         silent = {name: torch.zeros_like(start[name]) for name in client.layout.parameters("personal_head")}
 
-        def loss(step: Step) -> Tensor:
-            generic, features = step.forward(weights=silent)
+        def loss(step: Step, own: State) -> Tensor:
+            generic, features = step.forward(weights=own["silent"])
             weights = step.weights
-            weight, bias = (weights[name] for name in silent)
+            weight, bias = (weights[name] for name in own["silent"])
             personal = functional.linear(features.detach(), weight, bias)
-            return step.task_loss(generic + offsets) + step.task_loss(generic.detach() + personal)
+            return step.task_loss(generic + own["offsets"]) + step.task_loss(generic.detach() + personal)
 
-        client.fit(loss=loss)
+        client.fit(loss=PureLoss(loss, {"silent": silent, "offsets": log_counts(client)}))

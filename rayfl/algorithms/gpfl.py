@@ -18,7 +18,8 @@ from torch.nn.functional import cross_entropy, normalize
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model, Submodule
-from rayfl.core.tensors import as_vector
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State, as_vector
 
 
 class Gate(nn.Module):
@@ -70,11 +71,10 @@ class Gpfl(FedAvg):
         self.localize(client)
         [embeddings] = client.layout.select("embeddings")
         decayed = client.layout.select("gate", "embeddings")
-        fixed = client.weights[embeddings]
 
-        def loss(step: Step) -> Tensor:
+        def loss(step: Step, own: State) -> Tensor:
             logits, features = step.forward()
-            weights = step.weights
+            weights, fixed = step.weights, own["fixed"]
             view = self._gate(weights, features, fixed.mean(0))
             return (
                 step.task_loss(logits)
@@ -83,4 +83,4 @@ class Gpfl(FedAvg):
                 + self.decay / 2 * as_vector({name: weights[name] for name in decayed}).square().sum()
             )
 
-        client.fit(loss=loss)
+        client.fit(loss=PureLoss(loss, {"fixed": client.weights[embeddings]}))

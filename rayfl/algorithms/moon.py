@@ -16,6 +16,8 @@ from torch.nn.functional import cosine_similarity, softplus
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State
 
 
 def model_contrast(own: Tensor, near: Tensor, far: Tensor, temperature: float) -> Tensor:
@@ -34,13 +36,14 @@ class Moon(FedAvg):
         model.require_features()
 
     def train(self, client: Client) -> None:
-        start, previous = client.weights, client.state.get("previous")
-
-        def loss(step: Step) -> Tensor:
+        def loss(step: Step, own: State) -> Tensor:
             with torch.no_grad():
-                near, far = (step.forward(weights=model, train=False).features for model in (start, previous))
+                near, far = (
+                    step.forward(weights=own[key], train=False).features for key in ("start", "previous")
+                )
             logits, features = step.forward()
             return step.task_loss(logits) + self.mu * model_contrast(features, near, far, self.temperature)
 
-        client.fit(loss=loss if previous and self.mu else None)
+        models = {"start": client.weights, "previous": client.state.get("previous")}
+        client.fit(loss=PureLoss(loss, models) if models["previous"] and self.mu else None)
         client.state["previous"] = client.weights

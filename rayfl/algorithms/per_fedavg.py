@@ -12,6 +12,7 @@ paper takes one step. The step of w is taken by the optimizer of `train`; the fo
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
@@ -37,7 +38,7 @@ class PerFedAvg(FedAvg):
     def train(self, client: Client) -> None:
         start, alpha = client.weights, client.training.lr
         like = {name: start[name] for name in client.layout.parameters()}
-        first, third = _endless(client, "inner"), _endless(client, "hessian")
+        first, third = _batches(client, "inner"), _batches(client, "hessian") if self.hessian else iter(())
 
         def loss(step: Step) -> Tensor:
             live = step.weights
@@ -64,6 +65,7 @@ class PerFedAvg(FedAvg):
         client.fit(epochs=self.adapt_epochs, stream="adapt")
 
 
-def _endless(client: Client, stream: str) -> Iterator[tuple[Tensor, Tensor]]:
-    while True:
-        yield from client.batches(stream)
+def _batches(client: Client, stream: str) -> Iterator[tuple[Tensor, Tensor]]:
+    """As many as the fit takes. Each epoch begins here, since a GPU waits for the order of its samples."""
+    epochs = [client.batches(stream) for _ in range(client.training.epochs)]
+    return chain.from_iterable([chain([next(epoch)], epoch) for epoch in epochs])

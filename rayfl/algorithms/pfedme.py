@@ -16,7 +16,8 @@ from torch import Tensor
 
 from rayfl.algorithms.own_model import KeepsOwnModel
 from rayfl.core.client import Client, Step
-from rayfl.core.tensors import as_vector, from_vector
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State, as_vector, from_vector
 
 
 class PFedMe(KeepsOwnModel):
@@ -30,21 +31,22 @@ class PFedMe(KeepsOwnModel):
     inner_decay: NonNegativeFloat = 1e-3
 
     def train(self, client: Client) -> None:
-        start = client.weights
-        like = {name: start[name] for name in client.layout.parameters()}
-        theta = as_vector(like)
+        start, statistics = client.weights, client.layout.buffers()
+        names = client.layout.parameters()
 
-        def loss(step: Step) -> Tensor:
-            nonlocal theta
-            live = step.weights
-            w = as_vector({name: live[name] for name in like})
+        def loss(step: Step, own: State) -> Tensor:
+            live, theta = step.weights, own["theta"]
+            like = {name: live[name] for name in names}
+            w = as_vector(like)
             for remaining in reversed(range(self.inner_steps)):
-                held = {name: live[name] for name in client.layout.buffers()} if remaining else {}
-                at = theta.detach().requires_grad_()
+                held = {name: live[name] for name in statistics} if remaining else {}
+                at = step.variable(theta)
                 value = step.task_loss(step.forward(weights=from_vector(at, like) | held).logits)
                 gradient = step.gradient(value, [at])[0] + self.pull * (theta - w.detach())
-                theta = theta - self.inner_lr * (gradient + self.inner_decay * theta)
+                own["theta"] = theta = theta - self.inner_lr * (gradient + self.inner_decay * theta)
             return value.detach() + self.pull / 2 * (w - theta).square().sum()
 
-        client.fit(loss=loss)
-        client.state["model"] = client.weights | from_vector(theta, like)
+        parameters = {name: start[name] for name in names}
+        personal = {"theta": as_vector(parameters)}
+        client.fit(loss=PureLoss(loss, personal))
+        client.state["model"] = client.weights | from_vector(personal["theta"], parameters)

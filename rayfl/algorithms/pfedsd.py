@@ -11,11 +11,12 @@ latest result.
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
-from torch.nn.functional import kl_div
 
 from rayfl.algorithms.own_model import KeepsOwnModel
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State
 
 
 class PFedSD(KeepsOwnModel):
@@ -32,13 +33,13 @@ class PFedSD(KeepsOwnModel):
     def train(self, client: Client) -> None:
         teacher, temperature = client.state.get("model"), self.temperature
 
-        def loss(step: Step) -> Tensor:
+        def loss(step: Step, own: State) -> Tensor:
             with torch.no_grad():
-                taught = step.forward(weights=teacher, train=False).logits
+                taught = step.forward(weights=own["teacher"], train=False).logits
             logits = step.forward().logits
-            own, target = ((one / temperature).log_softmax(1) for one in (logits, taught))
-            divergence = kl_div(own, target, reduction="batchmean", log_target=True)
+            learnt, target = ((one / temperature).log_softmax(1) for one in (logits, taught))
+            divergence = (target.exp() * (target - learnt)).sum() / len(target)
             return step.task_loss(logits) + self.distillation * temperature**2 * divergence
 
-        client.fit(loss=loss if teacher and self.distillation else None)
+        client.fit(loss=PureLoss(loss, {"teacher": teacher}) if teacher and self.distillation else None)
         client.state["model"] = client.weights

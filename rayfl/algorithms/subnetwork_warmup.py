@@ -9,6 +9,7 @@ The result is one dense model. Clients have `base`'s weights, where the paper co
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Annotated, Any, Literal, cast
 
 import numpy as np
@@ -24,8 +25,9 @@ from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm, Personalizer, Setup
 from rayfl.core.model import Model
 from rayfl.core.options import Registry, one_or_many
+from rayfl.core.pure_loss import PureLoss
 from rayfl.core.server import Server
-from rayfl.core.tensors import Tensors
+from rayfl.core.tensors import State, Tensors
 from rayfl.models.neurons import Neurons, find_neurons
 
 BASES = Registry(
@@ -51,6 +53,7 @@ class SubnetworkWarmup(Algorithm):
     # Where z multiplies: `weights` as in the paper, so z² under ReLU; `activations` once, after any norm.
     gate: Literal["auto", "weights", "activations"] = "auto"
     _neurons: Neurons = PrivateAttr()
+    _parameters: list[str] = PrivateAttr()
 
     def has_hook(self, name: str) -> bool:
         if name in ("conclude", "conclude_server", "deployed"):
@@ -62,6 +65,7 @@ class SubnetworkWarmup(Algorithm):
         vars(self)["base"] = self.base.model_copy()  # what `prepare` notes belongs to this run alone
         self.base.prepare(model)
         self._neurons = find_neurons(model.module, model.shapes[""], self.dense, self.mask_streams)
+        self._parameters = [name for name, one in model.module.named_parameters() if one.requires_grad]
 
     def warmup(self, rounds: int) -> int:
         if self.warmup_rounds is not None:
@@ -129,22 +133,30 @@ class SubnetworkWarmup(Algorithm):
         """Train through `train_subnetwork`, and give the z to upload with."""
 
     def train_subnetwork(self, client: Client, choose: Callable[[Step], Tensor]) -> None:
-        """`base`'s training, with each step confined to the neurons that `choose` gives for it."""
-        updated: Tensors = {}
+        """`base`'s training, with each step confined to the neurons that `choose` gives for it.
 
-        def loss(step: Step) -> Tensor:
-            z = choose(step)
+        If `choose` has the form of a `PureLoss`, so has the loss.
+        """
+        choice = choose if isinstance(choose, PureLoss) else PureLoss(lambda step, own: choose(step))
+        function = choice.function
+
+        def loss(step: Step, own: State) -> Tensor:
+            z = function(step, own)
             kept = self._neurons.masks(z)
-            updated.update({name: mask.bool() for name, mask in kept.items()})
-            return step.task_loss(step.forward(weights=self.masked(step.weights, z, client, kept)).logits)
+            own["mask"].update({name: mask.bool() for name, mask in kept.items()})
+            return step.task_loss(step.forward(weights=self.masked(step.weights, z, kept=kept)).logits)
 
-        self.base.train(cast(Client, _WithFitOptions(client, loss=loss, mask=updated)))
+        choice.own["mask"], pure = {}, replace(choice, function=loss)
+        options = {"loss": pure if choice is choose else pure.__call__, "mask": choice.own["mask"]}
+        self.base.train(cast(Client, _WithFitOptions(client, **options)))
 
-    def masked(self, weights: Tensors, z: Tensor, client: Client, kept: Tensors | None = None) -> Tensors:
-        """`kept` has the masks of z's rows and columns, if the caller has made them already."""
+    def masked(
+        self, weights: Tensors, z: Tensor, client: Client | None = None, kept: Tensors | None = None
+    ) -> Tensors:
+        """`kept` has the masks of z's rows and columns, if they have been made. `client` is not read."""
         rows = self._neurons.is_plain if self.gate == "auto" else self.gate == "weights"
         masks = kept if rows and kept else self._neurons.masks(z, rows)
-        return {name: weights[name] * masks[name] for name in client.layout.parameters() if name in masks}
+        return {name: weights[name] * masks[name] for name in self._parameters if name in masks}
 
     def update(self, server: Server) -> None:
         self.base.update(server)

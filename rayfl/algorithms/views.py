@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+DRAWS = 10  # uniform numbers, for each image
 
-def random_view(x: Tensor, random: torch.Generator) -> Tensor:
+
+def random_view(x: Tensor, random: torch.Generator | Tensor) -> Tensor:
     """A resized crop of 20% to 100% of each image, a flip, colour jitter, and at times greyscale.
 
-    The images are already normalized, so brightness is a shift, and hue is left alone.
+    The images are already normalized, so brightness is a shift, and hue is left alone. `random` may be the
+    uniform numbers themselves.
     """
-    draws = torch.rand(10, len(x), generator=random).to(x)
+    uniform = random if isinstance(random, Tensor) else torch.rand(DRAWS * len(x), generator=random)
+    draws = uniform.view(DRAWS, -1).to(x)
     area, aspect, left, top, flip, jitter, light, contrast, colour, grey = draws
     side = (0.2 + 0.8 * area).sqrt()
     stretch = (4 / 3) ** (aspect - 0.5)
@@ -23,9 +27,9 @@ def random_view(x: Tensor, random: torch.Generator) -> Tensor:
     )
     x = functional.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
-    def change(uniform: Tensor) -> Tensor:
+    def change(share: Tensor) -> Tensor:
         """Up to 0.4 either way, for four images in five."""
-        return (0.8 * (uniform - 0.5) * (jitter < 0.8)).view(-1, 1, 1, 1)
+        return (0.8 * (share - 0.5) * (jitter < 0.8)).view(-1, 1, 1, 1)
 
     x = x.lerp(x.mean((1, 2, 3), keepdim=True), change(contrast)) + change(light)
     return x.lerp(x.mean(1, keepdim=True), change(colour).where(grey.view(-1, 1, 1, 1) >= 0.2, 1))

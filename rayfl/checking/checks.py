@@ -22,6 +22,7 @@ from rayfl.models.probes import mixed_samples
 from rayfl.personalize import PERSONALIZERS
 from rayfl.runner.resuming import begin_run
 from rayfl.simulation.devices import repeatable
+from rayfl.simulation.job import Job
 from rayfl.simulation.personalization import personalize
 from rayfl.simulation.worker import Worker
 from rayfl.storage.checkpoints import Checkpoints
@@ -58,7 +59,7 @@ class Checks:
         return DryRun(self._prepare(changes)).run_until().outcome()
 
     def repeats(self) -> str | None:
-        name = _difference(self._expected, self._outcome())
+        name = difference(self._expected, self._outcome())
         if name is None:
             return None
         return f"{name} differs in a second run. Is a generator unseeded, or used on import? {_KEEP}"
@@ -80,7 +81,7 @@ class Checks:
         """In a second round, so that clients have states."""
         ours, theirs = (DryRun(self._prepare(_LOOP)).run_until(1) for _ in range(2))
         cohort = tuple(range(ours.job.federation.clients))
-        name = _difference(_updates(ours, cohort), _updates(theirs, cohort[::-1]))
+        name = difference(_updates(ours, cohort), _updates(theirs, cohort[::-1]))
         if name is None:
             return None
         return (
@@ -90,7 +91,7 @@ class Checks:
 
     def actor_count(self) -> str | None:
         spread = DryRun(*(self._prepare() for _ in range(4))).run_until().outcome()
-        name = _difference(self._expected, spread)
+        name = difference(self._expected, spread)
         if name is None:
             return None
         return f"{name} differs on three actors: something is kept in a process. {_KEEP}"
@@ -102,7 +103,7 @@ class Checks:
             first.state.clients = checkpoints.new_store(first.job.federation.clients, 0)
             checkpoints.save(first.run_until(ROUNDS - 1).state, first.log)
             second.state, second.log = checkpoints.restore(print) or (second.state, [])
-            name = _difference(self._expected, second.run_until().outcome())
+            name = difference(self._expected, second.run_until().outcome())
         if name is None:
             return None
         return f"{name} differs after a resume: something is in no checkpoint. {_KEEP}"
@@ -112,16 +113,13 @@ class Checks:
         job = self._prepare().job
         if job.engine.name == "loop":
             raise SkippedError("it runs on the loop engine alone")
-        with seeded_torch(0), torch.no_grad():
-            before = global_states()
-            job.network.module.train()(job.federation.samples(job.federation.train.numbers[:4])[0])
-            if global_states() != before:
-                raise SkippedError("the model draws random numbers, which the engines do differently")
+        if draws_random_numbers(job):
+            raise SkippedError("the model draws random numbers, which the engines do differently")
         for engine, advice in _ENGINE_ADVICE.items():
             if unsupported_on(job.engine.model_copy(update={"name": engine}), job.network, job.federation):
                 continue
             ours = self._expected if engine == job.engine.name else self._outcome({"engine.name": engine})
-            if name := _difference(ours, self._on_loop, 1e-2):
+            if name := difference(ours, self._on_loop, 1e-2):
                 return f"{name} differs between the {engine} and loop engines. {advice}"
         return None
 
@@ -182,7 +180,7 @@ class Checks:
     def _matters(self, key: str, value: Any) -> bool:
         with suppress(InputError):
             try:
-                return _difference(self._on_loop, self._outcome(_LOOP | {key: value})) is not None
+                return difference(self._on_loop, self._outcome(_LOOP | {key: value})) is not None
             except DivergenceError:
                 return True
         return False
@@ -198,7 +196,7 @@ class Checks:
         theirs = DryRun(self._prepare(_LOOP | kept | changes)).run_until()
         expected = theirs.models(label)
         found = {name: tensor for name, tensor in ours.models(label).items() if name in expected}
-        name = _difference(found, expected, 1e-4)
+        name = difference(found, expected, 1e-4)
         if name is None:
             return None
         if name not in found or found[name].shape != expected[name].shape:
@@ -215,6 +213,15 @@ class Checks:
             list(backend.run(prepared, folder))
             is_same = folder.read_summary().fingerprint == expected.state.fingerprint()
         return None if is_same else f"the fingerprint differs on Ray's actors. {_KEEP}"
+
+
+@torch.no_grad()
+def draws_random_numbers(job: Job) -> bool:
+    """Whether the model does, in training."""
+    with seeded_torch(0):
+        before = global_states()
+        job.network.module.train()(job.federation.samples(job.federation.train.numbers[:4])[0])
+        return global_states() != before
 
 
 def _updates(dry_run: DryRun, cohort: tuple[int, ...]) -> Tensors:
@@ -261,7 +268,7 @@ def _alternatives(method: Method) -> Iterator[tuple[str, list[Any]]]:
             yield name, [value / 2 or 0.5, 10 * value, 1.0, 1e-3, 0.0]
 
 
-def _difference(ours: Tensors, theirs: Tensors, tolerance: float = 0) -> str | None:
+def difference(ours: Tensors, theirs: Tensors, tolerance: float = 0) -> str | None:
     """The first tensor that differs: by a bit, or by more than a share of its length."""
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:

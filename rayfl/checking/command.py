@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from rayfl.checking.checks import Checks, SkippedError
 from rayfl.checking.dry_run import DryRun, SmallExperiment
+from rayfl.checking.on_gpu import on_gpu
 from rayfl.config.reading import ExperimentLike, read_experiment
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
 from rayfl.core.notices import announcements_to
@@ -55,6 +56,7 @@ def verdicts(small: SmallExperiment, reduces_to: str | None, when: Mapping[str, 
     }
     if reduces_to:
         listed[f"Reduces to {reduces_to}"] = partial(checks.reduces_to, reduces_to, when)
+    listed["On a GPU"] = partial(on_gpu, small.experiment)
     listed["On Ray"] = checks.on_ray
     for title, one in listed.items():
         try:

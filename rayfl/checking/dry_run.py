@@ -83,7 +83,10 @@ class DryRun:
 
     def __init__(self, driver: Prepared, *actors: Prepared) -> None:
         self.prepared, self.job = driver, driver.job
-        self._actors = [LocalExecutor(actor.job, use_gpu=False) for actor in actors or [driver]]
+        self._actors = [
+            LocalExecutor(actor.job, bool(actor.experiment.runtime.gpus_per_actor))
+            for actor in actors or [driver]
+        ]
         self._turns = cycle(self._actors)
         self.workers = len(self._actors)
         self.log: Log = []
@@ -91,7 +94,7 @@ class DryRun:
             self.state = first_state(self.job)
 
     def devices(self) -> list[str]:
-        return ["cpu"] * self.workers
+        return [device for actor in self._actors for device in actor.devices()]
 
     def map(self, tasks: Iterable[WorkerTask[R]], broadcast: Broadcast) -> Iterator[R]:
         next(self._turns)  # so that a client does not meet the same actor every time

@@ -49,6 +49,10 @@ class Step(ABC):
     def gradient(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         """As `torch.autograd.grad`, for a method that needs a gradient in the middle of a step."""
 
+    def variable(self, tensor: Tensor) -> Tensor:
+        """The tensor's value as a new leaf, for `gradient`. Inside a `PureLoss`, `requires_grad_` fails."""
+        return tensor.detach().requires_grad_()
+
 
 Loss = Callable[[Step], Tensor]
 # From a parameter's name and current value to a term that is added to its gradient.
@@ -68,6 +72,7 @@ class Client(ABC):
     steps: int  # the optimizer steps that it has taken this round
     training: Training  # what `fit` uses unless told otherwise
     layout: Layout
+    device: torch.device  # of its weights, its state and its batches
     state: State  # kept from round to round: tensors, numbers, or dicts of them
     received: State  # the server's `broadcast`; read-only
 

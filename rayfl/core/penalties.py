@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayfl.core.client import Client, Correction, Loss
+from rayfl.core.pure_loss import PureLoss
 from rayfl.core.tensors import Tensors
 
 _ABSENT = -1e4  # in place of log 0
@@ -39,5 +40,5 @@ def log_counts(client: Client) -> Tensor:
 
 
 def balanced_softmax(client: Client) -> Loss:
-    offsets = log_counts(client)
-    return lambda step: step.task_loss(step.forward().logits + offsets)
+    own = {"offsets": log_counts(client)}
+    return PureLoss(lambda step, own: step.task_loss(step.forward().logits + own["offsets"]), own)

@@ -11,11 +11,15 @@ import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-_HAS_MPS = torch.backends.mps.is_available()
+RandomState = tuple[Tensor, ...]  # of torch's global generators: the CPU's, and any other device's
+
+_gpus: set[torch.device] = set()  # that this process has trained on
 
 
 def seed_of(*key: int | str) -> int:
@@ -31,10 +35,33 @@ def seed_torch(seed: int) -> None:
     """Seed the global generators, which layers such as dropout draw from."""
     # torch.manual_seed would also queue a call for every accelerator that is not in use.
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-    elif _HAS_MPS:
-        torch.mps.manual_seed(seed)
+    for device in _gpus:
+        module: Any = torch.get_device_module(device)
+        (module.manual_seed if device.type in ("cuda", "mps") else module.manual_seed_all)(seed)
+
+
+def seed_also(device: torch.device) -> None:
+    """From now on, `seed_torch` reaches this device's generator too."""
+    if device.type != "cpu":
+        _gpus.add(device)
+
+
+def random_state_after(seed: int, device: torch.device) -> RandomState:
+    """What `seed_torch` would leave."""
+    devices = dict.fromkeys([torch.device("cpu"), device])
+    return tuple(torch.Generator(one).manual_seed(seed).get_state() for one in devices)
+
+
+@contextmanager
+def drawing_from(states: list[RandomState], position: int, device: torch.device) -> Iterator[None]:
+    """The global generators go on from one of these states, which is then brought up to date."""
+    on_cpu, *on_gpu = states[position]
+    module: Any = torch.get_device_module(device) if on_gpu else None
+    torch.set_rng_state(on_cpu)
+    for state in on_gpu:
+        module.set_rng_state(state, device)
+    yield
+    states[position] = torch.get_rng_state(), *(module.get_rng_state(device) for _ in on_gpu)
 
 
 def seed_python(seed: int) -> None:

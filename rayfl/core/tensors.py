@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -103,14 +103,14 @@ def unflatten(flat: Tensors) -> State:
     return state
 
 
-def copied(tensors: Tensors, device: torch.device | str = "cpu") -> Tensors:
-    """Fresh, contiguous copies in name order.
+def copied(tensors: Tensors, device: torch.device | str | None = "cpu") -> Tensors:
+    """Fresh, contiguous copies in name order. With None for the device, each stays on its own.
 
     Kernels can round differently with a tensor's alignment and strides, and a sum over a dict with
     its order. Copies erase all three, whether a tensor came from memory, Ray or a checkpoint.
     """
-    device = torch.device(device)
-    return {name: _copy(tensors[name], device) for name in sorted(tensors)}
+    target = None if device is None else torch.device(device)
+    return {name: _copy(tensors[name], target or tensors[name].device) for name in sorted(tensors)}
 
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
@@ -157,6 +157,14 @@ def first_not_finite(tensors: Tensors) -> str | None:
         ):
             return name
     return None
+
+
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """On a GPU it waits for the device only once."""
+    numbers = [tensor for tensor in tensors if tensor.is_floating_point()]
+    if on_gpu := [tensor.flatten() for tensor in numbers if not tensor.is_cpu]:
+        numbers = [torch.cat(on_gpu), *(tensor for tensor in numbers if tensor.is_cpu)]
+    return not any(first_not_finite({"tensor": tensor}) for tensor in numbers)
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

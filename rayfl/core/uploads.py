@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from rayfl.core.errors import RunError
 from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
+from rayfl.core.transfers import download_in_place
 
 UploadKind = Literal["mean", "sum", "each"]
 _LEAST_FACTOR = 2.0**-24  # so that the ratio of two factors is far from overflowing
@@ -48,10 +49,10 @@ class Upload:
     def size_in_bytes(self) -> int:
         if not isinstance(self.weight, dict):
             return size_in_bytes(self.tensors) + sum(stack.like.nbytes for stack in self.stacks.values())
-        sent = {
-            name: self.weight[name].expand_as(tensor).count_nonzero() for name, tensor in self.tensors.items()
-        }
-        return sum(int(count) * self.tensors[name].element_size() for name, count in sent.items())
+        sent = (
+            self.weight[n].expand_as(t).count_nonzero() * t.element_size() for n, t in self.tensors.items()
+        )
+        return int(sum(sent))
 
 
 @dataclass
@@ -113,7 +114,7 @@ class Totals:
             for name, stack in upload.stacks.items():
                 self._owed.setdefault((key, name, stack), {})[upload.position] = float(upload.weight)
         if upload.kind == "each":
-            self.each.setdefault(key, {})[client] = copied(upload.tensors)
+            self.each.setdefault(key, {})[client] = copied(upload.tensors, None)
             return
         factor = 0.0 if isinstance(upload.weight, dict) else float(upload.weight)
         borrows = self.borrows and _LEAST_FACTOR < factor < 1 / _LEAST_FACTOR
@@ -168,11 +169,13 @@ class Totals:
         for key, values in other.each.items():
             self.each.setdefault(key, {}).update(values)
 
+    def holders(self) -> list[dict[str, Any]]:
+        """The dicts that hold its tensors."""
+        each = [tensors for values in self.each.values() for tensors in values.values()]
+        return [*map(vars, self.sums.values()), *each]
+
     def move_to_cpu(self) -> None:
-        for total in self.sums.values():
-            total.value = total.value.cpu()
-            if isinstance(total.weight, Tensor):
-                total.weight = total.weight.cpu()
+        download_in_place(self.holders())
 
     def is_finite(self) -> bool:
         groups = [{"sum": total.value} for total in self.sums.values()]

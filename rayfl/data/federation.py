@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,14 @@ class Rows:
         return Rows(self.numbers[places], offsets)
 
 
+class Resident(NamedTuple):
+    """Copies of a federation's arrays, on the device that trains."""
+
+    x: Tensor
+    y: Tensor
+    scaling: tuple[Tensor, ...]  # its scale and its offset, if it has them
+
+
 @dataclass(frozen=True)
 class Federation:
     x: Array  # 8-bit images where it can be, and mapped from disk if large; `samples` converts a batch
@@ -50,7 +58,7 @@ class Federation:
     encoding: dict[str, Any] | None = None  # how a table's columns became `x`, as plain data
     notes: tuple[str, ...] = ()  # notices about how the source was read
     answers: Array | None = None  # each sample's answer as text; set once `x` holds int32 tokens
-    resident: Tensor | None = None  # a copy of `x`, on the device that trains
+    resident: Resident | None = None
     # The row numbers of the source's own test set, in its order and with no client's shift. Rows that no
     # client holds lie at the end of `x`.
     central: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -84,22 +92,39 @@ class Federation:
         return replace(self, splits=splits, names=self.names[clients])
 
     def on(self, device: torch.device) -> "Federation":
-        return replace(self, resident=torch.tensor(self.x, device=device))
+        x, y = (torch.tensor(array, device=device) for array in (self.x, self.y))
+        return replace(self, resident=Resident(x, y, self._scaling(device)))
 
     def samples(
-        self, rows: Array, uniform: Array | None = None, device: torch.device | str = "cpu"
+        self, rows: Array | Tensor, uniform: Array | Tensor | None = None, device: torch.device | str = "cpu"
     ) -> tuple[Tensor, Tensor]:
-        """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row."""
+        """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row.
+
+        If the samples are resident, `rows` and `uniform` may be on their device too.
+        """
         beat()
-        prefetch(self.x, rows)
-        x = torch.from_numpy(self.x[rows]) if self.resident is None else self.resident[torch.tensor(rows)]
+        if self.resident:
+            index = rows if isinstance(rows, Tensor) else torch.tensor(rows, device=self.resident.x.device)
+            x, y, scaling = self.resident.x[index], self.resident.y[index], self.resident.scaling
+        else:
+            assert not isinstance(rows, Tensor)
+            prefetch(self.x, rows)
+            x, y, scaling = (
+                torch.from_numpy(self.x[rows]),
+                torch.from_numpy(self.y[rows]),
+                self._scaling(device),
+            )
         # Memory that torch allocates always has the same alignment, so kernels always round the same way.
-        x = x.to(device, torch.float32 if self.answers is None else x.dtype, copy=True)
+        x = x.to(device, torch.float32 if self.answers is None else x.dtype, copy=not self.resident)
         if uniform is not None:
-            x = augment(x, torch.from_numpy(uniform).to(device), self.augmentations)
-        if self.scale is not None:
-            x.mul_(x.new_tensor(self.scale)).add_(x.new_tensor(self.offset))
-        return x, torch.from_numpy(self.y[rows]).to(device)
+            x = augment(x, torch.as_tensor(uniform).to(device), self.augmentations)
+        if scaling:
+            x.mul_(scaling[0]).add_(scaling[1])
+        return x, y.to(device)
+
+    def _scaling(self, device: torch.device | str) -> tuple[Tensor, ...]:
+        arrays = () if self.scale is None else (self.scale, self.offset)
+        return tuple(torch.tensor(array, dtype=torch.float32, device=device) for array in arrays)
 
     def class_counts(self) -> tuple[Array, Array, Array]:
         """Three parallel arrays: a client, a class, and the client's number of training samples of it."""

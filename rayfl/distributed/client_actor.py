@@ -94,7 +94,7 @@ class ClientActor:
         self, run: Parcel | None, timeout: float, path: str, paths: list[str], *sums: Packet
     ) -> tuple[int, Packet]:
         """The sum of the subtree at `path`, after its size."""
-        with self._serving(run, timeout) as runner:
+        with self._serving(run, timeout):
             parts = (unpack(one, copies=False).read_only() for one in sums)
             total = pack(add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path))
             return total.size, total

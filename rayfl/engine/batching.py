@@ -1,11 +1,14 @@
 """The one routine that cuts a client's rows into batches, whatever the engine."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from rayfl.core.randomness import generator, seed_of
+from rayfl.core.transfers import uploaded
 from rayfl.data.dataset import Array
 
 ClientKey = tuple[int, int, int]  # the run's seed, the round and the client
@@ -67,3 +70,11 @@ def padded(batches: list[Batch]) -> Batch:
 
     uniforms = [batch.uniform for batch in batches if batch.uniform is not None]
     return Batch(join([batch.rows for batch in batches]), join(uniforms) if uniforms else None)
+
+
+def on_device(batches: Sequence[Batch], device: torch.device) -> list[Batch]:
+    """The same batches with tensors in place of their arrays, all from one upload."""
+    columns = [column for column in zip(*batches, strict=True) if column[0] is not None]
+    wholes = uploaded([torch.from_numpy(np.concatenate(column)) for column in columns], device)
+    rows, *uniform = (whole.split([len(batch.rows) for batch in batches]) for whole in wholes)
+    return list(map(Batch, rows, uniform[0] if uniform else [None] * len(rows)))

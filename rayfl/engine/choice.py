@@ -6,6 +6,7 @@ engine and its cohorts change the rounding, and so the fingerprint.
 
 import math
 from collections.abc import Callable, Hashable
+from functools import cache
 from typing import Any, Literal
 
 from pydantic import PositiveInt, model_validator
@@ -48,6 +49,11 @@ _STORED_ANYWAY = {
 _COHORT_BYTES = 32 * 2**20
 _ACTIVATION_COPIES = 4  # a layer's output, its rectified form, and the gradients of both
 _LARGEST_COHORT = 32
+# On a GPU, a cohort may fill the actor's share of most of a small card's memory. Where the experiment names
+# no share, a run counts with that of a sweep's trial, so that the two give the same bits.
+_GPU_COHORT_BYTES, USUAL_GPU_SHARE = 12 * 10**9, 0.25
+_GPU_WEIGHT_COPIES = 6  # a client's weights, their gradient, two moments, a state and an upload
+_LARGEST_GPU_COHORT = 256
 
 
 class EngineSettings(Options):
@@ -96,12 +102,14 @@ def choose_engine(
     is_stored: bool = False,
     has_gpu: Callable[[], bool] = lambda: False,
     verdicts: EngineVerdicts | None = None,
+    gpu_share: float | None = None,
 ) -> tuple[EngineSettings, str]:
     """The settings with nothing left open, and the reason for the choice. `needs_loop` is the model's.
 
     With `is_stored`, the settings are those that a folder was trained with. They are then kept even if the
     model no longer passes for that engine, and the reason is a `Caution`.
     """
+    has_gpu = cache(has_gpu)
     name, reason = settings.name, "as the experiment asks"
     if name == "auto":
         name, reason = _fastest(
@@ -115,7 +123,12 @@ def choose_engine(
         reason = Caution(_STORED_ANYWAY[name].format(problem))
 
     def size(count: int) -> int:
-        return settings.cohort_size or (1 if name == "loop" else _cohort_size(network, count, batch_size))
+        if settings.cohort_size or name == "loop":
+            return settings.cohort_size or 1
+        if name == "cohort" and has_gpu():
+            largest_batch = min(batch_size, int(federation.train.sizes().max()))
+            return _gpu_cohort_size(network, count, largest_batch, gpu_share or USUAL_GPU_SHARE)
+        return _cohort_size(network, count, batch_size)
 
     personal = settings.personal_cohort_size or size(clients)
     resolved = {"name": name, "cohort_size": size(participants), "personal_cohort_size": personal}
@@ -201,3 +214,10 @@ def _cohort_size(network: Network, clients: int, batch_size: int) -> int:
     fitting = min(max(_COHORT_BYTES // per_client, 1), _LARGEST_COHORT)
     cohorts = 2 ** max(math.ceil(math.log2(clients / fitting)), 1)
     return math.ceil(clients / cohorts)
+
+
+def _gpu_cohort_size(network: Network, clients: int, batch_size: int, share: float) -> int:
+    """The size that cuts `clients` into the fewest even cohorts that fit."""
+    per_client = _GPU_WEIGHT_COPIES * size_in_bytes(network.read()) + activation_bytes(network, batch_size)
+    fitting = min(max(int(share * _GPU_COHORT_BYTES / per_client), 1), _LARGEST_GPU_COHORT)
+    return math.ceil(clients / math.ceil(clients / fitting))

@@ -67,6 +67,7 @@ class EngineClient(Client):
         self.steps = 0
         self.training = context.training
         self.layout = engine.network.layout
+        self.device = engine.device
         self.state = unflatten(kept.get("state", {}))
         self.received = unflatten(flatten(context.broadcast))  # its own dicts around the shared tensors
         self.uploads: dict[str, Upload] = {}
@@ -244,7 +245,7 @@ class EngineClient(Client):
         size = self.training.batch_size
         rows = self._rows
         batches = in_order(rows, size) if plain else self._done_in_time(self._epoch(rows, stream, size))
-        yield from map(self._engine.samples, batches)
+        yield from map(self._engine.samples, self._engine.planned(batches))
 
     def _observe(self, trained: tuple[str, ...]) -> None:
         for observer in list(self._waiting_observers):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rayfl.core.client import AfterStep, Correction, Loss
@@ -31,6 +32,10 @@ class Fit:
     snapshots: range  # the steps, counted from 1, after which to copy the weights
     after_step: AfterStep | None = None
     holds_module: bool = False  # whether the method has taken `client.model`, and so may have changed it
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[self.trained[0]].device
 
 
 class Fitted(NamedTuple):

@@ -12,7 +12,7 @@ from rayfl.core.client import Output
 from rayfl.core.tensors import Tensors
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
-from rayfl.engine.batching import Batch
+from rayfl.engine.batching import Batch, on_device
 from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.frozen_body import with_cached_inputs
 from rayfl.engine.passes import inputs_of, logits_of, outputs_of
@@ -47,6 +47,10 @@ class Engine(ABC):
 
     def samples(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.federation.samples(*batch, self.device)
+
+    def planned(self, batches: list[Batch]) -> list[Batch]:
+        """For `samples`. Where the samples lie on a GPU, the batches go there too, so that no step waits."""
+        return on_device(batches, self.device) if self.federation.resident and batches else batches
 
     def logits(self, rows: Array) -> tuple[Tensor, Tensor]:
         """Of the weights that the network holds, in evaluation mode; and the labels."""

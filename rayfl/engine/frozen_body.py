@@ -23,17 +23,21 @@ def with_cached_inputs(
     inputs_of: Callable[[Tensors, Array], tuple[Tensor, Tensor]], tail: Network, fits: list[Fit]
 ) -> tuple[Samples, list[Fit]]:
     """The cached inputs of `tail`, and the same fits for it alone. `inputs_of` takes weights and rows."""
-    parts = []
-    shortened = []
+    shortened, own_rows = [], []
     offset = 0  # of this fit's rows in the cache
     for fit in fits:
-        rows = np.unique(np.concatenate([batch.rows for batch in fit.batches]))
-        parts.append(inputs_of(fit.weights, rows))
+        own_rows.append(rows := np.unique(np.concatenate([batch.rows for batch in fit.batches])))
         batches = [Batch(offset + np.searchsorted(rows, batch.rows), None) for batch in fit.batches]
         weights = {tensor: fit.weights[tensor] for tensor in tail.layout.select()}
         shortened.append(replace(fit, weights=weights, batches=batches))
         offset += len(rows)
-    x, y = (torch.cat(column) for column in zip(*parts, strict=True))
+    first = fits[0]
+    body = first.weights.keys() - tail.layout.roles.keys()
+    if first.device.type != "cpu" and all(f.weights[n] is first.weights[n] for f in fits for n in body):
+        x, y = inputs_of(first.weights, np.concatenate(own_rows))  # in fewer and larger launches
+    else:
+        parts = [inputs_of(fit.weights, rows) for fit, rows in zip(fits, own_rows, strict=True)]
+        x, y = (torch.cat(column) for column in zip(*parts, strict=True))
 
     def looked_up(batch: Batch) -> tuple[Tensor, Tensor]:
         beat()

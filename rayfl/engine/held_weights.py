@@ -5,6 +5,7 @@ whether or not they were read, so reading changes no bit of the sum.
 """
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -60,4 +61,12 @@ class PlainStack:
         positions = sorted(factors)
         members = self._tensor if len(positions) == len(self._tensor) else self._tensor[positions]
         members = members.to(torch.promote_types(members.dtype, torch.float32))
-        return torch.tensordot(members.new_tensor([factors[p] for p in positions]), members, 1)
+        return torch.tensordot(
+            _vector(tuple(factors[p] for p in positions), members.dtype, members.device), members, 1
+        )
+
+
+@lru_cache(4)
+def _vector(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """All of a cohort's stacks have the same factors, so one upload serves them."""
+    return torch.tensor(numbers, dtype=dtype).to(device)

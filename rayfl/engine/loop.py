@@ -36,7 +36,7 @@ class LoopEngine(Engine):
         return ModulePasses(network, fit, self.precision)
 
     def _inputs(self, samples: Samples, batches: list[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
-        return map(samples, batches)
+        return map(samples, self.planned(batches))
 
     def _train(self, network: Network, samples: Samples, fit: Fit) -> Fitted:
         network.load(fit.weights)
@@ -75,7 +75,7 @@ class ModulePasses:
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
         if self._fit.loss is None:
-            return self._network.task.losses(self.logits(x), y).mean()
+            return self._network.losses(self.logits(x), y).mean()
         return self._fit.loss(self.step_type(x, y, self._network, self._weights.copy, self._answer))
 
     def _answer(self, request: Request) -> Any:

@@ -49,9 +49,7 @@ class Optimizer:
         gradients = {n: g.where(mask[n], 0) if n in mask else g for n, g in gradients.items()}
         limit = self._training.max_grad_norm
         if limit and gradients:
-            norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
-            scale = (limit / (norm + 1e-6)).clamp(max=1)
-            gradients = {name: gradient * scale for name, gradient in gradients.items()}
+            gradients = self._clipped(gradients, limit)
 
         update = self._sgd if self._training.optimizer == "sgd" else self._adam
         for name, gradient in gradients.items():
@@ -63,6 +61,16 @@ class Optimizer:
                 torch.where(mask[name], moved, weight, out=weight)
             else:
                 update(name, weight, gradient, lr)
+
+    def _clipped(self, gradients: Tensors, limit: float) -> Tensors:
+        scale = self._clipping(
+            torch.stack([gradient.norm() for gradient in gradients.values()]).norm(), limit
+        )
+        return {name: gradient * scale for name, gradient in gradients.items()}
+
+    @staticmethod
+    def _clipping(norm: Tensor, limit: float) -> Tensor:
+        return (limit / (norm + 1e-6)).clamp(max=1)
 
     def _replace(self, weights: Tensors, new: Tensors) -> None:
         for name, tensor in new.items():

@@ -1,7 +1,6 @@
 """Passes over a client's rows that train nothing: the loaded weights, in evaluation mode, unaugmented."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -62,14 +61,8 @@ def gradient_of(network: Network, names: tuple[str, ...], samples: Samples, rows
     live = network.tensors()
     trained = {name: live[name] for name in names}
     total = {name: torch.zeros_like(tensor) for name, tensor in trained.items()}
-    # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-    is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in network.module.modules())
-    with ExitStack() as stack:
-        if is_recurrent:
-            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
-        for x, y in _batches(network, samples, rows):
-            loss = network.task.losses(network.logits(x), y).sum() / len(rows)
-            for name, gradient in gradients_of(loss, trained).items():
-                total[name] += gradient
+    for x, y in _batches(network, samples, rows):
+        loss = network.losses(network.logits(x), y).sum() / len(rows)
+        for name, gradient in gradients_of(loss, trained).items():
+            total[name] += gradient
     return total

@@ -52,7 +52,7 @@ class RequestingStep(Step):
         return self._ask(Forward(self.x if x is None else x, weights or {}, train, torch.is_grad_enabled()))
 
     def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
-        return self._network.task.losses(logits, self.y if y is None else y).mean()
+        return self._network.losses(logits, self.y if y is None else y).mean()
 
     def gradient(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         return self._ask(Gradient(loss, tensors))

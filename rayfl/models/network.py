@@ -43,6 +43,7 @@ class Network:
     # The module as it was before each method's `prepare`, latest first. They share its tensors.
     earlier: tuple[nn.Module, ...] = ()
     is_personalizers: bool = False  # whether the latest of those methods is a personalizer
+    task_on_gpu: Task | None = None  # the task with its tensors there. Scoring uses the other, on the CPU
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Network":
         """A model may keep an activation from its last pass, which PyTorch copies only if detached."""
@@ -124,6 +125,10 @@ class Network:
             x = torch.cat([x, x])
         output = torch.func.functional_call(self.module, weights, (x,)) if weights else self.module(x)
         return self.first_row(output, self.survey.output_shape) if is_single else output
+
+    def losses(self, output: Tensor, y: Tensor) -> Tensor:
+        """The task's, for each sample."""
+        return (self.task if output.is_cpu or not self.task_on_gpu else self.task_on_gpu).losses(output, y)
 
     def first_row(self, tensor: Tensor, shape: Shape) -> Tensor:
         """A value that `logits` computed for a single sample, as a batch of one."""

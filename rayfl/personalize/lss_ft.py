@@ -17,7 +17,8 @@ from torch import Tensor
 
 from rayfl.core.client import Client, Step
 from rayfl.core.penalties import proximal
-from rayfl.core.tensors import Tensors, as_vector, from_vector, in_float64
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State, Tensors, as_vector, from_vector, in_float64
 from rayfl.personalize.ft import FineTune
 
 
@@ -37,17 +38,23 @@ class LssFineTune(FineTune):
     draws: PositiveInt = 2  # of α, for each batch
 
     def personalize(self, client: Client) -> None:
-        def parameters(weights: Tensors) -> Tensors:
-            return {name: weights[name] for name in client.layout.parameters()}
+        names = client.layout.parameters()
 
-        def loss(step: Step) -> Tensor:
-            vertices = torch.cat([fixed, as_vector(parameters(step.weights))[None]])
-            alphas = torch.empty(self.draws, len(vertices)).exponential_(generator=random)
-            points = (alphas / alphas.sum(1, keepdim=True)).to(vertices) @ vertices
-            fits = [step.task_loss(step.forward(weights=from_vector(p, start)).logits) for p in points]
+        def parameters(weights: Tensors) -> Tensors:
+            return {name: weights[name] for name in names}
+
+        def loss(step: Step, own: State) -> Tensor:
+            live = parameters(step.weights)
+            vertices = torch.cat([own["fixed"], as_vector(live)[None]])
+            points = own["drawn"].to(vertices) @ vertices
+            fits = [step.task_loss(step.forward(weights=from_vector(p, live)).logits) for p in points]
             mean = torch.stack(fits).mean()
             volume = squared_volume(vertices).float().to(vertices.device)
             return mean - self.diversity * volume
+
+        def draw() -> Tensor:
+            alphas = torch.empty(self.draws, len(fixed) + 1).exponential_(generator=random)
+            return alphas / alphas.sum(1, keepdim=True)
 
         start = parameters(client.weights)
         random = client.generator("simplex")
@@ -58,6 +65,6 @@ class LssFineTune(FineTune):
             return
         fixed = as_vector(parameters(client.weights))[None]
         for _ in range(self.vertices):
-            fit(loss=loss, epochs=max(1, self.epochs // 8))
+            fit(loss=PureLoss(loss, {"fixed": fixed}, draw), epochs=max(1, self.epochs // 8))
             fixed = torch.cat([fixed, as_vector(parameters(client.weights))[None]])
             client.load(from_vector(fixed.mean(0), start))

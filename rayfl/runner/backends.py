@@ -11,6 +11,7 @@ from rayfl.runner.events import Event
 from rayfl.runner.footprint import Footprint
 from rayfl.runner.preparation import Prepared
 from rayfl.runner.resources import DRIVER_SECONDS, Needs
+from rayfl.simulation.devices import uses_gpu_here
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.storage.folder import RunFolder
 
@@ -33,7 +34,7 @@ class LocalBackend:
 
     def run(self, prepared: Prepared, folder: RunFolder) -> Generator[Event]:
         runtime = prepared.experiment.runtime
-        use_gpu = self.gpu_share > 0 and runtime.gpus_per_actor != 0
+        use_gpu = self.gpu_share > 0 and uses_gpu_here(runtime.gpus_per_actor)
         timeout = runtime.timeout_seconds if self.is_watched else None
         return Driver(prepared, folder, LocalExecutor(prepared.job, use_gpu, self.gpu_share, timeout)).run()
 
@@ -49,6 +50,7 @@ def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
         other_bytes=footprint.data + footprint.driver,
         can_use_gpu=job.can_use_gpu,
         fastest=_fastest_pool(prepared),
+        fills_a_gpu=job.engine.name == "cohort",
     )
 
 

@@ -105,6 +105,7 @@ def _prepare(
         is_stored,
         lambda: finds_gpu(runtime) if runtime.gpus_per_actor is None else runtime.gpus_per_actor > 0,
         verdicts,
+        runtime.gpus_per_actor,
     )
     resolved = experiment.model_copy(update={"engine": engine})
     if engine.name == "compiled" and runtime.gpus_per_actor:

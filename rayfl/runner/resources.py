@@ -30,6 +30,7 @@ class Needs:
     other_bytes: float = 0  # of the driver and the data
     can_use_gpu: bool = True
     fastest: float = math.inf  # with more actors, the driver's calls would take longer than they save
+    fills_a_gpu: bool = False  # whether one actor's launches are large enough to keep a GPU busy
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, 
     room = (memory - taken) / needs.actor_bytes
     fitting = sum(int(min(n // threads, m / needs.actor_bytes)) for n, m in zip(cpus, memories, strict=True))
     if share is None and any(gpus):
-        fitting = min(fitting, sum(gpus) * min(max(int(_GPU_BYTES / needs.actor_bytes), 1), _MOST_ON_A_GPU))
+        on_each = 1 if needs.fills_a_gpu else min(max(int(_GPU_BYTES / needs.actor_bytes), 1), _MOST_ON_A_GPU)
+        fitting = min(fitting, sum(gpus) * on_each)
     actors = runtime.actors or int(max(1, min(fitting, needs.useful, needs.fastest, places, room)))
     if actors > places:
         raise InputError(

@@ -17,7 +17,7 @@ from rayfl.evaluation.labels import ScoredModel
 from rayfl.evaluation.scoring import Scoring
 from rayfl.models.network import Network
 from rayfl.runner.preparation import Prepared, prepare
-from rayfl.simulation.devices import repeatable
+from rayfl.simulation.devices import repeatable, uses_gpu_here
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.simulation.personalization import personal_cohorts, personalize
 from rayfl.simulation.rounds import first_state
@@ -111,7 +111,7 @@ def _personal_model(
         with made.deployed(model):
             return _standalone(made.worker.job.network), digest(model.weights)
 
-    executor = LocalExecutor(prepared.job, use_gpu=prepared.experiment.runtime.gpus_per_actor != 0)
+    executor = LocalExecutor(prepared.job, uses_gpu_here(prepared.experiment.runtime.gpus_per_actor))
     [result] = executor.map([task], state.broadcast)
     return result
 

@@ -6,25 +6,34 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.utils.deterministic
 
 from rayfl.core.errors import RunError
 from rayfl.core.randomness import seed_of, seed_python, seed_torch, seeded_torch
 from rayfl.data.federation import Federation
 from rayfl.engine.choice import EngineSettings
+from rayfl.simulation.gpu_kernels import gpu_kernels
 from rayfl.simulation.job import Job
 
+STAND_IN = "standin"  # the type of the device that rayfl/checking/stand_in makes
 _DATA_SHARE = 0.25  # of a worker's part of its GPU's memory
 
 
 def gpu_count() -> int:
-    return torch.cuda.device_count() or int(torch.backends.mps.is_available())
+    """Of those that a run uses unasked. Not Apple's, which lacks deterministic kernels for many models."""
+    return torch.cuda.device_count() or int(hasattr(torch, STAND_IN))
+
+
+def uses_gpu_here(gpus_per_actor: float | None) -> bool:
+    """For the local backend."""
+    return bool(gpu_count() if gpus_per_actor is None else gpus_per_actor)
 
 
 def pick_device(use_gpu: bool) -> torch.device:
+    if use_gpu and hasattr(torch, STAND_IN):
+        return torch.device(STAND_IN, 0)
     if use_gpu and torch.cuda.is_available():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or cuBLAS is not deterministic
-        torch.cuda.init()  # from here on, keyed seeds reach its generator too
+        torch.cuda.init()
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps" if use_gpu and torch.backends.mps.is_available() else "cpu")
 
@@ -35,9 +44,10 @@ def describe_device(device: torch.device) -> str:
 
 def placed(federation: Federation, device: torch.device, gpu_share: float) -> Federation:
     """With its samples on the device, if they leave room to train. Either way gives the same bits."""
-    if device.type != "cuda":  # Apple's GPU shares the host's memory
+    if device.type in ("cpu", "mps"):  # Apple's GPU shares the host's memory
         return federation
-    room = _DATA_SHARE * gpu_share * torch.cuda.get_device_properties(device).total_memory
+    module: Any = torch.get_device_module(device)
+    room = _DATA_SHARE * gpu_share * module.get_device_properties(device).total_memory
     return federation.on(device) if federation.x.nbytes <= room else federation
 
 
@@ -71,7 +81,7 @@ def computing(engine: EngineSettings, device: torch.device) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             if device.type != "cpu":
-                stack.enter_context(_gpu_kernels(engine))
+                stack.enter_context(gpu_kernels(engine))
             yield
     except RuntimeError as error:
         text = str(error).partition("\n")[0]
@@ -88,29 +98,3 @@ def computing(engine: EngineSettings, device: torch.device) -> Iterator[None]:
                 "the bits may then differ from run to run."
             ) from error
         raise
-
-
-@contextmanager
-def _gpu_kernels(engine: EngineSettings) -> Iterator[None]:
-    products = "tf32" if engine.precision == "tf32" else "ieee"
-    exact = engine.deterministic
-    cudnn: Any = torch.backends.cudnn
-    with ExitStack() as stack:
-        for owner, name, value in (
-            *(
-                (kind, "fp32_precision", products)
-                for kind in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
-            ),
-            (cudnn, "benchmark", not exact),
-            (cudnn, "deterministic", exact),
-            (torch.utils.deterministic, "fill_uninitialized_memory", False),
-        ):
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        stack.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        torch.use_deterministic_algorithms(exact)
-        yield

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
 import torch
+from torch import nn
 
 from rayfl.simulation.devices import computing, describe_device, pick_device, placed
+from rayfl.simulation.gpu_kernels import recurrent_layers_guarded
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Tree, task_count
 from rayfl.simulation.process import watchdog
@@ -56,9 +58,14 @@ class TaskRunner:
         device = device if job.can_use_gpu else torch.device("cpu")
         with computing(job.engine, device):
             self.worker = Worker(replace(job, federation=placed(job.federation, device, gpu_share)), device)
+        networks = job.network, *(stage.network for stage in job.personalizations.values())
+        is_recurrent = any(isinstance(one, nn.RNNBase) for n in networks for one in n.module.modules())
+        self._guard: Callable[[], AbstractContextManager[None]] = nullcontext
+        if is_recurrent and device.type != "cpu":
+            self._guard = recurrent_layers_guarded
 
     def run(self, task: WorkerTask[R], broadcast: Broadcast) -> R:
-        with computing(self.worker.job.engine, self.worker.device):
+        with computing(self.worker.job.engine, self.worker.device), self._guard():
             return task(self.worker, broadcast)
 
 

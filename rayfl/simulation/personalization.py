@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rayfl.core.client import Client
 from rayfl.core.errors import DivergenceError
 from rayfl.core.methods import Method
-from rayfl.core.tensors import Tensors, first_not_finite, flatten
+from rayfl.core.tensors import Tensors, are_finite, first_not_finite, flatten
 from rayfl.engine.client import EngineClient, RoundContext
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort, form_cohorts
@@ -111,7 +111,9 @@ def _apply(
     """Run the hook on the clients that have data. It returns those that diverged, back at their start."""
     if with_data := [client for client in clients if client.samples]:
         worker.run(hook, context, with_data)
-    diverged = set()
+    diverged: set[int] = set()
+    if are_finite(tensor for client in clients for tensor in client.weights.values()):
+        return diverged
     for client, start in zip(clients, starts, strict=True):
         if name := first_not_finite(client.weights):
             if worker.job.on_divergence == "stop":

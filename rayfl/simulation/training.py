@@ -9,6 +9,7 @@ import numpy as np
 
 from rayfl.core.errors import DivergenceError
 from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
+from rayfl.core.transfers import download_in_place
 from rayfl.core.uploads import Totals
 from rayfl.data.dataset import Array
 from rayfl.engine.client import EngineClient, RoundContext, RoundObserver
@@ -36,7 +37,7 @@ class PartialSum:
             self.bytes_up += upload.size_in_bytes()
         for key, upload in client.observations.items():
             self.observations.add(client.index, key, upload)
-        self.saved[client.index] = copied(client.to_save())
+        self.saved[client.index] = copied(client.to_save(), None)
         self.loss_sum += client.loss_sum
         self.samples_seen += client.samples_seen
 
@@ -54,6 +55,11 @@ class PartialSum:
         """Itself, with its tensors marked so that adding to it makes new ones."""
         for total in (*self.totals.sums.values(), *self.observations.sums.values()):
             total.is_borrowed = True
+        return self
+
+    def on_cpu(self) -> "PartialSum":
+        """Itself, after one download of all that lay on a GPU."""
+        download_in_place([*self.totals.holders(), *self.observations.holders(), *self.saved.values()])
         return self
 
     def is_finite(self) -> bool:
@@ -76,18 +82,15 @@ class TrainTask:
         training = job.training if self.concludes else job.training.in_round(self.round, job.rounds)
         context = worker.context(broadcast, self.round, training)
         context = replace(context, observers=self.observers, stragglers=self.stragglers)
-        # Checking each of many single clients would take as long as adding it.
-        depth = 0 if job.keeps_clients_apart else math.inf
-        result = self.tree.fold(partial(self._checked, worker, context), PartialSum.add, depth)
-        result.totals.move_to_cpu()
-        result.observations.move_to_cpu()
-        return result
+        # Checking each of many single clients would take as long as adding it. A GPU would be waited for.
+        depth = 0 if job.keeps_clients_apart or worker.device.type != "cpu" else math.inf
+        return self.tree.fold(partial(self._checked, worker, context), PartialSum.add, depth)
 
     def _checked(self, worker: Worker, context: RoundContext, part: Tree) -> PartialSum:
         def trained(checks_each: bool) -> PartialSum:
             return part.fold(
                 lambda leaf: self._train(worker, context, leaf.clients, checks_each), PartialSum.add
-            )
+            ).on_cpu()
 
         # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
         result = self._by_common_fit(worker, context, part) or trained(checks_each=False)

@@ -8,9 +8,10 @@ import torch
 
 from rayfl.core.client import Client
 from rayfl.core.errors import RunError
-from rayfl.core.randomness import seed_of, seed_python
-from rayfl.core.tensors import copied, flatten, unflatten
+from rayfl.core.randomness import seed_also, seed_of, seed_python
+from rayfl.core.tensors import flatten, unflatten
 from rayfl.core.training import Training
+from rayfl.core.transfers import copied_together
 from rayfl.data.dataset import Array
 from rayfl.engine.choice import ENGINES
 from rayfl.engine.client import EngineClient, RoundContext
@@ -18,6 +19,7 @@ from rayfl.engine.cohort.program import Program
 from rayfl.engine.contract import Submit
 from rayfl.models.network import EVALUATION
 from rayfl.simulation.job import Job
+from rayfl.simulation.kept_tensors import with_tensors_on
 from rayfl.simulation.plan import Cohort
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import SavedState, loaded
@@ -25,11 +27,12 @@ from rayfl.storage.saved_states import SavedState, loaded
 
 class Worker:
     def __init__(self, job: Job, device: torch.device) -> None:
-        self.job = job
-        self.device = device
+        seed_also(device)
         job.network.module.to(device)
+        self.job = job = job if device.type == "cpu" else _with_kept_tensors_on(job, device)
+        self.device = device
         self.engine = ENGINES[job.engine.name](job.network, job.federation, device, job.engine.precision)
-        self._initial = copied(job.initial, device)
+        self._initial = copied_together([job.initial], device)[0]
         self._personalizing: dict[str, Worker] = {}
 
     def personalizing(self, label: str) -> "Worker":
@@ -48,9 +51,9 @@ class Worker:
         return Program(self.job.network, EVALUATION)
 
     def context(self, broadcast: Broadcast, round: int, training: Training) -> RoundContext:
-        tensors = self._initial | copied(broadcast.weights, self.device)
+        shared, flat_extras = copied_together([broadcast.weights, broadcast.extras], self.device)
+        tensors, extras = self._initial | shared, unflatten(flat_extras)
         weights = {name: tensors[name] for name in self.job.initial}
-        extras = unflatten(copied(broadcast.extras, self.device))
         job = self.job
         return RoundContext(
             job.seed, round, job.rounds, training, weights, job.private, extras, step_limit=job.step_limit
@@ -65,9 +68,9 @@ class Worker:
     ) -> list[EngineClient]:
         """A client that is in `rows` trains on those, and not on its own."""
         clients = []
-        for index in cohort:
+        states = copied_together([loaded(saved.get(index, {})) for index in cohort], self.device)
+        for index, state in zip(cohort, states, strict=True):
             trained_on = rows[index] if rows and index in rows else self.job.federation.train.of(index)
-            state = copied(loaded(saved.get(index, {})), self.device)
             clients.append(EngineClient(self.engine, context, index, trained_on, state))
         return clients
 
@@ -97,3 +100,13 @@ class Worker:
                     f"the method changed {name!r} in place, but other clients start from the same tensor. "
                     "Make a new tensor, and pass new weights to client.load."
                 )
+
+
+def _with_kept_tensors_on(job: Job, device: torch.device) -> Job:
+    """A method or a task may have kept tensors from `prepare`, which ran on the CPU."""
+    stages = job.personalizations
+    live = [job.network.module, *(stage.network.module for stage in stages.values())]
+    kept = job.algorithm, job.update_steps, job.network.task, {label: s.method for label, s in stages.items()}
+    algorithm, steps, job.network.task_on_gpu, methods = with_tensors_on(kept, device, live)
+    moved = {label: replace(stage, method=methods[label]) for label, stage in stages.items()}
+    return replace(job, algorithm=algorithm, update_steps=steps, personalizations=moved)

@@ -21,6 +21,7 @@ from rayfl.distributed.driver_actor import drive
 from rayfl.distributed.nodes import node_resources, node_supplies
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
+from rayfl.engine.choice import USUAL_GPU_SHARE
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.events import Evaluated, Event
 from rayfl.runner.footprint import Footprint
@@ -36,7 +37,6 @@ from rayfl.tune.trial import TrialRun, final_results
 # The percentage of a trial's rounds after its warmup that it has played. ASHA judges only results with it.
 PROGRESS = "progress"
 DISK_IS_FULL = "disk_is_full"
-_GPU_SHARE = 0.25  # where the cluster has GPUs, and the experiment does not say
 
 
 def trial_plan(runtime: Runtime, threads: int) -> tuple[ResourcePlan, int]:
@@ -45,7 +45,7 @@ def trial_plan(runtime: Runtime, threads: int) -> tuple[ResourcePlan, int]:
     cpus, gpus = (sum(node.get(kind, 0) for node in nodes) for kind in ("CPU", "GPU"))
     share = runtime.gpus_per_actor
     if share is None:
-        share = _GPU_SHARE if gpus else 0
+        share = USUAL_GPU_SHARE if gpus else 0
     plan = ResourcePlan(runtime.actors or 1, threads, share)
 
     def places(node: dict[str, float]) -> int:

@@ -5,20 +5,7 @@ import pytest
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.core.errors import InputError
-from tests.support import ON_ADAPTERS, RANDOM, assert_close, simulate, small
-
-# Adaptive servers divide by nearly zero at first, which would magnify rounding.
-SETTINGS = {
-    name: {"algorithm.server": {"tau": 0.1, "lr": 0.5}} for name in ("fedadagrad", "fedadam", "fedyogi")
-}
-SETTINGS["fedpews"] = {"algorithm.warmup_rounds": 2}
-SETTINGS["fedpews_fixed"] = {"algorithm.warmup_rounds": 2, "model.channels": [8]}
-SETTINGS["per_fedavg"] = {"algorithm.meta_rate": 1}
-SETTINGS["fedpft"] = SETTINGS["fedpft_moco"] = {"algorithm.align_epochs": 1}
-SETTINGS["fedbabu"] = {"model.hidden": [32]}  # a fixed head needs room
-SETTINGS["fedselect"] = {"algorithm.grow_every": 1}
-SETTINGS["fedala"] = {"algorithm.max_epochs": 2}
-SETTINGS["pfedme"] = {"algorithm.inner_steps": 2, "algorithm.inner_lr": 0.03}
+from tests.support import ON_ADAPTERS, RANDOM, SETTINGS, assert_close, simulate, small
 
 # Those on adapters need another model and have no cohorts: test_feddpa.py has the same tests for them.
 pytestmark = pytest.mark.parametrize("name", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])

@@ -1,10 +1,12 @@
 import pytest
+import torch
 from torch import nn
 
 import rayfl
 from rayfl.checking.checks import Checks
 from rayfl.checking.command import check, verdicts
 from rayfl.checking.dry_run import SmallExperiment
+from rayfl.checking.on_gpu import on_gpu
 from tests.support import MLP, small
 
 METHODS = """
@@ -164,3 +166,36 @@ def test_a_layer_before_the_head_does_not_hide_a_reduction():
 def test_an_update_that_forgets_the_mean_is_found():
     checks = Checks(SmallExperiment(small(MLP, algorithm=f"{__name__}:OnlyLogging")))
     assert "super().update(server)" in checks.server_learns()
+
+
+class FreshState(rayfl.FedAvg):
+    def train(self, client):
+        client.state["seen"] = torch.zeros(4) + client.class_counts
+
+
+class DrawingThere(rayfl.FedAvg):
+    def train(self, client):
+        client.state["noise"] = torch.randn(4, generator=client.generator("noise"), device=client.device)
+
+
+class Impure(rayfl.FedAvg):
+    def train(self, client):
+        client.fit(
+            loss=rayfl.PureLoss(lambda step, own: step.task_loss(step.forward().logits / step.x.std().item()))
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "advice"),
+    [("FreshState", "device=client.device"), ("DrawingThere", ".to(client.device)"), ("Impure", "PureLoss")],
+)
+def test_what_would_fail_on_a_gpu_is_found_without_one(algorithm, advice):
+    fault = on_gpu(small(MLP, {"runtime.gpus_per_actor": None}, algorithm=f"{__file__}:{algorithm}"))
+    assert advice in fault.partition("\n")[0]
+    assert f'File "{__file__}"' in fault
+
+
+@pytest.mark.slow
+def test_a_sound_method_passes_on_a_gpu():
+    assert on_gpu(small({"runtime.gpus_per_actor": None}, algorithm="moon", personalize="lp_ft")) is None

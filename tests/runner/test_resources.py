@@ -85,3 +85,22 @@ def test_the_default_pool_grows_with_the_root_of_a_rounds_work():
     assert heavier == pytest.approx(2 * heavy, abs=2)
     assert default_actors(**wide, **{"train.epochs": 1000}) == 100  # one for each participant
     assert default_actors(rounds=3) == 1  # it ends before a second actor could be of use
+
+
+def test_one_actor_fills_a_gpu_with_its_cohorts():
+    plan = plan_resources(Runtime(), Needs(1, 99, 4e8, fills_a_gpu=True), [{"CPU": 64, "GPU": 2}])
+    assert (plan.actors, plan.gpus) == (2, 1)
+
+
+@pytest.mark.parametrize(("share", "size"), [(None, 100), (0.25, 100), (0.05, 29), (1, 200)])
+def test_a_gpus_cohorts_follow_the_model_and_the_share(share, size):
+    """A client takes 19 MB, so a quarter of 12 GB holds 157, and a twentieth 31."""
+    data = {"source": {"name": "synthetic", "samples": 2000, "features": 784}, "partition": {"clients": 200}}
+    changes = {
+        "data": data,
+        "model": {"name": "mlp", "hidden": [1000]},
+        "engine": "auto",
+        "clients_per_round": 200,
+    }
+    job = prepare(small(changes, {"runtime.gpus_per_actor": share}), finds_gpu=lambda _: True).job
+    assert (job.engine.name, job.cohort_size) == ("cohort", size)

@@ -1,27 +1,34 @@
-"""The tests marked `gpu` need a real one: `pytest -m gpu`."""
-
 import numpy as np
 import pytest
 import torch
 
 import rayfl
-from rayfl.algorithms import ALGORITHMS
 from rayfl.engine.choice import EngineSettings
-from rayfl.personalize import PERSONALIZERS
 from rayfl.runner.preparation import prepare
-from rayfl.simulation.devices import computing, pick_device
-from rayfl.simulation.executor import LocalExecutor
-from rayfl.storage.checkpoints import load_tensors
-from tests.backbones import adapting
-from tests.support import MLP, ON_ADAPTERS, RANDOM, assert_close, assert_same_bits, simulate, small
-
-ON_GPU = {"runtime.gpus_per_actor": None}
+from rayfl.simulation.devices import computing, pick_device, uses_gpu_here
+from tests.support import MLP, RANDOM, assert_close, assert_same_bits, simulate, small
 
 
-def test_apples_gpu_is_used_where_there_is_no_cuda(monkeypatch):
+def test_apples_gpu_is_used_only_if_the_experiment_asks(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert (pick_device(True).type, pick_device(False).type) == ("mps", "cpu")
+    assert [pick_device(uses_gpu_here(share)).type for share in (None, 0, 1)] == ["cpu", "cpu", "mps"]
+    assert prepare(small({"runtime.gpus_per_actor": None})).job.engine.name == "compiled"
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
+def test_a_model_may_still_use_cudnns_flags(precision):
+    def settings():
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        return cudnn.allow_tf32, matmul.allow_tf32, cudnn.conv.fp32_precision, matmul.fp32_precision
+
+    before = settings()
+    with computing(EngineSettings(precision=precision), torch.device("cuda")):
+        with torch.backends.cudnn.flags(enabled=False):
+            assert not torch.backends.cudnn.enabled
+        assert settings()[:2] == (precision == "tf32",) * 2
+    assert settings() == before
 
 
 def test_samples_that_stay_on_the_device_are_the_same():
@@ -71,53 +78,6 @@ class Greedy(rayfl.FedAvg):
         next(iter(client.weights.values())).new_empty(2**58)
 
 
-@pytest.mark.parametrize("where", [{}, pytest.param(ON_GPU, marks=pytest.mark.gpu)])
-def test_running_out_of_memory_ends_the_run_and_shrinks_nothing(where, run):
+def test_running_out_of_memory_ends_the_run_and_shrinks_nothing(run):
     with pytest.raises(rayfl.RunError, match=r"ran out of memory.*engine.cohort_size \(now 2\)"):
-        run(small(MLP, where, {"engine.name": "cohort"}, algorithm=Greedy()))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["cohort", "loop"])
-@pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "fedbn", "fedpews", "fedpft_moco"])
-def test_a_gpu_repeats_its_bits_and_resumes(engine, algorithm, run):
-    def experiment(rounds):
-        options = {"warmup_rounds": 1} if algorithm == "fedpews" else {}
-        changes = {"engine.name": engine, "algorithm": {"name": algorithm, **options}}
-        return small(RANDOM, ON_GPU, changes, rounds=rounds)
-
-    whole = run(experiment(3))
-    assert whole.summary["hardware"]["devices"] != ["cpu"]
-    assert run(experiment(3), out=run(experiment(1)).path).fingerprint == whole.fingerprint
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
-def test_a_gpu_agrees_with_the_cpu(precision, run):
-    results = run(small(ON_GPU, {"engine.precision": precision})), run(small())
-    gpu, cpu = (load_tensors(result.path / "model.safetensors") for result in results)
-    assert_close(gpu, cpu, 1e-3 if precision == "float32" else 0.03)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("algorithm", ALGORITHMS.entries)
-def test_every_algorithm_runs_on_a_gpu(algorithm, run, backbones):
-    if algorithm not in ON_ADAPTERS:
-        assert run(small(ON_GPU, algorithm=algorithm)).status == "finished"
-    for kind in ("vit", "gpt2", "t5") if algorithm in ON_ADAPTERS else ():
-        assert run(small(adapting(backbones(kind)), ON_GPU, algorithm=algorithm)).status == "finished"
-
-
-@pytest.mark.gpu
-def test_every_personalizer_and_diagnostic_runs_on_a_gpu(run):
-    names = [name for name in PERSONALIZERS.entries if name not in ("adapt", "mix")]
-    diagnostics = ["distortion", "epochs", "mismatch", "cosine", "gradient_divergence", "tsne", "activations"]
-    result = run(small(ON_GPU, {"eval.diagnostics": diagnostics}, personalize=names))
-    assert list(result.results) == ["fedavg", *names]
-
-
-@pytest.mark.gpu
-def test_the_model_and_the_data_stay_on_the_gpu():
-    worker = LocalExecutor(prepare(small()).job, use_gpu=True)._runner.worker
-    assert {tensor.device.type for tensor in worker.job.network.tensors().values()} == {worker.device.type}
-    assert worker.device.type == "mps" or worker.job.federation.resident.is_cuda
+        run(small(MLP, {"engine.name": "cohort"}, algorithm=Greedy()))

@@ -25,9 +25,8 @@ class CohortEngine(Engine):
         lockstep(cohort, self._serve)
 
     def train(self, network: Network, samples: Samples, fits: list[Fit]) -> list[Fitted]:
-        return StackedFit(network, partial(self.program, network), fits, self._loss_ignores_the_batch).run(
-            samples
-        )
+        fit = StackedFit(network, partial(self.program, network), fits, self._loss_ignores_the_batch)
+        return fit.run(samples, self.planned)
 
     def _serve(self, fits: dict[int, Fit]) -> dict[int, Fitted]:
         alike: dict[object, list[int]] = {}

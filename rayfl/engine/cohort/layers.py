@@ -28,9 +28,14 @@ class Pass:
 
     weights: Tensors  # stacked, under every name that the module has for them
     sizes: list[int]  # of the clients' batches
-    generators: Sequence[torch.Generator]
+    generators: Sequence[torch.Generator]  # for each client. On a GPU, all are the same
     # Stand-ins for `matmul` with particular weights, by name.
     products: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    uploaded_sizes: Tensor | None = None  # if they are on the device already
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.weights.values())).device
 
     @property
     def is_padded(self) -> bool:
@@ -39,9 +44,10 @@ class Pass:
     @cached_property
     def shares(self) -> Tensor:
         """(clients, batch): 1/size for a real sample and 0 for padding, so that a weighted sum is a mean."""
-        sizes = torch.tensor(self.sizes)[:, None]
-        shares = (torch.arange(max(self.sizes)) < sizes) / sizes
-        return shares.to(next(iter(self.weights.values())).device)
+        sizes = (
+            torch.tensor(self.sizes).to(self.device) if self.uploaded_sizes is None else self.uploaded_sizes
+        )
+        return (torch.arange(max(self.sizes), device=self.device) < sizes[:, None]) / sizes[:, None]
 
 
 def as_channels(x: Tensor) -> Tensor:
@@ -143,14 +149,17 @@ def layer_norm(run: Pass, layer: nn.LayerNorm, prefix: str, x: Tensor) -> Tensor
 
 
 def dropout(run: Pass, x: Tensor, p: float, training: bool, whole_channels: bool = False) -> Tensor:
-    """Each client draws from its own generator, and for its real samples only."""
+    """On a CPU each client draws from its own generator, for its real samples. A GPU draws just once."""
     if not training or not p:
         return x
     keep = x.new_ones((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape)
-    for rows, size, generator in zip(keep, run.sizes, run.generators, strict=True):
-        # A model may have reshaped its batch, and then the rows are not samples.
-        real = rows[:size] if len(rows) == max(run.sizes) else rows
-        real.bernoulli_(1 - p, generator=generator)
+    if x.is_cpu:
+        for rows, size, generator in zip(keep, run.sizes, run.generators, strict=True):
+            # A model may have reshaped its batch, and then the rows are not samples.
+            real = rows[:size] if len(rows) == max(run.sizes) else rows
+            real.bernoulli_(1 - p, generator=generator)
+    else:
+        keep.bernoulli_(1 - p, generator=run.generators[0])
     return x * (keep if p == 1 else keep.div_(1 - p))
 
 

@@ -1,6 +1,7 @@
 """Runs ordinary functions side by side, pausing each at its requests so they can be served together."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -13,14 +14,14 @@ Result = TypeVar("Result")
 def lockstep(
     functions: Sequence[Callable[[Callable[[Request], Any]], Result]],
     serve: Callable[[dict[int, Request]], dict[int, Any]],
-    random_states: list[torch.Tensor] | None = None,
+    around: Callable[[int], AbstractContextManager[object]] = nullcontext,
 ) -> list[Result]:
     """Call each function with an `ask` function, and return their results.
 
     Only one runs at a time, in order, until it asks or returns. Then `serve` gets the open requests by
     position, and answers any of them, at least one. Exceptions come out of this call.
 
-    `random_states` gives each function its own state of torch's global CPU generator, and is kept up to date.
+    Each turn of the function at a position runs inside `around(position)`.
     """
     caller = getcurrent()
     grad_mode = torch.is_grad_enabled()
@@ -40,11 +41,8 @@ def lockstep(
         while answers:
             for position, answer in sorted(answers.items()):
                 waiting.pop(position, None)
-                if random_states:
-                    torch.set_rng_state(random_states[position])
-                outcome = coroutines[position].switch(answer)
-                if random_states:
-                    random_states[position] = torch.get_rng_state()
+                with around(position):
+                    outcome = coroutines[position].switch(answer)
                 torch.set_grad_enabled(grad_mode)
                 if coroutines[position].dead:
                     results[position] = outcome

@@ -1,6 +1,7 @@
 """Runs each client's custom loss function for one step, with their forward passes stacked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,34 +16,83 @@ from rayfl.engine.cohort.program import Program
 from rayfl.engine.step import Forward, Gradient, Request, RequestingStep
 from rayfl.models.network import Network
 
+Drawing = Callable[[int], AbstractContextManager[object]]  # gives a client its own random state for a block
 
-class CustomLosses:
+
+class StackedPasses:
+    """The passes that the losses of one step ask for."""
+
     def __init__(self, network: Network, program: Callable[[bool], Program], run: Pass) -> None:
         """`program` gives the fit's program for True, and the one for evaluation for False."""
         self._network = network
         self._program = program
-        self._stacks = run.weights
-        self._sizes = run.sizes
-        self._generators = run.generators
+        self._run = run
         # For each output handed to a loss: the stack that it is cut from, and where.
-        self._origins: dict[Tensor, tuple[Tensor, tuple[int, slice]]] = {}
+        self._origins: dict[Tensor, tuple[Tensor, Any]] = {}
 
-    def compute(self, functions: Sequence[Loss], x: Tensor, y: Tensor, random_states: list[Tensor]) -> Tensor:
+    def run_model(
+        self,
+        like: Forward,
+        clients: slice,
+        trained: Tensors,
+        standing_in: Tensors,
+        x: Tensor,
+        sizes: list[int],
+    ) -> Output:
+        run = self._run
+        own = {name: stack[clients] for name, stack in run.weights.items()}
+        # A pass writes to running statistics, which an earlier pass may have saved for its gradient.
+        buffers = {n: (own | standing_in)[n].clone() for n in self._network.layout.buffers()}
+        uploaded = (
+            None if run.uploaded_sizes is None or sizes != run.sizes[clients] else run.uploaded_sizes[clients]
+        )
+        weights = own | trained | standing_in | buffers
+        output = self._program(like.train)(Pass(weights, sizes, run.generators[clients], {}, uploaded), x)
+        for name in buffers.keys() - standing_in.keys() if like.train else ():
+            own[name].copy_(buffers[name])
+        return output
+
+    def cut(self, stack: Tensor, places: Sequence[Any]) -> list[Tensor]:
+        """Each place is some clients, and some of their rows."""
+        whole = stack.unbind() if isinstance(places[0][0], int) else stack
+        parts = [whole[who][rows] if isinstance(who, int) else stack[who, rows] for who, rows in places]
+        self._origins |= {part: (stack, place) for part, place in zip(parts, places, strict=True)}
+        return parts
+
+    def gradients(self, waiting: dict[int, Request]) -> dict[int, list[Tensor]]:
+        """One backward pass serves all, since no client's loss depends on another's tensors."""
+        requests = {asker: request for asker, request in waiting.items() if isinstance(request, Gradient)}
+        # The logits come from the stack of features, not from the part of it that a client was given.
+        wanted = [self._origins.get(t, (t, ...)) for request in requests.values() for t in request.tensors]
+        losses = [request.loss for request in requests.values()]
+        sources = [source for source, _ in wanted]
+        gradients = torch.autograd.grad(losses, sources, retain_graph=True, materialize_grads=True)
+        found = (gradient[part] for gradient, (_, part) in zip(gradients, wanted, strict=True))
+        return {asker: [next(found) for _ in request.tensors] for asker, request in requests.items()}
+
+
+def forward_kind(request: Forward, leading_axes: int) -> Hashable:
+    """Requests of one kind can share a pass."""
+    return request.train, request.tracked, frozenset(request.weights), request.x.shape[leading_axes:]
+
+
+class CustomLosses(StackedPasses):
+    def compute(self, functions: Sequence[Loss], x: Tensor, y: Tensor, drawing: Drawing) -> Tensor:
         """Each client's loss. A function sees its client's real samples only, never the padding."""
 
         def call(client: int, ask: Callable[[Request], Any]) -> Tensor:
-            size = self._sizes[client]
+            size = self._run.sizes[client]
             weights = partial(self._weights_of, client)
             step = RequestingStep(x[client, :size], y[client, :size], self._network, weights, ask)
             return functions[client](step)
 
         calls = [partial(call, client) for client in range(len(x))]
-        return torch.stack(lockstep(calls, self._serve, random_states))
+        return torch.stack(lockstep(calls, self._serve, drawing))
 
     @cached_property
     def _slices(self) -> dict[str, tuple[Tensor, ...]]:
         with torch.enable_grad():
-            return {name: self._stacks[name].unbind() for name in self._network.layout.select()}
+            return {name: self._run.weights[name].unbind() for name in self._network.layout.select()}
 
     def _weights_of(self, client: int) -> Tensors:
         return {name: slices[client] for name, slices in self._slices.items()}
@@ -50,11 +100,11 @@ class CustomLosses:
     def _serve(self, requests: dict[int, Request]) -> dict[int, Any]:
         forwards = {client: request for client, request in requests.items() if isinstance(request, Forward)}
         if not forwards:
-            return self._gradients(
-                {c: request for c, request in requests.items() if isinstance(request, Gradient)}
-            )
-        kinds = {(r.train, r.tracked, frozenset(r.weights), r.x.shape[1:]) for r in forwards.values()}
-        if len(forwards) == len(self._sizes) and len(kinds) == 1:
+            return self.gradients(requests)
+        if (
+            len(forwards) == len(self._run.sizes)
+            and len({forward_kind(r, 1) for r in forwards.values()}) == 1
+        ):
             return dict(enumerate(self._forward(list(forwards.values()), slice(None))))
         return {client: self._forward([r], slice(client, client + 1))[0] for client, r in forwards.items()}
 
@@ -71,29 +121,8 @@ class CustomLosses:
             standing_in = {
                 name: torch.stack([request.weights[name] for request in requests]) for name in first.weights
             }
-            own = {name: stack[clients] for name, stack in self._stacks.items()}
-            # A pass writes to running statistics, which an earlier pass may have saved for its gradient.
-            buffers = {n: own[n].clone() for n in self._network.layout.buffers() if n not in standing_in}
-            weights = own | trained | standing_in | buffers
             order = torch.arange(max(sizes), device=first.x.device)
             x = torch.stack([r.x if len(r.x) == len(order) else r.x[order % len(r.x)] for r in requests])
-            logits, features = self._program(first.train)(Pass(weights, sizes, self._generators[clients]), x)
-            if first.train:
-                for name, buffer in buffers.items():
-                    own[name].copy_(buffer)
-            return list(map(Output, self._cut(logits, sizes), self._cut(features, sizes)))
-
-    def _cut(self, stack: Tensor, sizes: list[int]) -> list[Tensor]:
-        parts = [rows[:size] for rows, size in zip(stack, sizes, strict=True)]
-        self._origins |= {part: (stack, (place, slice(len(part)))) for place, part in enumerate(parts)}
-        return parts
-
-    def _gradients(self, requests: dict[int, Gradient]) -> dict[int, list[Tensor]]:
-        """One backward pass serves all, since no client's loss depends on another's tensors."""
-        # The logits come from the stack of features, not from the part of it that a client was given.
-        wanted = [self._origins.get(t, (t, ...)) for request in requests.values() for t in request.tensors]
-        losses = [request.loss for request in requests.values()]
-        sources = [source for source, _ in wanted]
-        gradients = torch.autograd.grad(losses, sources, retain_graph=True, materialize_grads=True)
-        found = (gradient[part] for gradient, (_, part) in zip(gradients, wanted, strict=True))
-        return {client: [next(found) for _ in request.tensors] for client, request in requests.items()}
+            output = self.run_model(first, clients, trained, standing_in, x, sizes)
+            places = [(client, slice(size)) for client, size in enumerate(sizes)]
+            return list(map(Output, *(self.cut(stack, places) for stack in output)))

@@ -1,5 +1,7 @@
 """Traces a model into a list of cohort rules."""
 
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -69,7 +71,8 @@ class Program:
             return lambda run: run.weights[name]
         owner, _, attribute = name.rpartition(".")
         constant = getattr(root.get_submodule(owner), attribute)
-        return lambda run: constant.to(run.shares.device).expand(len(run.sizes), *constant.shape)
+        placed = cache(constant.to)
+        return lambda run: placed(run.device).expand(len(run.sizes), *constant.shape)
 
     def _used_once_by_linear(self, nodes: list[fx.Node], root: nn.Module) -> frozenset[str]:
         """The weights that the forward pass reads just once, in a Linear layer."""
@@ -90,3 +93,16 @@ def _varies_with_batches(layer: nn.Module) -> bool:
 def stacked(tensors: Tensors, clients: int) -> Tensors:
     """The same tensors for every client, without copies."""
     return {name: tensor.detach().expand(clients, *tensor.shape) for name, tensor in tensors.items()}
+
+
+def stack_of(tensors: Sequence[Tensor]) -> Tensor:
+    """For reading only. If all are the same tensor, it is not copied."""
+    return (
+        tensors[0].expand(len(tensors), *tensors[0].shape)
+        if are_same(tensors)
+        else torch.stack(list(tensors))
+    )
+
+
+def are_same(tensors: Sequence[Tensor]) -> bool:
+    return all(tensor is tensors[0] for tensor in tensors)

@@ -1,21 +1,26 @@
 """One fit of several clients, on stacked weights."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from rayfl.core.randomness import drawing_from, random_state_after
 from rayfl.core.tensors import Role, Tensors
 from rayfl.core.uploads import Stack
-from rayfl.engine.batching import padded
+from rayfl.engine.batching import Batch, padded
 from rayfl.engine.cohort.fused import FusedLinear, SelfTrainingLinear
 from rayfl.engine.cohort.history import HistoryLinear, history_is_smaller
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.losses import CustomLosses
-from rayfl.engine.cohort.program import Program, stacked
+from rayfl.engine.cohort.own_tensors import OwnTensors
+from rayfl.engine.cohort.program import Program, are_same, stacked
+from rayfl.engine.cohort.pure_losses import PureLosses
+from rayfl.engine.cohort.updates import ClientUpdates, StackUpdates, adds_only_data, is_plain_step
 from rayfl.engine.contract import Fit, Fitted, Samples
 from rayfl.engine.held_weights import PlainStack
-from rayfl.engine.optimizer import Optimizer, gradients_of
+from rayfl.engine.optimizer import gradients_of
 from rayfl.models.network import EVALUATION, Mode, Network
 
 
@@ -35,23 +40,25 @@ class StackedFit:
         self._program = program
         self._fits = fits
         first = fits[0]
-        self._device = first.weights[first.trained[0]].device
+        self._device = first.device
+        self._on_cpu = self._device.type == "cpu"
         self._steps = [
             [fit.batches[step] for fit in fits if step < len(fit.batches)]
             for step in range(len(first.batches))
         ]
-        self._generators = [torch.Generator(self._device).manual_seed(fit.seed + 1) for fit in fits]
-        # For a loss that draws from torch's global generator: its state, as the loop engine would seed it.
-        self._random_states = [
-            torch.Generator().manual_seed(fit.seed).get_state()
-            for fit in fits
-            if fit.loss or not joins_losses
+        seeded = [
+            torch.Generator(self._device).manual_seed(f.seed + 1) for f in (fits if self._on_cpu else [first])
         ]
-        self._optimizers = [Optimizer(f.training, f.correction, f.rates, f.after_step) for f in fits]
-        # Corrections, masks and clipping belong to single clients, who then step one by one.
-        self._one_by_one = bool(first.training.max_grad_norm) or any(
-            fit.correction or fit.after_step or fit.mask is not None for fit in fits
-        )
+        self._generators = seeded if self._on_cpu else seeded * len(fits)
+        # A GPU needs few launches, and so takes all that is data for the whole cohort at once.
+        is_data = not self._on_cpu and adds_only_data(fits)
+        self._own_tensors = OwnTensors.of_fits(fits) if is_data and joins_losses else None
+        is_stacked = is_plain_step(fits) or (is_data and (first.loss is None or self._own_tensors))
+        self._updates = StackUpdates(fits) if is_stacked else ClientUpdates(fits)
+        # For a loss that draws from torch's global generators: their states, as the loop engine seeds them.
+        may_draw = not (self._own_tensors or (first.loss is None and joins_losses))
+        states = [random_state_after(fit.seed, self._device) for fit in fits if may_draw]
+        self._drawing = partial(drawing_from, states, device=self._device)
         self._self_training_layers = {
             name: layer for name in first.trained if (layer := self._self_training(name))
         }
@@ -62,29 +69,37 @@ class StackedFit:
         }
         self._stacks = stacked(frozen, len(fits)) | {name: self._stack(name) for name in first.weights}
 
-    def run(self, samples: Samples) -> list[Fitted]:
+    def run(self, samples: Samples, planned: Callable[[list[Batch]], list[Batch]]) -> list[Fitted]:
         fits = self._fits
         loss_sums = torch.zeros(len(fits), device=self._device)
         snapshots: list[list[Tensors]] = [[] for _ in fits]
         active = 0  # how many clients still have batches
         weights: Tensors = {}
-        for step, batches in enumerate(self._steps, 1):
-            if len(batches) != active:
-                active = len(batches)
+        sizes = [[len(batch.rows) for batch in batches] for batches in self._steps]
+        counts = torch.tensor([n for row in sizes for n in row], dtype=torch.float32).to(self._device)
+        plan = zip(
+            planned(list(map(padded, self._steps))), sizes, counts.split(list(map(len, sizes))), strict=True
+        )
+        for step, (batch, own_sizes, own_counts) in enumerate(plan, 1):
+            if len(own_sizes) != active:
+                active = len(own_sizes)
                 weights = {
                     n: s[:active].detach().requires_grad_(n in self._stepped) for n, s in self._stacks.items()
                 }
-            sizes = [len(batch.rows) for batch in batches]
-            x, y = samples(padded(batches))
-            run = Pass(weights, sizes, self._generators[:active], dict(self._self_training_layers))
+            x, y = samples(batch)
+            run = Pass(
+                weights, own_sizes, self._generators[:active], dict(self._self_training_layers), own_counts
+            )
             losses = fits[0].training.flooded(
                 self._losses(run, x.unflatten(0, (active, -1)), y.view(active, -1))
             )
             self._update(losses.sum(), {name: weights[name] for name in self._stepped})
-            loss_sums[:active].addcmul_(losses.detach(), losses.new_tensor(sizes))
+            loss_sums[:active].addcmul_(losses.detach(), own_counts.to(losses.dtype))
             for client, fit in enumerate(fits):
                 if step in fit.snapshots:
                     snapshots[client].append(self._snapshot(client))
+        if self._own_tensors:
+            self._own_tensors.hand_back()
         stacks = self._trained()
         return [
             Fitted(self._buffers(client), loss_sum, snapshots[client], stacks, client)
@@ -95,7 +110,7 @@ class StackedFit:
         """A layer that trains the tensor faster than the optimizer would, or None if there is none."""
         first = self._fits[0]
         starts = [fit.weights[name] for fit in self._fits]
-        if first.training.optimizer != "sgd" or self._one_by_one or first.loss is not None:
+        if first.training.optimizer != "sgd" or first.loss is not None or not is_plain_step(self._fits):
             return None
         if name not in self._program(first.mode).linear_weights:
             return None
@@ -103,13 +118,19 @@ class StackedFit:
         smallest = self._network.survey.smallest_batch
         rows = sum(max(smallest, *(len(batch.rows) for batch in batches)) for batches in self._steps)
         takes_vectors = len(self._network.survey.shapes.get(name.rpartition(".")[0], ())) == 1
-        if takes_vectors and _are_same_tensor(starts) and history_is_smaller(starts[0], rows, training):
+        # A history spares a CPU's cache. It takes more launches, and its coefficients come from the host.
+        if (
+            self._on_cpu
+            and takes_vectors
+            and are_same(starts)
+            and history_is_smaller(starts[0], rows, training)
+        ):
             return HistoryLinear(starts[0], len(starts), rows, training)
         return FusedLinear(starts, training)
 
     def _stack(self, name: str) -> Tensor:
         tensors = [fit.weights[name] for fit in self._fits]
-        if name in self._self_training_layers or (name not in self._written and _are_same_tensor(tensors)):
+        if name in self._self_training_layers or (name not in self._written and are_same(tensors)):
             return tensors[0].expand(len(tensors), *tensors[0].shape)
         return torch.stack(tensors)
 
@@ -127,23 +148,27 @@ class StackedFit:
     def _losses(self, run: Pass, x: Tensor, y: Tensor) -> Tensor:
         network = self._network
         mode = self._fits[0].mode
+
+        def program(train: bool) -> Program:
+            return self._program(mode if train else EVALUATION)
+
+        if self._own_tensors:
+            return PureLosses(network, program, run).compute(self._own_tensors, x, y)
         if functions := [fit.loss for fit in self._fits if fit.loss is not None]:
-            custom = CustomLosses(network, lambda train: self._program(mode if train else EVALUATION), run)
-            return custom.compute(functions, x, y, self._random_states)
+            return CustomLosses(network, program, run).compute(functions, x, y, self._drawing)
         logits = self._program(mode)(run, x).logits
         if not self._joins_losses:
             return self._separate_losses(logits, y, run.sizes)
-        losses = network.task.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
+        losses = network.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
         return (losses * run.shares).sum(1) if run.is_padded else losses.mean(1)
 
     def _separate_losses(self, logits: Tensor, y: Tensor, sizes: list[int]) -> Tensor:
         """The task sees one client's real samples at a time, and draws from that client's generator."""
         losses = []
         for client, (output, labels, size) in enumerate(zip(logits.unbind(), y, sizes, strict=True)):
-            torch.set_rng_state(self._random_states[client])
-            # Copies, since a loss may change its arguments in place.
-            losses.append(self._network.task.losses(output[:size].clone(), labels[:size].clone()).mean())
-            self._random_states[client] = torch.get_rng_state()
+            with self._drawing(client):
+                # Copies, since a loss may change its arguments in place.
+                losses.append(self._network.losses(output[:size].clone(), labels[:size].clone()).mean())
         return torch.stack(losses)
 
     def _update(self, loss: Tensor, weights: Tensors) -> None:
@@ -152,18 +177,4 @@ class StackedFit:
         for name, layer in self._self_training_layers.items():
             if name in gradients:
                 layer.step(gradients.pop(name))
-        if not self._one_by_one:
-            self._optimizers[0].step(weights, gradients)
-            return
-        weight_slices = {name: stack.detach().unbind() for name, stack in weights.items()}
-        gradient_slices = {name: stack.detach().unbind() for name, stack in gradients.items()}
-        for client in range(len(next(iter(weights.values())))):
-            self._optimizers[client].step(
-                {name: slices[client] for name, slices in weight_slices.items()},
-                {name: slices[client] for name, slices in gradient_slices.items()},
-                self._fits[client].mask,
-            )
-
-
-def _are_same_tensor(tensors: list[Tensor]) -> bool:
-    return all(tensor is tensors[0] for tensor in tensors)
+        self._updates.step(weights, gradients, self._own_tensors.mask if self._own_tensors else {})

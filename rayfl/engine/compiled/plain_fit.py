@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -185,7 +186,7 @@ def _sizes(batches: list[Batch]) -> tuple[int, ...]:
     return tuple(len(batch.rows) for batch in batches)
 
 
-def own_slots(seed: int) -> dict[str, Array]:
+def own_slots(seed: int) -> dict[Any, Array]:
     return {"seed": np.array([seed], np.int64), "loss_sum": np.zeros(1, np.float32)}
 
 

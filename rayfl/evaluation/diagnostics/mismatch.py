@@ -80,6 +80,6 @@ class Mismatch(MetricDiagnostic):
         random = generator(subject.seed, "mismatch", subject.index)
         for _ in range(self.epochs):
             for rows, _ in epoch(np.arange(len(y)), self.batch_size, 0, random):
-                loss = subject.network.task.losses(classify(features[rows]), y[rows]).mean()
+                loss = subject.network.losses(classify(features[rows]), y[rows]).mean()
                 optimizer.step(linear, gradients_of(loss, linear))
         return torch.no_grad()(classify)
