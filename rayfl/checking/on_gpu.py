@@ -1,9 +1,14 @@
 """The check that a method runs on a GPU. Without one, it uses the stand-in, which needs a new process."""
 
+import os
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from rayfl.checking.checks import SkippedError, difference, draws_random_numbers
 from rayfl.checking.dry_run import DryRun, SmallExperiment
@@ -51,7 +56,18 @@ def _fault(settings: dict[str, Any]) -> str | None:
                 f"rayfl's stand-in for a GPU lacks an operator. {cause.split('. ')[0]}"
             ) from None
         advice = next((f"{text} " for words, text in _ADVICE.items() if words in cause), "")
-        return f"{advice}On {'the GPU' if is_real else 'a stand-in for a GPU'} it fails:\n{error}"
+        return f"{advice}On {'the GPU' if is_real else 'a stand-in for a GPU'} it fails:\n{_in_short(error)}"
+
+
+def _in_short(error: RunError) -> str:
+    """The lines of the user's own code that led to it, and its message."""
+    if (cause := error.__cause__) is None:
+        return str(error)
+    libraries = tuple(f"{folder}{os.sep}" for folder in (Path(__file__).parents[1], *torch.__path__))
+    frames = [
+        one for one in traceback.extract_tb(cause.__traceback__) if not one.filename.startswith(libraries)
+    ]
+    return "".join([*traceback.format_list(frames), *traceback.format_exception_only(cause)]).rstrip()
 
 
 def _disagreement(small: SmallExperiment) -> str | None:

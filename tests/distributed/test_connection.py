@@ -59,3 +59,16 @@ def test_workers_are_forked_with_their_imports_and_start_as_usual_once_the_serve
     assert len(set(numbers)) == 3
     assert set(homes) == {str(Path.home())}
     assert left == 0
+
+
+@pytest.mark.slow
+def test_nothing_that_is_imported_before_a_fork_wakes_cuda():
+    """Or no worker could use a GPU."""
+    script = """
+import torch
+torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None
+import rayfl.launch
+from rayfl.distributed import forked_workers
+forked_workers._import_modules()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -112,20 +112,27 @@ def test_a_users_pure_loss_is_mapped_only_if_it_is_the_same_for_all(is_same):
     assert compute.called == is_same
 
 
-@pytest.mark.parametrize(("slip", "message"), [("in place", "in place"), ("another shape", "in one shape")])
-def test_a_pure_loss_that_breaks_its_rules_is_stopped(slip, message):
+@pytest.mark.parametrize("slip", ["in place", "in one shape", "a Python value", "changed a Python"])
+def test_a_pure_loss_that_breaks_its_rules_is_stopped(slip):
     class Slipping(rayfl.FedAvg):
         def train(self, client):
+            steps = 0
+
             def loss(step, own):
+                nonlocal steps
                 if slip == "in place":
                     own["seen"].add_(1)
-                else:
+                elif slip == "in one shape":
                     own["seen"] = step.y.float()
+                elif slip == "a Python value":
+                    own["steps"] += 1
+                else:
+                    steps += 1
                 return step.task_loss(step.forward().logits)
 
-            client.fit(loss=rayfl.PureLoss(loss, {"seen": client.class_counts}))
+            client.fit(loss=rayfl.PureLoss(loss, {"seen": client.class_counts, "steps": 0}))
 
-    with pytest.raises(rayfl.RunError, match=message):
+    with pytest.raises(rayfl.RunError, match=slip):
         simulate(ON_GPU, engine="cohort", algorithm=Slipping())
 
 

@@ -15,7 +15,6 @@ from rayfl.engine.cohort.program import stack_of
 from rayfl.engine.contract import Fit
 
 _DRAWN_BYTES = 2**26  # uploaded at a time
-_PLAIN = (str, int, float, type(None))
 
 
 class OwnTensors:
@@ -53,7 +52,11 @@ class OwnTensors:
         first = self._losses[0]
         own: State = {key: {} if isinstance(value, dict) else value for key, value in first.own.items()}
         own |= _others_in(first) | unflatten(tensors)
+        before = _referred(first.function), tuple(_others_in(first).items())
         loss = first.function(step, own)
+        others = tuple(item for item in own.items() if not _holds_tensors(item[1]))
+        if not _is_same(before, (_referred(first.function), others)):
+            raise RunError("a PureLoss changed a Python value. Keep what must last as a tensor in `own`.")
         after = flatten({key: value for key, value in own.items() if _holds_tensors(value)})
         return loss, {name: one.detach() for name, one in after.items() if one is not tensors.get(name)}
 
@@ -115,27 +118,30 @@ def _mask_key(fit: Fit, loss: PureLoss) -> str | None:
     return next((key for key, value in loss.own.items() if value is fit.mask and value is not None), None)
 
 
-def _form(fit: Fit, loss: PureLoss) -> list[Any]:
+def _form(fit: Fit, loss: PureLoss) -> tuple[Any, ...]:
     """All that must be the same for every client."""
-    shapes = {name: f"{t.shape} {t.dtype} {t.device}" for name, t in flatten(_tensors_in(loss)).items()}
-    return [loss.function, shapes, _others_in(loss), loss.draw is None, _mask_key(fit, loss)]
+    shapes = tuple(f"{name} {t.shape} {t.dtype} {t.device}" for name, t in flatten(_tensors_in(loss)).items())
+    return loss.function, shapes, tuple(_others_in(loss).items()), loss.draw is None, _mask_key(fit, loss)
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """Each client defines a nested function anew. Two are the same if all that they refer to is."""
+    """Each client defines a nested function anew. Two are the same if all that they refer to is.
+
+    Two lists or dicts never are, since each client may be about to change its own.
+    """
     if first is second:
         return True
     if type(first) is not type(second):
         return False
     if isinstance(first, FunctionType):
         return first.__code__ is second.__code__ and _is_same(_referred(first), _referred(second))
-    if isinstance(first, dict):
-        return _is_same(list(first.items()), list(second.items()))
-    if isinstance(first, list | tuple):
+    if isinstance(first, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
-    return isinstance(first, (*_PLAIN, MethodType)) and bool(first == second)
+    return isinstance(first, str | int | float | MethodType) and bool(first == second)
 
 
-def _referred(function: FunctionType) -> list[Any]:
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return [function.__defaults__, function.__kwdefaults__, *(one for one in cells if one is not function)]
+def _referred(function: object) -> tuple[Any, ...]:
+    if not isinstance(function, FunctionType):
+        return ()
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    return function.__defaults__, function.__kwdefaults__, *(one for one in cells if one is not function)

@@ -76,7 +76,7 @@ class StackedFit:
         active = 0  # how many clients still have batches
         weights: Tensors = {}
         sizes = [[len(batch.rows) for batch in batches] for batches in self._steps]
-        counts = torch.tensor([n for row in sizes for n in row], dtype=torch.float32).to(self._device)
+        counts = torch.tensor([n for row in sizes for n in row], dtype=loss_sums.dtype).to(self._device)
         plan = zip(
             planned(list(map(padded, self._steps))), sizes, counts.split(list(map(len, sizes))), strict=True
         )
