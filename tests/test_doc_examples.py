@@ -294,7 +294,8 @@ class Examples:
                 assert (ROOT / word).exists(), f"there is no {word}"
         if words[0] == "make":
             targets = re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text("utf-8"))
-            assert set(words[1:]) <= set(targets), f"the Makefile has no such target: {line}"
+            named = {word for word in words[1:] if "=" not in word}
+            assert named <= set(targets), f"the Makefile has no such target: {line}"
         if extras := re.search(r"\.\[(.+)\]", line):
             project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
             assert set(extras[1].split(",")) <= project["optional-dependencies"].keys(), f"no extra: {line}"

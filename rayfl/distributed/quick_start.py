@@ -38,7 +38,7 @@ def starting_quickly(python: list[str]) -> Iterator[None]:
     def command_line(command: list[str]) -> str:
         scripts = {Path(word).parts[-2:] for word in command[:3]}
         if ("dashboard", "agent.py") in scripts and os.name == "posix":
-            return join([sys.executable, "-I", "-S", "-c", _IDLE_AGENT])
+            return join([sys.executable, "-c", _IDLE_AGENT])
         return join([*python, *command[1:]] if ("workers", "setup_worker.py") in scripts else command)
 
     def start_raylet_without_agent(self: Any, *arguments: Any, **options: Any) -> None:

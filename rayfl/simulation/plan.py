@@ -71,7 +71,7 @@ class Tree:
         sides: tuple[dict[Cohort, int], ...] = ({}, {})
         loads = [0, 0]
         for cohort, work in sorted(self.work.items(), key=itemgetter(1), reverse=True):
-            lighter = loads[1] < loads[0]
+            lighter = int(loads[1] < loads[0])
             sides[lighter][cohort] = work
             loads[lighter] += work
         return Tree(sides[0]), Tree(sides[1])

@@ -44,7 +44,12 @@ import ipaddress, os, socket, sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-(HERE / f"{os.getpid()}.guarded").touch()
+
+def mark():
+    (HERE / f"{os.getpid()}.guarded").touch()
+
+mark()
+os.register_at_fork(after_in_child=mark)  # a copy keeps the hook
 
 def is_local(host):
     try:

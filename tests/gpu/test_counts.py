@@ -104,7 +104,7 @@ def test_a_step_takes_the_whole_cohort_at_once_or_the_docs_say_why_not(name):
     label = name if name in PERSONALIZER_CHANGES else None
     (few, _), (many, copies) = (step_counts(CHANGES[name], clients, label) for clients in (10, 100))
     print(f"{name}: {few} and {many} launches, {copies} copies")
-    exceptions = (ROOT / "docs" / "gpus.md").read_text().partition("## Methods that gain less")[2]
+    exceptions = (ROOT / "docs" / "gpus.md").read_text().split("## Methods that gain less")[1].split("##")[0]
     is_named = f"| `{name}` |" in exceptions
     assert (many > 1.2 * few) == is_named
     assert copies == 0

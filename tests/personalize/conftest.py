@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.worker import Worker
@@ -14,7 +15,7 @@ def personalized():
         simulation = simulate(*overrides, personalize={"epochs": 3} | method, rounds=1)
         job = simulation.job
         [(label, stage)] = job.personalizations.items()
-        worker = Worker(job, "cpu").personalizing(label)
+        worker = Worker(job, torch.device("cpu")).personalizing(label)
         broadcast = Broadcast(stage.rename(simulation.weights), {})
         with repeatable(job):
             context = worker.context(broadcast, 0, stage.method.training(job.training))

@@ -65,7 +65,7 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
 
 
 def _run(operator: Any, /, *arguments: Any, **options: Any) -> Any:
-    call = _Call(operator)
+    call = _OperatorCall(operator)
     if call.name in _NONDETERMINISTIC and torch.are_deterministic_algorithms_enabled():
         raise RuntimeError(f"{call.name} does not have a deterministic implementation, as on CUDA")
     if call.name in ("index", "_index_put_impl_") and not is_on_device(arguments[0]):
@@ -85,7 +85,7 @@ def _run(operator: Any, /, *arguments: Any, **options: Any) -> Any:
     return call.for_the_device(result)
 
 
-class _Call:
+class _OperatorCall:
     """Carries one call's arguments to the CPU, and its results back."""
 
     def __init__(self, operator: Any) -> None:
