@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import ray
@@ -17,6 +18,7 @@ from rayfl.distributed.parcels import Parcel
 # A request that has outlived this many actors is probably what kills them, or hangs them.
 _MOST_DEATHS, _MOST_HANGS = 4, 2
 _POLL_SECONDS = 0.25
+_KEPT_METHODS = 4096
 
 
 class InputLostError(Exception):
@@ -56,6 +58,7 @@ class Calls:
         self.after_waiting: Callable[[], None] = lambda: None  # may raise, to abandon the run
         self._running: dict[Any, tuple[Request, HangDetector]] = {}  # by their answers
         self._checked_at = 0.0
+        self._method = lru_cache(_KEPT_METHODS)(_method_of)
 
     @property
     def running(self) -> list[Request]:
@@ -74,10 +77,10 @@ class Calls:
     def send(self, slot: int, request: Request) -> None:
         self.members.idle.remove(slot)
         actor = self.members.actors[slot]
-        method = getattr(actor, request.method)
+        method = self._method(actor, request.method, request.outputs)
         arguments = None if actor in self._have_run else self._run, self._timeout, *request.arguments
         if request.outputs:
-            answer, *request.results = method.options(num_returns=1 + request.outputs).remote(*arguments)
+            answer, *request.results = method.remote(*arguments)
         else:
             answer = method.remote(*arguments)
         request.slot, request.node = slot, self.members.node_of(slot)
@@ -143,3 +146,7 @@ class Calls:
                 "If it is only slow, raise runtime.timeout_seconds. To debug it, set runtime.backend=local."
             )
         return hung
+
+
+def _method_of(actor: Any, name: str, outputs: int) -> Any:
+    return getattr(actor, name).options(num_returns=1 + outputs)

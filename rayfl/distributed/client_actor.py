@@ -46,6 +46,7 @@ class ClientActor:
     """Keeps nothing that a new actor could not rebuild.
 
     Each call begins with the run's `Prepared`, unless this actor has it already, and a timeout.
+    References that come in a list are fetched here, which takes two calls less than leaving that to Ray.
     A worker copies each tensor before a method sees it, so inputs are read in place.
     """
 
@@ -74,14 +75,15 @@ class ClientActor:
         run: Parcel | None,
         timeout: float,
         task: Packet,
-        broadcast: Packet,
+        broadcast: list[Any],
         stores: bool,
         *states: Packet,
     ) -> tuple[Any, ...]:
         """A report and the sum. With `stores`, one more result for each client: its state, if it is large."""
+        [sent] = ray.get(broadcast)
         with self._serving(run, timeout) as runner:
             began, training = time.perf_counter(), unpack(task, states, copies=False)
-            result: PartialSum = runner.run(training, unpack(broadcast, copies=False))
+            result: PartialSum = runner.run(training, unpack(sent, copies=False))
             saved, result.saved = result.saved, {}
             sizes = {client: memory_of(state) for client, state in saved.items()} if stores else {}
             large = {client: size for client, size in sizes.items() if size >= LEAST_STORED_BYTES}
@@ -91,9 +93,10 @@ class ClientActor:
             return TrainReport(time.perf_counter() - began, total.size, pack(saved), large), total, *stored
 
     def add(
-        self, run: Parcel | None, timeout: float, path: str, paths: list[str], *sums: Packet
+        self, run: Parcel | None, timeout: float, path: str, paths: list[str], references: list[Any]
     ) -> tuple[int, Packet]:
         """The sum of the subtree at `path`, after its size."""
+        sums = ray.get(references)
         with self._serving(run, timeout):
             parts = (unpack(one, copies=False).read_only() for one in sums)
             total = pack(add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path))

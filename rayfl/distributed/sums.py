@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 # Smaller sums wait for their neighbours, since a call would take longer than the adding.
-_WORTH_A_CALL = 3 * 2**20
+_WORTH_A_CALL = 8 * 2**20
 
 
 class StoredSum(NamedTuple):

@@ -70,7 +70,7 @@ class TreeTraining:
             if (slot := members.idle_on(addition.best_node)) is not None:
                 self._sums.due.remove(addition)
                 paths, references = [one.path for one in addition.sums], [o.reference for o in addition.sums]
-                calls.send(slot, Request(addition, "add", (addition.path, paths, *references), outputs=1))
+                calls.send(slot, Request(addition, "add", (addition.path, paths, references), outputs=1))
         if not self._shares:
             return
         # Each node's own actors choose before those of other nodes, and the fastest of them first.
@@ -84,7 +84,7 @@ class TreeTraining:
     def _request(self, subtree: Subtree) -> Request:
         task, stored = pack_task(self._work.task_of(subtree.tree))
         states = subtree.tree.size if self._work.state_bytes >= LEAST_STORED_BYTES else 0
-        return Request(subtree, "train", (task, self._broadcast, states > 0, *stored), outputs=1 + states)
+        return Request(subtree, "train", (task, [self._broadcast], states > 0, *stored), outputs=1 + states)
 
     def _receive(self, request: Request, outcome: Any) -> None:
         subject: Subtree | Addition = request.subject
