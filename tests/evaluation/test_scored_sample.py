@@ -67,3 +67,8 @@ def test_a_client_outside_the_sample_can_be_loaded(run):
     outside = min(set(whole.clients["client"].to_pylist()) - set(sampled.clients["client"].to_pylist()))
     ours, theirs = (one.model(outside, "ft") for one in (sampled, whole))
     assert_same_bits(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_label_map_says_that_it_shows_the_sample(run):
+    page = run(small(MANY, SAMPLE, report=True)).path / "report.html"
+    assert "They are the scored sample, of 20 clients in all." in page.read_text("utf-8")

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from rayfl.report.figures import FULL_WIDTH, GREY, Plot, hide_frame, name_ticks
 from rayfl.report.methods import ReportData
-from rayfl.report.table import short
+from rayfl.report.table import scored_clients, short
 
 _MOST_NAMED = 50  # clients whose names fit on the axis
 _MOST_SHOWN = 250  # of more clients, a random sample is shown
@@ -20,7 +20,10 @@ def label_maps(report: ReportData) -> Iterator[Plot]:
     maps: dict[str, tuple[Figure, str]] = {}
     for run in report.runs:
         if run.data_digest not in maps and len(table := run.result.table("labels")):
-            maps[run.data_digest] = label_map(table, run.result.summary["classes"])
+            figure, caption = label_map(table, run.result.summary["classes"])
+            if scored_clients(run.result) < (clients := run.result.summary["clients"]):
+                caption += f" They are the scored sample, of {clients:,} clients in all."
+            maps[run.data_digest] = figure, caption
     for number, (data, (figure, caption)) in enumerate(maps.items(), 1):
         title = "The federation's labels"
         if len(maps) > 1:
