@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     from rayfl.runner.callbacks import Callback as Callback
     from rayfl.runner.result import Result as Result
     from rayfl.runner.result import load as load
-    from rayfl.storage.sweep_folder import SweepResult as SweepResult
-    from rayfl.storage.sweep_folder import load_sweep as load_sweep
+    from rayfl.runner.sweep_result import SweepResult as SweepResult
+    from rayfl.runner.sweep_result import load_sweep as load_sweep
     from rayfl.tune.commands import study as study
     from rayfl.tune.commands import sweep as sweep
     from rayfl.tune.trainables import trainable as trainable
@@ -74,13 +74,13 @@ _MODULES = {
     "Setup": "core.methods",
     "Shift": "data.shifts",
     "Step": "core.client",
-    "SweepResult": "storage.sweep_folder",
+    "SweepResult": "runner.sweep_result",
     "Task": "models.tasks",
     "Tensors": "core.tensors",
     "Training": "core.training",
     "balanced_softmax": "core.penalties",
     "load": "runner.result",
-    "load_sweep": "storage.sweep_folder",
+    "load_sweep": "runner.sweep_result",
     "log_counts": "core.penalties",
     "private_ray": "distributed.connection",
     "proximal": "core.penalties",

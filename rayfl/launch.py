@@ -26,8 +26,8 @@ from rayfl.runner.rehearsal import rehearse
 from rayfl.runner.resources import finds_gpu_here
 from rayfl.runner.result import Result, load
 from rayfl.runner.resuming import begin_run, check_folder, prepare_for_folder, was_rehearsed
+from rayfl.runner.sweep_result import SweepResult
 from rayfl.storage.folder import RunFolder
-from rayfl.storage.sweep_folder import SweepResult
 from rayfl.storage.yaml_files import read_mapping
 
 

@@ -168,6 +168,9 @@ def report(
             help="Where to write. Default: the folder itself or, for several, a new one under runs/.",
         ),
     ] = None,
+    size: Annotated[
+        str, typer.Option(metavar="page|column", help="Figures for the page, or for a column of a paper.")
+    ] = "page",
 ) -> None:
     """Rebuild a folder's report from its stored files, or compare several folders.
 
@@ -180,7 +183,7 @@ def report(
             from rayfl.launch import new_folder
             from rayfl.report import command
 
-        _print(f"{'Report':<10}{command.report(folders, out, new_folder)}")
+        _print(f"{'Report':<10}{command.report(folders, out, new_folder, size)}")
 
 
 @app.command()
@@ -199,6 +202,13 @@ def export(
     method: Annotated[
         str | None, typer.Option(metavar="LABEL", help="Default, for a client: the last.")
     ] = None,
+    shared: Annotated[
+        bool,
+        typer.Option("--shared", help="Only the weights that all clients share. It needs no code or data."),
+    ] = False,
+    stored_code: Annotated[
+        bool, typer.Option("--stored-code", help="Run the folder's copy of your code, and not today's files.")
+    ] = False,
 ) -> None:
     """Write a model that plain PyTorch loads, or an adapter that peft loads.
 
@@ -210,7 +220,8 @@ def export(
         from rayfl.cli import exporting
         from rayfl.config.overrides import parse_overrides
 
-        _print(*exporting.export(folder, out, client, method, parse_overrides(overrides or [])))
+        changes = parse_overrides(overrides or [])
+        _print(*exporting.export(folder, out, client, method, changes, stored_code, shared))
 
 
 @app.command()
@@ -220,6 +231,9 @@ def inspect(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the run would be written.")] = Path("runs"),
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also draw the clients' labels, as PNG, PDF or SVG.")
+    ] = None,
+    split: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write each client's row numbers, as JSON.")
     ] = None,
 ) -> None:
     """Show the federation and the resource plan, without training.
@@ -232,7 +246,7 @@ def inspect(
         from rayfl.cli import inspection
         from rayfl.config.overrides import parse_overrides
 
-        inspection.inspect(experiment, parse_overrides(overrides or []), out, plot)
+        inspection.inspect(experiment, parse_overrides(overrides or []), out, plot, split)
 
 
 @app.command()

@@ -14,36 +14,59 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from rayfl.core.errors import InputError, failures_as_run_errors
-from rayfl.core.tensors import copied
+from rayfl.core.errors import InputError, RunError, failures_as_run_errors
+from rayfl.core.tensors import Tensors, copied
+from rayfl.data.wording import short_list
 from rayfl.models.foundation.adapted import Adapted
 from rayfl.models.foundation.peft_format import write_adapter
 from rayfl.models.foundation.weighting import Weigher
-from rayfl.models.tasks import Regression
-from rayfl.runner.restoring import Restored, restore_model
+from rayfl.runner.description import describe_model
+from rayfl.runner.restoring import ModelChoiceError, Restored, finished_summary, restore_model
+from rayfl.runner.result import load
 from rayfl.storage.files import FORMAT, writing
 from rayfl.storage.folder import RunFolder
 
-_SUFFIXES = (".pt2", ".pt", ".pth", ".safetensors")
+_STATE_DICTS = (".pt", ".pth", ".safetensors")
+_SUFFIXES = (".pt2", *_STATE_DICTS)
 
 
 def export(
-    run: Path, out: Path, client: str | None, method: str | None, overrides: Mapping[str, Any]
+    run: Path,
+    out: Path,
+    client: str | None,
+    method: str | None,
+    overrides: Mapping[str, Any],
+    stored_code: bool = False,
+    shared: bool = False,
 ) -> list[str]:
     """Lines for the user. Nothing that exists is replaced."""
-    folder, notes = RunFolder(run), out.with_name(out.name + ".json")
+    folder, notes, suffix = RunFolder(run), out.with_name(out.name + ".json"), out.suffix.lower()
     folder.read_summary()
     is_adapter = folder.read_config()["model"]["name"] == "hf"
-    if is_adapter == (out.suffix.lower() in _SUFFIXES):
+    is_plain_request = not (client or method or overrides or stored_code)
+    if shared and not (is_plain_request and suffix in _STATE_DICTS):
+        raise InputError(f"--shared takes only an --out that ends in {', '.join(_STATE_DICTS)}")
+    if is_adapter == (suffix in _SUFFIXES) and not shared:
         wanted = "name a folder, for the adapter" if is_adapter else f"end in {', '.join(_SUFFIXES)}"
         raise InputError(f"--out must {wanted}, and {out} does not")
     for path in (out, notes):
         if os.path.lexists(path):
             raise InputError(f"{path} exists. Remove it, or choose another --out.")
 
+    finished_summary(folder)
+    if shared:
+        return _export_shared_weights(folder, out, notes)
+    try:
+        with failures_as_run_errors():
+            restored = restore_model(folder, client, method, overrides, stored_code)
+    except (InputError, RunError) as error:
+        if isinstance(error, ModelChoiceError) or not (is_plain_request and suffix in _STATE_DICTS):
+            raise
+        lines = _export_shared_weights(folder, out, notes)
+        return [*lines, f"These are the stored weights, since the model cannot be built again: {error}"]
+
     with failures_as_run_errors(), writing(out.absolute().parent), _staging(out) as scratch:
-        restored = restore_model(folder, client, method, overrides)
-        description = json.dumps(_description(restored, client), indent=2, ensure_ascii=False) + "\n"
+        description = _as_json(describe_model(restored.prepared, restored.label, client))
         if isinstance(restored.module, Adapted):
             lines = _write_adapters(restored, restored.module, scratch / out.name)
             notes = out / "rayfl.json"
@@ -53,6 +76,34 @@ def export(
             (scratch / notes.name).write_text(description, encoding="utf-8")
     whose = "the global model" if client is None else f"client {client}"
     return [f"{'Model':<10}{out}: {restored.label}, {whose}", f"{'Inputs':<10}{notes}", *lines]
+
+
+def _export_shared_weights(folder: RunFolder, out: Path, notes: Path) -> list[str]:
+    """It needs neither the run's code nor its data."""
+    result = load(folder.path)
+    description = {
+        "format": FORMAT,
+        "client": None,
+        "model": result.config["model"],
+    }  # all that release 1 has
+    with failures_as_run_errors(), writing(out.absolute().parent), _staging(out) as scratch:
+        if folder.model_description.exists():
+            description = json.loads(folder.model_description.read_bytes())
+        lines = _write_state_dict(result.weights(), scratch / out.name)
+        (scratch / notes.name).write_text(_as_json(description), encoding="utf-8")
+    if "missing" not in description:
+        lines.append(
+            "The file has no private or frozen tensors. If the model has any, load with strict=False."
+        )
+    elif missing := description["missing"]:
+        lines.append(
+            f"The file lacks the private or frozen {short_list(missing)}, so load with strict=False."
+        )
+    return [f"{'Model':<10}{out}: the weights that all clients share", f"{'Inputs':<10}{notes}", *lines]
+
+
+def _as_json(description: dict[str, Any]) -> str:
+    return json.dumps(description, indent=2, ensure_ascii=False) + "\n"
 
 
 @contextmanager
@@ -72,25 +123,29 @@ def _staging(out: Path) -> Iterator[Path]:
 
 
 def _write_model(restored: Restored, path: Path) -> list[str]:
-    module, suffix = restored.module, path.suffix.lower()
-    content = io.BytesIO()  # on a full disk, PyTorch's own writer aborts the process
-    if suffix == ".pt2":
+    module = restored.module
+    if path.suffix.lower() == ".pt2":
+        content = io.BytesIO()  # on a full disk, PyTorch's own writer aborts the process
         torch.export.save(_program(module, restored), content)
         path.write_bytes(content.getbuffer())
         return [f"{'Load':<10}torch.export.load(FILE).module()"]
-    if suffix == ".safetensors":
-        save_file(copied(module.state_dict()), path)
-        lines = [f"{'Load':<10}model.load_state_dict(safetensors.torch.load_file(FILE))"]
-    else:
-        torch.save(dict(module.state_dict()), content)
-        path.write_bytes(content.getbuffer())
-        lines = [f"{'Load':<10}model.load_state_dict(torch.load(FILE))"]
+    lines = _write_state_dict(dict(module.state_dict()), path)
     if added := [name for name, _ in module.named_parameters() if name not in restored.prepared.tensor_names]:
         lines.append(
             f"The method has added or renamed layers, as in {added[0]}, so your class needs the same ones. "
             "A .pt2 file loads without any class."
         )
     return lines
+
+
+def _write_state_dict(tensors: Tensors, path: Path) -> list[str]:
+    if path.suffix.lower() == ".safetensors":
+        save_file(copied(tensors), path)
+        return [f"{'Load':<10}model.load_state_dict(safetensors.torch.load_file(FILE))"]
+    content = io.BytesIO()
+    torch.save(tensors, content)
+    path.write_bytes(content.getbuffer())
+    return [f"{'Load':<10}model.load_state_dict(torch.load(FILE))"]
 
 
 def _program(module: nn.Module, restored: Restored) -> torch.export.ExportedProgram:
@@ -116,24 +171,3 @@ def _write_adapters(restored: Restored, model: Adapted, folder: Path) -> list[st
             "other. rayfl.load(DIR).model(CLIENT) has the mix that was scored."
         )
     return lines
-
-
-def _description(restored: Restored, client: str | None) -> dict[str, Any]:
-    """What it takes to feed the model and to read its output."""
-    job, model = restored.prepared.job, restored.prepared.experiment.to_dict()["model"]
-    federation, task = job.federation, job.network.task
-    described = {"format": FORMAT, "method": restored.label, "client": client, "model": model}
-    if federation.answers is not None:
-        return described
-    described["input_shape"] = list(federation.x.shape[1:])
-    if federation.scale is not None and federation.offset is not None:
-        described |= {
-            "scale": federation.scale.ravel().tolist(),
-            "offset": federation.offset.ravel().tolist(),
-        }
-    if isinstance(task, Regression):
-        described["target"] = task.scaling
-    described |= federation.encoding or {}
-    if federation.classes:
-        described["classes"] = federation.classes
-    return described

@@ -1,5 +1,6 @@
 """`rayfl inspect`: the federation and the resource plan, without training."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.core.machine import free_disk, usable_cpus, usable_memory
 from rayfl.core.notices import announcements_to
+from rayfl.data.building import split_as_text
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.tables import labels_table
@@ -26,16 +28,23 @@ from rayfl.runner.footprint import Footprint, measured_state_bytes, require_room
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.resources import memory_of_node, plan_resources
 from rayfl.simulation.devices import gpu_count
+from rayfl.storage.files import DiskFullError, write_text
 
 _COLUMNS, _ROWS = 60, 20  # the most clients and classes in the terminal's plot
 _STEPS = (0, 0.1, 0.25, 0.5)  # a share above each of these takes the next shade
 
 
 def inspect(
-    experiment: ExperimentLike, overrides: Mapping[str, Any], out: Path, plot: Path | None = None
+    experiment: ExperimentLike,
+    overrides: Mapping[str, Any],
+    out: Path,
+    plot: Path | None = None,
+    split: Path | None = None,
 ) -> None:
     """A run that would be refused for lack of room is refused here too, after all else is shown."""
     display = Display(quiet=False)
+    if split and os.path.lexists(split):
+        raise InputError(f"{split} exists. Remove it, or choose another --split.")
     with failures_as_run_errors(), announcements_to(display.notice):
         prepared = prepare(read_experiment(experiment, overrides), finds_gpu=finds_gpu)
         footprint = Footprint.of(prepared, measured_state_bytes(prepared.job))
@@ -45,6 +54,8 @@ def inspect(
             raise InputError("--plot draws the clients' classes, and this task has none")
         with styled(truetype=True):
             save_image(label_map(labels_table(federation), list(federation.classes))[0], plot)
+    if split:
+        _write_split(prepared, split)
 
     display.introduce(prepared)
     for notice in prepared.notices:
@@ -56,10 +67,23 @@ def inspect(
             display.line(name, shades)
     if plot:
         display.line("Plot", plot)
+    if split:
+        display.line("Split", split)
     display.line("", "")
     for topic, text in _plan(prepared, footprint, out):
         display.line(topic, text)
     require_room(prepared, out, footprint)
+
+
+def _write_split(prepared: Prepared, path: Path) -> None:
+    with failures_as_run_errors():
+        text = split_as_text(prepared.experiment.data, prepared.experiment.task.numeric)
+    try:
+        write_text(path, text)
+    except DiskFullError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _sizes(federation: Federation) -> ResultTable:

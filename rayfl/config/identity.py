@@ -43,7 +43,7 @@ _FREE_ON_RESUME = (*_CHANGE_NO_RESULT, *_CHANGE_NO_ROUND, "rounds", "format")
 _PLACED_EVAL_KEYS = ("every", "panel", "target", "diagnostics")
 # These decide which trials a method gets, so a sweep's folder holds one value of each.
 _SEARCH_KEYS = ("metric", "mode", "search", "scheduler", "space", "trials")
-_FILE_KEYS = ("name", "root", "backbone")
+_FILE_KEYS = ("name", "root", "backbone", "init")
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,16 @@ class Identity:
     trial_variant: int = 0
 
     @classmethod
-    def of(cls, experiment: Experiment, data_digest: str, network: Network, built: BuildRecord) -> "Identity":
-        inputs = {"data": data_digest}
+    def of(
+        cls,
+        experiment: Experiment,
+        data_digest: str,
+        network: Network,
+        built: BuildRecord,
+        init: str | None = None,
+    ) -> "Identity":
+        """`init` is a hash of the weights that the model starts from."""
+        inputs = {"data": data_digest} | ({"init": init} if init else {})
         # No checkpoint holds a backbone, so a resumed run must meet the same one again.
         if frozen := {name: t for name, t in network.tensors().items() if isinstance(t, FrozenWeight)}:
             inputs["backbone"] = digest(dict(frozen)).hex()
@@ -167,6 +175,13 @@ def settings_changes(stored: Settings, experiment: Experiment, files_may_move: b
         if key not in _FREE_ON_RESUME
         for line in differences(stored.get(key), asked.get(key), key)
     ]
+    if experiment.early_stopping and not changes:
+        keys = ["every", "clients"]
+        metric = experiment.early_stopping.metric.removeprefix("val/")
+        if any(metric in diagnostic.metrics for diagnostic in experiment.eval.curves):
+            keys.append("diagnostics")
+        old, new = ({key: one.get("eval", {}).get(key) for key in keys} for one in (stored, asked))
+        changes += [f"{line} (early_stopping depends on it)" for line in differences(old, new, "eval")]
     if reason := _why_rounds_are_fixed(stored.get("rounds", 0), experiment):
         changes.append(f"rounds: {stored.get('rounds', 0)} -> {experiment.rounds} ({reason})")
     return changes
@@ -180,7 +195,7 @@ def sweep_changes(stored: Settings, before: Experiment, sweep: Sweep, experiment
 
 
 def repetition_key(stored: Settings, inputs: Mapping[str, str], rounds_only: bool = False) -> str:
-    """Equal for stored runs that differ only in their seed. It loads none of the user's code.
+    """Equal for stored runs that differ only in `seed` and `data.redraw`. It loads none of the user's code.
 
     With `rounds_only`, they may also differ in what follows or measures the rounds.
     """
@@ -188,6 +203,8 @@ def repetition_key(stored: Settings, inputs: Mapping[str, str], rounds_only: boo
     if rounds_only:
         ignored.update(_CHANGE_NO_ROUND)
     kept = {key: value for key, value in stored.items() if key not in ignored}
+    if stored["data"].get("redraw") is not None:
+        kept["data"], inputs = stored["data"] | {"redraw": True}, {**inputs, "data": ""}
     return json.dumps([kept, inputs], sort_keys=True, default=str)
 
 
@@ -238,6 +255,8 @@ def _without_later_keys(written: Any, value: Any, stored: Any) -> Any:
 
 def _without_folders(node: Any, key: str = "name") -> Any:
     """Settings in which each file has only its name."""
+    if key == "partition" and isinstance(node, dict) and node.get("name") == "file":
+        return node | {"path": Path(node["path"]).name}
     if isinstance(node, dict):
         return {name: _without_folders(value, name) for name, value in node.items()}
     if isinstance(node, list):

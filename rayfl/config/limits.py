@@ -11,6 +11,7 @@ from rayfl.storage.settings_size import check_size, over_limit
 MOST_TRIALS = 10_000  # of one method
 MOST_SEEDS = 1_000
 MOST_METHODS = 1_000
+MOST_SETTINGS = 100
 MOST_RUNS = 100_000  # a sweep's trials, and its runs on each seed
 LARGEST_INTEGER = 2**63 - 1  # that NumPy, PyTorch and Parquet hold
 

@@ -44,9 +44,14 @@ def apply_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def apply_sweep_override(content: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """A changed copy of a sweep's own keys. `null` removes a key, except in a `set`, where it is a value."""
-    path = sweep_path(key, content.get("methods") or ())
-    if value is not None or path[2:-1] == ["set"]:
+    """A changed copy of a sweep's own keys. `null` removes a key, except in a `set` or a setting."""
+    is_setting = key.startswith("settings.")
+    path = (
+        _setting_path(key, content.get("settings") or ())
+        if is_setting
+        else sweep_path(key, content.get("methods") or ())
+    )
+    if value is not None or path[2:-1] == ["set"] or (is_setting and len(path) > 2):
         return _set(content, path, value, key)
     if len(path) == 1 or path[:-1] == ["methods"]:  # one that is absent already is no mistake
         content = _set(content, path, None, key)
@@ -65,6 +70,14 @@ def sweep_path(key: str, labels: Iterable[str]) -> list[str]:
         label = rest.partition(".")[0]
         raise InputError(f"cannot set {key}: there is no method {label!r}. {suggest(label, labels)}")
     return ["methods", rest]
+
+
+def _setting_path(key: str, labels: Iterable[object]) -> list[str]:
+    rest = key.removeprefix("settings.")
+    if matching := [label for label in map(str, labels) if rest.startswith(f"{label}.")]:
+        label = max(matching, key=len)
+        return ["settings", label, rest.removeprefix(f"{label}.")]
+    return ["settings", rest]
 
 
 def dotted(changes: Mapping[str, Any]) -> dict[str, Any]:

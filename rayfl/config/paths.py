@@ -4,6 +4,7 @@ import filecmp
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,18 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
     """The settings with every path made absolute, so that they mean the same from any folder."""
     if keys[-1:] == ("source",) and _SOURCE_KEY.fullmatch(".".join(map(str, keys))):
         node = as_source(node)  # so that arrays are not taken for settings
+    if keys == ("data", "partition") and isinstance(node, Mapping) and node.get("name") == "file":
+        return {key: _absolute(value, base) if key == "path" else value for key, value in node.items()}
     if isinstance(node, Mapping):
         return {key: anchor_paths(value, base, (*keys, key)) for key, value in node.items()}
+    if keys == ("init",):
+        return _absolute(node, base)
     if isinstance(node, list | tuple):
         return [anchor_paths(item, base, keys) for item in node]
     if not isinstance(node, str | os.PathLike):
         return node
 
-    def absolute(text: str) -> str:
-        return os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111 (Path raises for ~unknown)
-
-    text = os.fspath(node)
+    absolute, text = partial(_absolute, base=base), os.fspath(node)
     source = _SOURCE_KEY.fullmatch(".".join(map(str, keys)))
     if source and text.startswith(PREFIX):
         home = text.removeprefix(PREFIX)
@@ -52,6 +54,13 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
     if is_option and _is_relative_path(text) and os.path.exists(absolute(text)):  # noqa: PTH110 (never raises)
         return absolute(text)
     return text
+
+
+def _absolute(path: Any, base: Path) -> Any:
+    """What is no path stays as it is, for the schema to refuse."""
+    if not (path and isinstance(path, str | os.PathLike)):
+        return path
+    return os.path.normpath(base / os.path.expanduser(path))  # noqa: PTH111 (Path raises for ~unknown)
 
 
 def is_same_file(stored: str, asked: str) -> bool:
@@ -75,11 +84,11 @@ def _is_relative_path(text: str) -> bool:
 
 
 def anchor_sweep_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
-    """A sweep's keys, with the paths inside `set` and `space` made absolute."""
+    """A sweep's keys, with the paths inside `set`, `settings` and `space` made absolute."""
     if not isinstance(node, Mapping):
         return node
     section = keys[2:] if keys[:1] == ("methods",) else keys
-    if section == ("set",):
+    if section == ("set",) or keys[:-1] == ("settings",):
         return {key: anchor_paths(value, base, tuple(str(key).split("."))) for key, value in node.items()}
     if section[:-1] == ("space",):
         return {kind: anchor_paths(values, base, tuple(keys[-1].split("."))) for kind, values in node.items()}

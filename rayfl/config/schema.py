@@ -16,8 +16,9 @@ from pydantic import (
 )
 
 from rayfl.algorithms import ALGORITHMS
+from rayfl.config.early_stopping import EarlyStopping
 from rayfl.config.limits import check_counts
-from rayfl.core.errors import InputError
+from rayfl.core.errors import InputError, suggest
 from rayfl.core.methods import Algorithm, Personalizer
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.training import Training
@@ -27,7 +28,7 @@ from rayfl.engine.choice import EngineSettings
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.labels import ScoredModel, new_clients_label
-from rayfl.evaluation.metrics import METRICS
+from rayfl.evaluation.metrics import METRICS, OWN_METRICS
 from rayfl.models import MODELS
 from rayfl.models.architecture import Architecture
 from rayfl.models.tasks import TASKS, Task
@@ -103,8 +104,10 @@ class Experiment(Options):
     data: DataSettings = Field({}, validate_default=True)
     task: Annotated[Task, TASKS.validator()] = Field(None, validate_default=True)
     model: Annotated[Architecture, MODELS.validator("mlp")] = Field("mlp", validate_default=True)
+    init: str | None = Field(None, min_length=1)  # a run folder, or a file of weights
     algorithm: Annotated[Algorithm, ALGORITHMS.validator("fedavg")] = Field("fedavg", validate_default=True)
     rounds: NonNegativeInt = 100
+    early_stopping: EarlyStopping | None = None
     clients_per_round: PositiveInt | None = None
     participation: float | None = Field(None, gt=0, le=1)
     new_clients: NonNegativeInt = 0
@@ -154,6 +157,17 @@ class Experiment(Options):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _can_stop_early(self) -> Self:
+        if self.early_stopping is None:
+            return self
+        if not self.eval.every:
+            raise InputError("early_stopping judges the rounds that are evaluated, so eval.every cannot be 0")
+        if (name := self.early_stopping.metric.removeprefix("val/")) not in self.round_metrics:
+            hint = suggest(name, self.round_metrics)
+            raise InputError(f"early_stopping.metric: the rounds' evaluations measure no {name!r}. {hint}")
+        return self
+
     @property
     def scored_models(self) -> list[ScoredModel]:
         """In the order of the results."""
@@ -168,6 +182,13 @@ class Experiment(Options):
         measured = (name for diagnostic in self.eval.diagnostics for name in diagnostic.metrics)
         further = self.task.metrics[1:]
         return [*METRICS, *further, *(f"pooled_{name}" for name in further), *measured]
+
+    @property
+    def round_metrics(self) -> list[str]:
+        """Those that every evaluation takes, and not only the final scoring."""
+        measured = (name for diagnostic in self.eval.curves for name in diagnostic.metrics)
+        further = self.task.metrics[1:]
+        return [*OWN_METRICS, *further, *(f"pooled_{name}" for name in further), *measured]
 
     def participants(self, clients: int) -> int:
         """How many of `clients` take part in a round."""

@@ -16,6 +16,8 @@ from rayfl.config.reading import read_experiment, read_for_folder, read_settings
 from rayfl.config.schema import Experiment
 from rayfl.config.space import Point
 from rayfl.config.sweep_schema import Sweep, SweepLike, SweepMethod
+from rayfl.config.sweep_settings import with_a_method_for_each_cell
+from rayfl.config.trial_experiments import trial_experiment
 from rayfl.core.errors import InputError, suggest
 from rayfl.core.options import as_list
 from rayfl.core.tensors import is_within
@@ -79,32 +81,16 @@ def read_sweep(
             with explained(f"{origin}method {label}: "):
                 experiment = experiment_of(sweep, label, {})
                 sweep = with_default_space(sweep, label, experiment, left_alone, is_written_out)
+    sweep.check_size()
+    cells = with_a_method_for_each_cell(sweep)
     for key in changes.experiment:
         if is_written_out or key != "personalize":  # else the methods were made from it
-            _refuse_if_replaced(sweep, key)
-    sweep.check_size()
+            _refuse_if_replaced(cells, key)
     return _with_personalizer_options(sweep, changes.personalizers)
 
 
 def experiment_of(sweep: Sweep, label: str, point: Point) -> Experiment:
     return trial_experiment(sweep.experiment, sweep.methods[label].set | point, Path.cwd(), sweep.defaults)
-
-
-def trial_experiment(
-    settings: Plain, changes: Mapping[str, Any], base: Path, defaults: ChangedDefaults | None = None
-) -> Experiment:
-    """A trial keeps the experiment's personalizer if there is just one, and otherwise sets its own."""
-    changes = dict(sorted(dotted(changes).items(), key=lambda item: item[0].count(".")))
-    if len(as_list(settings.get("personalize"))) > 1:
-        settings = settings | {"personalize": None}
-        if "personalize" not in changes and (keys := [k for k in changes if is_within(k, "personalize")]):
-            raise InputError(
-                f"{keys[0]}: the experiment has several personalizers. Set `personalize` to one."
-            )
-    experiment, _ = read_for_folder(anchor_paths(apply_overrides(settings, changes), base), None, defaults)
-    if len(experiment.personalize) > 1:
-        raise InputError("a trial has at most one personalizer. Make each a method of its own.")
-    return experiment
 
 
 def _refuse_keys_of_an_experiment(content: Plain, origin: str) -> None:
@@ -218,6 +204,10 @@ def _refuse_if_replaced(sweep: Sweep, key: str) -> None:
         any(is_within(key, other) for other in (*dotted(method.set), *sweep.space_of(label)))
         for label, method in sweep.methods.items()
     ):
+        if sweep.settings and all(
+            any(is_within(key, k) for k in dotted(one)) for one in sweep.settings.values()
+        ):
+            raise InputError(f"cannot set {key}: every setting sets it, or the whole of its section")
         raise InputError(
             f"cannot set {key}: every method searches it, or sets it or the whole of its section. "
             f"Change it with methods.LABEL.set.{key}=VALUE, or end its search with space.{key}=null"

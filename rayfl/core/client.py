@@ -75,6 +75,7 @@ class Client(ABC):
     device: torch.device  # of its weights, its state and its batches
     state: State  # kept from round to round: tensors, numbers, or dicts of them
     received: State  # the server's `broadcast`; read-only
+    log: dict[str, float]  # numbers for the run's tables and its report. Logging them costs no bytes
 
     @property
     @abstractmethod

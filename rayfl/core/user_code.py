@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -107,6 +107,29 @@ def forget_files() -> None:
     """The next use of one of the user's files runs it again."""
     for home in [home for home in _loaded if home.endswith(".py")]:
         del _loaded[home]
+
+
+@contextmanager
+def modules_from(files: Mapping[str, Path]) -> Iterator[None]:
+    """Inside this block, the modules of these names are imported from these files."""
+    packages = {name.partition(".")[0] for name in files}
+    roots = {file.parents[name.count(".") + (file.name == "__init__.py")] for name, file in files.items()}
+
+    def forget() -> dict[str, ModuleType]:
+        for home in [home for home in _loaded if home.partition(".")[0] in packages]:
+            del _loaded[home]
+        return {
+            name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages
+        }
+
+    displaced, path = forget(), list(sys.path)
+    sys.path[:0] = map(str, sorted(roots))
+    try:
+        yield
+    finally:
+        forget()
+        sys.modules.update(displaced)
+        sys.path[:] = path
 
 
 def modules_to_ship() -> list[ModuleType]:

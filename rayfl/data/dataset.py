@@ -51,6 +51,7 @@ class Dataset:
     has_class_order: bool = False  # whether the source or the user listed the classes
     # Pairs of a key, such as `ignore`, and a column that the user lists under it, as `normalize_name` has it.
     listed: frozenset[tuple[str, str]] = frozenset()
+    row: Array | None = None  # each row's number in the whole source, once that has been loaded
 
     @classmethod
     def of(cls, train: Part, val: Part | None = None, test: Part | None = None) -> "Dataset":

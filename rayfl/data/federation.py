@@ -16,6 +16,8 @@ from rayfl.data.cache import prefetch, remembered_hash
 from rayfl.data.dataset import Array
 from rayfl.data.unread import block_rows
 
+JACKKNIFE_BLOCKS = 20
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -62,6 +64,7 @@ class Federation:
     # The row numbers of the source's own test set, in its order and with no client's shift. Rows that no
     # client holds lie at the end of `x`.
     central: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    jackknife_block: Array | None = None  # of each row; see evaluation/jackknife.py
 
     @property
     def clients(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from rayfl.core.errors import InputError
 from rayfl.core.options import Component, Registry, one_or_many
@@ -247,6 +247,22 @@ class SpuriousGroups(Partition):
         return np.column_stack([agree[:, 0], halves - agree, agree[:, 1]])
 
 
+class FilePartition(Partition):
+    """A JSON file lists each client's row numbers."""
+
+    clients: None = None  # type: ignore[assignment]  # the file says
+    path: str
+
+    @field_validator("clients", mode="before")
+    @classmethod
+    def _come_from_the_file(cls, given: Any) -> None:
+        if given is not None:
+            raise InputError("the file says who the clients are. Remove this key.")
+
+    def owners(self, labels: Array, classes: Sequence[str], random: np.random.Generator) -> Array:
+        raise TypeError("a file decides the splits too, so data/assignment.py reads it")
+
+
 PARTITIONS = Registry(
     "partition",
     Partition,
@@ -257,5 +273,6 @@ PARTITIONS = Registry(
         "classes": Classes,
         "size_skew": SizeSkew,
         "spurious": SpuriousGroups,
+        "file": FilePartition,
     },
 )

@@ -15,9 +15,10 @@ from pydantic import (
 
 from rayfl.core.errors import InputError
 from rayfl.core.options import Options, one_or_many
+from rayfl.core.randomness import seed_of
 from rayfl.data.augmentations import AUGMENTATIONS, Augmentation
 from rayfl.data.images import Size
-from rayfl.data.partitions import PARTITIONS, Partition, SpuriousGroups
+from rayfl.data.partitions import PARTITIONS, FilePartition, Partition, SpuriousGroups
 from rayfl.data.shifts import SHIFTS, Shift
 from rayfl.data.sources import parse_source
 from rayfl.data.sources.source import ColumnName, Columns, Source
@@ -30,6 +31,19 @@ class Normalization(Options):
 
     mean: Annotated[tuple[float, ...], one_or_many] = (0.5,)
     std: Annotated[tuple[PositiveFloat, ...], one_or_many] = (0.5,)
+
+
+class SampleCaps(Options):
+    """The most rows that a client keeps in each split."""
+
+    train: PositiveInt | None = None
+    val: PositiveInt | None = None
+    test: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_number_is_for_training(cls, given: Any) -> Any:
+        return {"train": given} if isinstance(given, int | float) else given
 
 
 def _fractions_or_column(given: Any) -> Any:
@@ -64,6 +78,9 @@ class DataSettings(Options):
     partition: Annotated[Partition | None, PARTITIONS.validator("iid")] = Field(None, validate_default=True)
     shift: Annotated[tuple[Annotated[Shift, SHIFTS.validator()], ...], _as_list] = ()
     split: Annotated[Fractions | str, BeforeValidator(_fractions_or_column)] = Fractions()
+    max_samples: SampleCaps = SampleCaps()
+    # Draws other clients. No row that is trained or validated on without it becomes a test row.
+    redraw: NonNegativeInt | None = None
     augment: Annotated[tuple[Annotated[Augmentation, AUGMENTATIONS.validator()], ...], _as_list] = ()
     normalize: Normalization = Normalization()
 
@@ -92,12 +109,28 @@ class DataSettings(Options):
 
     @model_validator(mode="after")
     def _no_setting_is_ignored(self) -> Self:
-        if self.client is not None and self.partition is not None:
+        is_listed = isinstance(self.partition, FilePartition)  # the column is then only kept from the inputs
+        if self.client is not None and self.partition is not None and not is_listed:
             raise InputError("client and partition both say who holds each sample; keep one")
         if self.attribute is not None and not isinstance(self.partition, SpuriousGroups):
             raise InputError("attribute is read only by the partition `spurious`")
+        if self.redraw is not None and (reason := self.why_clients_are_fixed):
+            raise InputError(f"redraw cannot draw other clients, since {reason}")
         self.source.accept(self.columns)
         return self
+
+    @property
+    def why_clients_are_fixed(self) -> str | None:
+        if self.partition is None:
+            return "the source says which client holds each row"
+        if isinstance(self.partition, FilePartition):
+            return "a file lists each client's rows"
+        return None if self.fractions.order is None else "data.split.order says which rows are held out"
+
+    @property
+    def draw_seed(self) -> int:
+        """Of all that `redraw` draws again: the subsample, the partition, the split and the shifts."""
+        return self.seed if self.redraw is None else seed_of(self.seed, "redraw", self.redraw)
 
     @property
     def fractions(self) -> Fractions:

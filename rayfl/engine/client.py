@@ -73,6 +73,9 @@ class EngineClient(Client):
         self.uploads: dict[str, Upload] = {}
         self.loss_sum = 0.0
         self.samples_seen = 0
+        self.hits, self.predicted = 0.0, 0  # as in `Fitted`
+        self.has_own_loss = False  # whether any fit has minimized something other than the task's loss
+        self.log = {}
         self.epoch_weights: list[Tensors] = []
         self.observations: dict[str, Upload] = {}
 
@@ -104,6 +107,12 @@ class EngineClient(Client):
     def to_save(self) -> Tensors:
         private = self._held.read(name for name in self._held.like if name in self._private)
         return flatten({"weights": private, "state": flatten(self.state)})
+
+    def logged(self) -> dict[str, float]:
+        try:
+            return {str(name): float(value) for name, value in self.log.items()}
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"client.log takes one number for each name: {error}") from error
 
     @property
     def class_counts(self) -> Tensor:
@@ -201,6 +210,9 @@ class EngineClient(Client):
         self._set(HeldWeights(start | fitted.weights, fitted.stacks, fitted.position))
         self.steps += len(batches)
         self.loss_sum += fitted.loss_sum
+        self.hits += fitted.hits
+        self.predicted += fitted.predicted
+        self.has_own_loss |= loss is not None or training.flooding is not None
         seen = sum(len(batch.rows) for batch in batches)
         self.samples_seen += seen
         return fitted.loss_sum / seen

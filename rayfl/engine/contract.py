@@ -46,6 +46,8 @@ class Fitted(NamedTuple):
     snapshots: list[Tensors]
     stacks: Mapping[str, Stack] = {}  # the whole cohort's trained tensors, by name
     position: int = 0  # of this client in `stacks`
+    hits: float = 0  # the samples whose class the model predicted as it trained on them
+    predicted: int = 0  # the samples for which that is known
 
 
 # A batch's inputs and labels, on the engine's device.

@@ -49,15 +49,20 @@ class LoopEngine(Engine):
         passes = self.passes(network, fit)
         optimizer = passes.optimizer()
 
-        loss_sum = torch.zeros((), device=self.device)
-        snapshots = []
+        sums = torch.zeros(2, device=self.device)
+        loss_sum, hits = sums
+        snapshots, predicted, predicts_classes = [], 0, network.predicts_classes
         for step, (x, y) in enumerate(self._inputs(samples, fit.batches), 1):
             loss = fit.training.flooded(passes.loss(x, y))
             optimizer.step(trained, gradients_of(loss, trained), fit.mask)
             loss_sum.add_(loss.detach(), alpha=len(fit.batches[step - 1].rows))
+            if predicts_classes and passes.batch_logits is not None:
+                hits.add_((passes.batch_logits.argmax(1) == y).sum())
+                predicted += len(y)
             if step in fit.snapshots:
                 snapshots.append(network.read(written))
-        return Fitted(network.read(written), loss_sum.item(), snapshots)
+        total_loss, total_hits = sums.tolist()
+        return Fitted(network.read(written), total_loss, snapshots, hits=total_hits, predicted=predicted)
 
 
 class ModulePasses:
@@ -69,18 +74,24 @@ class ModulePasses:
         self._network, self._fit, self._precision = network, fit, precision
         self._live = network.tensors()
         self._weights = {name: tensor for name, tensor in self._live.items() if name in fit.weights}
+        self.batch_logits: Tensor | None = None  # of the latest step, if the model ran on its batch
 
     def optimizer(self) -> Optimizer:
         return Optimizer(self._fit.training, self._fit.correction, self._fit.rates, self._fit.after_step)
 
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        self.batch_logits = None
         if self._fit.loss is None:
-            return self._network.losses(self.logits(x), y).mean()
+            self.batch_logits = self.logits(x)
+            return self._network.losses(self.batch_logits, y).mean()
         return self._fit.loss(self.step_type(x, y, self._network, self._weights.copy, self._answer))
 
     def _answer(self, request: Request) -> Any:
         if isinstance(request, Forward):
-            return self.forward(request)
+            output = self.forward(request)
+            if request.predicts:
+                self.batch_logits = output.logits
+            return output
         loss, tensors = request
         return list(torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True))
 

@@ -16,6 +16,12 @@ class Forward(NamedTuple):
     weights: Tensors
     train: bool
     tracked: bool  # whether gradients were enabled when the loss called `forward`
+    is_batch: bool = False  # whether `x` is the step's own
+
+    @property
+    def predicts(self) -> bool:
+        """Whether it counts for the training accuracy. Of several such passes in a step, the last does."""
+        return self.is_batch and self.train and self.tracked
 
 
 class Gradient(NamedTuple):
@@ -47,9 +53,13 @@ class RequestingStep(Step):
     def forward(
         self, x: Tensor | None = None, *, weights: Tensors | None = None, train: bool = True
     ) -> Output:
+        x = self.x if x is None else x
+        return self._forward(x, weights or {}, train, is_batch=x is self.x)
+
+    def _forward(self, x: Tensor, weights: Tensors, train: bool, is_batch: bool) -> Output:
         if weights and (unknown := weights.keys() - self._network.layout.roles.keys()):
             raise KeyError(f"the model has no tensor {min(unknown)!r}")
-        return self._ask(Forward(self.x if x is None else x, weights or {}, train, torch.is_grad_enabled()))
+        return self._ask(Forward(x, weights, train, torch.is_grad_enabled(), is_batch))
 
     def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
         return self._network.losses(logits, self.y if y is None else y).mean()

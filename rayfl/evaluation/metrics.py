@@ -4,11 +4,14 @@ Clients count equally, except in `pooled` and `loss`. A client for which a metri
 of that metric alone.
 """
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from rayfl.data.dataset import Array
+from rayfl.data.federation import JACKKNIFE_BLOCKS
+from rayfl.evaluation.jackknife import Replicates
 from rayfl.evaluation.pooling import OwnOutputs
 
 OWN_METRICS = ("local", "c_std", "worst_tenth", "pooled", "loss")
@@ -21,7 +24,7 @@ _TASK_SHARES = ("accuracy", "balanced_accuracy", "f1", "auroc", "r2", "client_r2
 # The metrics that are shares, and so are shown as percentages.
 SHARES = {
     *(set(METRICS) - {"loss"}),
-    "central",
+    *("central", "shared_local", "shared_pooled", "train_accuracy"),
     *(prefix + name for prefix in ("", "pooled_", "central_") for name in _TASK_SHARES),
     *("probe", "match", "mismatch", "own_activation", "own_neurons", "weight_auroc"),
 }
@@ -51,6 +54,9 @@ class Scores:
     untrained: Array | None = None  # whether client i has no model, since it had no data to make one from
     outputs: OwnOutputs | None = None  # if any of the task's metrics is no mean over samples
     share: float = 1  # of all the federation's clients, that these are
+    # By metric of the task, each client's value without each block of the jackknife; and each row's block.
+    client_replicates: dict[str, Array] = field(default_factory=dict)
+    blocks: Array | None = None
 
     @property
     def has_model(self) -> Array:
@@ -89,6 +95,31 @@ class Scores:
             metrics["pooled" if name == self.task_metrics[0] else f"pooled_{name}"] = value
         return {name: float(value) for name, value in metrics.items() if np.isfinite(value)}
 
+    def replicates(self, counted: Array | None = None) -> Replicates:
+        """Of `local`, `pooled` and the task's further metrics. Each must be defined for every block."""
+        if self.blocks is None or self.client_replicates.keys() != set(self.task_metrics):
+            return {}
+        counted = self.counted & self.has_model if counted is None else counted
+        first, *further = self.task_metrics
+        owner, rows = np.repeat(np.arange(len(self.own)), self.samples), []
+        for block in range(JACKKNIFE_BLOCKS):
+            is_kept = self.blocks != block
+            values = {name: columns[:, block] for name, columns in self.client_replicates.items()}
+            samples = np.bincount(owner[is_kept], minlength=len(self.own))
+            part = replace(self, own=values[first], further=values, samples=samples, outputs=None)
+            pooled: dict[str, float] = {}
+            with suppress(ValueError, ArithmeticError):  # the user's metric may refuse the rows that are left
+                exact = self.outputs.pooled(counted & (samples > 0), is_kept) if self.outputs else {}
+                pooled = part.over_rows(counted) | exact
+            means = {name: _mean_of_known(column[counted]) for name, column in values.items()}
+            rows.append(
+                {"local": means[first], "pooled": pooled.get(first, np.nan)}
+                | {name: means[name] for name in further}
+                | {f"pooled_{name}": pooled.get(name, np.nan) for name in further}
+            )
+        found = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        return {name: values for name, values in found.items() if np.isfinite(values).all()}
+
     def _on_own_data(self, counted: Array) -> dict[str, float]:
         metrics = {}
         if (present := counted & ~np.isnan(self.own)).any():
@@ -113,3 +144,8 @@ class Scores:
         spreads = np.broadcast_to(np.ma.masked_invalid(self.cross).std(axis=1).filled(np.nan), self.own.shape)
         columns = {"global": mean, "worst": lowest, "overall": rows, "cross_std": spreads}
         return {name: np.nanmean(column[counted]) for name, column in columns.items()}
+
+
+def _mean_of_known(values: Array) -> float:
+    known = values[np.isfinite(values)]
+    return float(known.mean()) if len(known) else np.nan

@@ -10,10 +10,11 @@ from torch import Tensor
 from rayfl.core.errors import RunError
 from rayfl.core.randomness import generator
 from rayfl.data.dataset import Array
-from rayfl.data.federation import Federation
+from rayfl.data.federation import JACKKNIFE_BLOCKS, Federation
 from rayfl.engine.engine import Engine
 from rayfl.engine.passes import logits_of
-from rayfl.evaluation.records import SplitScores
+from rayfl.evaluation.jackknife import without_each_block
+from rayfl.evaluation.records import ScoreColumns, SplitScores
 from rayfl.models.network import EVALUATION, Network
 from rayfl.models.tasks import Task
 
@@ -47,10 +48,8 @@ class HeldOutRows:
         network = self._network
         if not self._sizes.any():
             return np.full(len(self._sizes), np.nan)
-        if self._compared is None:
-            network.set_mode(EVALUATION)
-            self._compared = network.task.metric_arguments(network.module, self)
-        output, y = self.outputs() if name == "losses" else self._compared
+        compared = self._arguments()
+        output, y = self.outputs() if name == "losses" else compared
         values, is_sample_mean = by_client(getattr(network.task, name), output, y, self._sizes)
         self._all_are_sample_means &= is_sample_mean
         return values
@@ -58,14 +57,37 @@ class HeldOutRows:
     def score(self) -> Array:
         return self.metric(self._network.task.metrics[0])
 
-    def scores(self) -> SplitScores:
+    def scores(self, with_replicates: bool = False) -> SplitScores:
         own, loss = self.score(), self.metric("losses")
         scores = SplitScores(own, loss, {name: self.metric(name) for name in self._network.task.metrics[1:]})
         if not self._all_are_sample_means and self._compared is self._outputs:
             output = self.outputs()[0]
             parts = output.to(torch.promote_types(output.dtype, torch.float32)).split(self._sizes.tolist())
             scores.outputs = {row: part.numpy().copy() for row, part in enumerate(parts) if len(part)}
+        if with_replicates:
+            scores.replicates = self.replicates()
         return scores
+
+    @torch.no_grad()
+    def replicates(self) -> ScoreColumns:
+        """For each of the task's metrics, each client's value without each block of the jackknife."""
+        task, blocks, found = self._network.task, self._federation.jackknife_block, {}
+        if blocks is None:
+            return {}
+        for name in task.metrics:
+            values = np.full((len(self._sizes), JACKKNIFE_BLOCKS), np.nan)
+            for client, (rows, end) in enumerate(zip(self._rows, self._sizes.cumsum(), strict=True)):
+                if len(rows):
+                    output, y = (whole[end - len(rows) : end] for whole in self._arguments())
+                    values[client] = without_each_block(getattr(task, name), output, y, blocks[rows])
+            found[name] = values
+        return found
+
+    def _arguments(self) -> tuple[Any, Any]:
+        if self._compared is None:
+            self._network.set_mode(EVALUATION)
+            self._compared = self._network.task.metric_arguments(self._network.module, self)
+        return self._compared
 
     def outputs(self) -> tuple[Tensor, Tensor]:
         if self._outputs is None:
@@ -96,12 +118,14 @@ def score_on_panel(
     device: torch.device,
     known: Mapping[str, Array],
     engine: Engine | None = None,
+    with_replicates: bool = False,
 ) -> dict[str, SplitScores]:
     """By split, the one row of a client's scores. `known` may have its scores on the panel already."""
     splits = {}
     others = panel != client
     for split in federation.held_out:
-        scores = HeldOutRows(network, federation, split, np.array([client]), device, engine).scores()
+        own = HeldOutRows(network, federation, split, np.array([client]), device, engine)
+        scores = own.scores(with_replicates and split == "test")
         cross = np.full(len(panel), scores.own[0])
         if split in known:
             cross[others] = known[split][others]

@@ -22,6 +22,8 @@ class SplitScores:
     cross: Array | None = None  # each model's score on each client of the panel, if the models differ
     # By row, the model's output for the client's own data, if a metric is no mean over samples.
     outputs: dict[int, Array] = field(default_factory=dict)
+    # Each of the task's metrics without each block of the jackknife. Only the final test scores have them.
+    replicates: ScoreColumns = field(default_factory=dict)
 
 
 @dataclass
@@ -32,6 +34,7 @@ class ScoreRecord:
     diagnostics: dict[str, ScoreColumns] = field(default_factory=dict)
     diverged: Array | None = None  # if clients made their own models
     digests: Array | None = None  # of personalized models
+    logged: ScoreColumns = field(default_factory=dict)  # by the clients, as they made their own models
 
     def place(self, part: "ScoreRecord", positions: Sequence[int], length: int) -> None:
         """Write the rows of `part` at `positions` of this record, which has `length` rows."""
@@ -46,6 +49,8 @@ class ScoreRecord:
             old.cross = placed(old.cross, new.cross)
             old.outputs |= {positions[row]: output for row, output in new.outputs.items()}
             _place_columns(old.metrics, new.metrics, positions, length)
+            _place_columns(old.replicates, new.replicates, positions, length)
+        _place_columns(self.logged, part.logged, positions, length)
         for name, columns in part.diagnostics.items():
             _place_columns(self.diagnostics.setdefault(name, {}), columns, positions, length)
         self.diverged = placed(self.diverged, part.diverged)
@@ -61,6 +66,8 @@ class ScoreRecord:
                 f"{split}/cross": scores.cross,
             }
             columns |= {f"{split}/metric/{name}": values for name, values in scores.metrics.items()}
+            columns |= {f"{split}/replicates/{name}": values for name, values in scores.replicates.items()}
+        columns |= {f"logged/{name}": values for name, values in self.logged.items()}
         for diagnostic, entries in self.diagnostics.items():
             columns |= {f"{diagnostic}/{name}": values for name, values in entries.items()}
         return {name: values for name, values in columns.items() if values is not None}
@@ -72,6 +79,8 @@ class ScoreRecord:
             if found := columns_under(columns, split):
                 metrics = columns_under(found, "metric")
                 record.splits[split] = SplitScores(found["own"], found["loss"], metrics, found.get("cross"))
+                record.splits[split].replicates = columns_under(found, "replicates")
+        record.logged = columns_under(columns, "logged")
         record.diagnostics = {name: columns_under(columns, name) for name in diagnostics}
         return record
 

@@ -28,6 +28,7 @@ class ScoreTask:
     panel: Array
     diagnostics: Sequence[Diagnostic] = ()
     has_one_model: bool = False  # whether all clients have the global model
+    with_replicates: bool = False  # of the test scores, for the jackknife
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> ScoreRecord:
         record, length = ScoreRecord(), sum(map(len, self.cohorts))
@@ -51,7 +52,7 @@ class ScoreTask:
                 rows = HeldOutRows(
                     job.network, job.federation, split, np.array(cohort), worker.device, worker.engine
                 )
-                record.splits[split] = rows.scores()
+                record.splits[split] = rows.scores(self.with_replicates and split == "test")
         return records
 
     def _score_own_models(self, worker: Worker, broadcast: Broadcast) -> Iterator[ScoreRecord]:
@@ -82,10 +83,18 @@ class ScoreTask:
         if not self.has_one_model:
             engine = None if cohort.predictor.has_hook("deployed") else worker.engine
             record.splits = score_on_panel(
-                job.network, job.federation, client.index, self.panel, worker.device, on_panel, engine
+                job.network,
+                job.federation,
+                client.index,
+                self.panel,
+                worker.device,
+                on_panel,
+                engine,
+                self.with_replicates,
             )
         if self.personalizer is not None or job.algorithm.localizes:
             record.diverged = np.array([model.has_diverged])
+            record.logged = {name: np.array([value]) for name, value in model.logged.items()}
         if self.personalizer is not None:
             record.digests = np.frombuffer(digest(model.weights), np.uint8)[None]
         subject = Subject(

@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 
 from rayfl.data.dataset import Array
+from rayfl.evaluation import jackknife
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.pooling import OwnOutputs
@@ -46,6 +47,8 @@ class Scoring:
         self._has_one_model = is_shared or not (job.has_personal_models or personalizer)
         self._is_done = np.zeros(len(self._clients), bool)
         self.record = ScoreRecord()
+        # Only the final scoring has a panel.
+        self._takes_replicates = len(panel) > 0 and len(self._clients) <= jackknife.MOST_CLIENTS
 
     @property
     def done(self) -> int:
@@ -74,6 +77,8 @@ class Scoring:
         columns = {name: tensor.numpy() for name, tensor in load_tensors(path).items()}
         self.record = ScoreRecord.from_columns(columns, [diagnostic.name for diagnostic in self._diagnostics])
         self._is_done = columns["done"]
+        # Release 1 took none, and all clients must have them or none.
+        self._takes_replicates &= any(scores.replicates for scores in self.record.splits.values())
         for split, outputs in columns_under(columns, "outputs").items():
             sizes = self._federation.splits[split].sizes() * self._is_done
             parts = np.split(outputs, sizes.cumsum()[:-1])
@@ -99,7 +104,15 @@ class Scoring:
 
         def task(share: list[Cohort]) -> ScoreTask:
             saved = {} if self._has_one_model and is_quick else state.saved_by(_members(share))
-            return ScoreTask(share, saved, self._personalizer, panel, self._diagnostics, self._has_one_model)
+            return ScoreTask(
+                share,
+                saved,
+                self._personalizer,
+                panel,
+                self._diagnostics,
+                self._has_one_model,
+                self._takes_replicates,
+            )
 
         for share, part in zip(shares, executor.map(map(task, shares), state.broadcast), strict=True):
             places = self._clients.searchsorted(_members(share)).tolist()
@@ -109,7 +122,7 @@ class Scoring:
 
     def scores(self) -> dict[str, Scores]:
         """By split. The metrics count the clients that took part in training."""
-        federation, scores = self._federation, {}
+        federation, blocks, scores = self._federation, self._federation.jackknife_block, {}
         for split in federation.held_out:
             found, rows = self.record.splits[split], federation.splits[split]
             outputs = OwnOutputs(self._job.network.task, found.outputs, rows, federation.y)
@@ -125,6 +138,8 @@ class Scoring:
                 untrained=None if self._has_one_model else federation.train.sizes() == 0,
                 outputs=outputs if found.outputs else None,
                 share=federation.clients / self._job.federation.clients,
+                client_replicates=found.replicates,
+                blocks=blocks[rows.numbers] if found.replicates and blocks is not None else None,
             )
         return scores
 

@@ -6,6 +6,7 @@ import pyarrow as pa
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.evaluation.metrics import Scores
+from rayfl.evaluation.records import ScoreColumns
 from rayfl.simulation.job import Job
 from rayfl.storage.run_state import RunState
 
@@ -14,7 +15,10 @@ _MATRIX_CELLS = 1_000_000
 ScoresByLabel = dict[str, dict[str, Scores]]  # and then by split
 
 
-def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
+def clients_table(
+    scores: ScoresByLabel, job: Job, state: RunState, logged: dict[str, ScoreColumns]
+) -> pa.Table:
+    """`logged` has what the clients have logged, by label."""
     parts, federation = [], job.scored_federation
     visits, last_visit = state.visits[job.scored], state.last_visit[job.scored]
     for label, splits in scores.items():
@@ -36,6 +40,10 @@ def clients_table(scores: ScoresByLabel, job: Job, state: RunState) -> pa.Table:
                 "visits": visits,
                 "staleness": pa.array(state.round - last_visit, mask=visits == 0),
                 "new": job.is_new[job.scored],
+                **{
+                    f"log/{name}": _or_null(one, values.has_model)
+                    for name, one in sorted(logged[label].items())
+                },
             }
             parts.append(pa.table(columns))
     return pa.concat_tables(parts, promote_options="default")

@@ -14,7 +14,7 @@ from rayfl.core.client import Output
 from rayfl.core.model import Shape
 from rayfl.core.tensors import Layout, Role, Tensors, is_within
 from rayfl.models.survey import Survey
-from rayfl.models.tasks import Task
+from rayfl.models.tasks import Classification, Task
 from rayfl.models.trials import nested_values
 
 
@@ -70,6 +70,13 @@ class Network:
                 for function in functions:
                     parameter.requires_grad_().register_hook(function)
                 parameter.requires_grad_(was_trained)
+
+    @property
+    def predicts_classes(self) -> bool:
+        """Whether its largest output is its prediction."""
+        shape = self.survey.output_shape
+        has_usual_accuracy = getattr(type(self.task), "accuracy", None) is Classification.accuracy
+        return has_usual_accuracy and len(shape) == 1 and shape[0] > 1
 
     def tail(self, name: str) -> "Network | None":
         """The submodule `name`, one of `Survey.tails`, as a network with the same live tensors and names.

@@ -18,11 +18,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from rayfl.core.errors import InputError
+from rayfl.core.errors import InputError, suggest
 from rayfl.report.table import short
 from rayfl.storage.files import DiskFullError, atomically
 
-HALF_WIDTH, FULL_WIDTH = 5.6, 11.6  # inches, for one column of the page and for both
+# The width of one column in inches, and the size of the type in points.
+_SIZES = {"page": (5.6, 9.5), "column": (3.3, 7.5)}
+_GUTTER = 0.07  # between two columns, as a share of one
 TEXT_COLOUR, GREY, SHADE = "#1c2330", "#5b6472", "#eef0f4"
 # Petroff, "Accessible Color Sequences for Data Visualization", 2021, with the paler colours last.
 _COLOURS = (
@@ -34,11 +36,10 @@ _MARKERS = "osD^vPX<>hp"
 _DASHES = ("solid", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
 _CREATOR = "rayfl"
 _STYLE: Any = {
-    "font.size": 9.5,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "text.color": TEXT_COLOUR,
     "text.parse_math": False,  # a label with $ in it stays text
-    "axes.titlesize": 10,
+    "axes.titlesize": "medium",
     "axes.labelcolor": TEXT_COLOUR,
     "axes.edgecolor": "#aab0bb",
     "axes.spines.top": False,
@@ -51,11 +52,8 @@ _STYLE: Any = {
     "ytick.color": GREY,
     "xtick.labelcolor": TEXT_COLOUR,
     "ytick.labelcolor": TEXT_COLOUR,
-    "lines.linewidth": 1.6,
-    "lines.markersize": 4.5,
     "lines.solid_capstyle": "butt",
     "legend.frameon": False,
-    "legend.fontsize": 9,
     "legend.markerscale": 1.15,
     "legend.columnspacing": 1.2,
     "legend.handletextpad": 0.5,
@@ -86,6 +84,19 @@ class MethodStyle:
         return self.point | {"linestyle": _DASHES[self.number // len(_COLOURS) % len(_DASHES)]}
 
 
+class ReportFigure(Figure):
+    """It shows itself in a notebook without pyplot, and saves with the fonts that publishers ask for."""
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*arguments, **options)
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=130)
+        return image.getvalue()
+
+
 @dataclass(frozen=True)
 class Plot:
     name: str  # of its file
@@ -95,23 +106,49 @@ class Plot:
 
     @property
     def is_wide(self) -> bool:
-        return self.figure.get_figwidth() > HALF_WIDTH
+        return self.figure.get_figwidth() > max(width for width, _ in _SIZES.values())
+
+
+def check_size(size: str) -> None:
+    if size not in _SIZES:
+        raise InputError(f"figures have no size {size!r}. {suggest(size, _SIZES)}")
 
 
 @contextmanager
-def styled(truetype: bool = False) -> Iterator[None]:
+def styled(truetype: bool = False, size: str = "page") -> Iterator[None]:
     """Make and save figures inside this context, so that the user's matplotlib settings have no effect.
 
     `truetype` embeds TrueType fonts in PDFs, since some publishers refuse Type 3. It doubles a page's time.
     """
-    fonts: Any = {"pdf.fonttype": 42 if truetype else 3}
-    with matplotlib.style.context(["default", _STYLE, fonts]), warnings.catch_warnings():
+    check_size(size)
+    width, points = _SIZES[size]
+    sized: Any = {
+        "pdf.fonttype": 42 if truetype else 3,
+        "figure.figsize": (width, width),
+        "font.size": points,
+        "lines.linewidth": points / 6,
+        "lines.markersize": points / 2.1,
+    }
+    with matplotlib.style.context(["default", _STYLE, sized]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         yield
 
 
+def new_figure(height: float, is_wide: bool = False) -> Figure:
+    """One column wide, or two. Heights here are in inches on the page, and shrink with the type."""
+    return ReportFigure(figsize=(_width(is_wide), _scaled(height)), layout="constrained")
+
+
+def _width(is_wide: bool) -> float:
+    return round(matplotlib.rcParams["figure.figsize"][0] * (2 + _GUTTER if is_wide else 1), 1)
+
+
+def _scaled(length: float) -> float:
+    return length * matplotlib.rcParams["font.size"] / _SIZES["page"][1]
+
+
 def panel(height: float = 3.3, **settings: Any) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(HALF_WIDTH, height), layout="constrained")
+    figure = new_figure(height)
     return figure, figure.add_subplot(**settings)
 
 
@@ -121,9 +158,7 @@ def panels(
     """`count` panels, at most `across` in a row. With more than `half`, the figure takes the full width."""
     rows = math.ceil(count / across)
     columns = math.ceil(count / rows)
-    figure = Figure(
-        figsize=(HALF_WIDTH if count <= half else FULL_WIDTH, rows * height + 0.4), layout="constrained"
-    )
+    figure = new_figure(rows * height + 0.4, is_wide=count > half)
     gaps = {"hspace": 0.2 / height, "wspace": 0.04}
     grid = list(figure.subplots(rows, columns, squeeze=False, sharey=sharey, gridspec_kw=gaps).flat)
     for spare in grid[count:]:
@@ -135,13 +170,28 @@ def legend(figure: Figure, entries: Sequence[LegendEntry]) -> None:
     """Adds a legend under the figure, which grows to hold it."""
     labels = [short(label, 50) for label, _ in entries]
     if len(labels) > 5 * _columns(labels, figure.get_figwidth()):
-        figure.set_size_inches(FULL_WIDTH, figure.get_figheight() + 1)
+        figure.set_size_inches(_width(is_wide=True), figure.get_figheight() + _scaled(1))
     columns = _columns(labels, figure.get_figwidth())
-    handles = [Line2D([], [], **options) for _, options in entries]
-    box = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
+    _add_legend(figure, entries, labels, loc="outside lower center", ncols=columns)
+    figure.set_figheight(figure.get_figheight() + _scaled(0.2 * math.ceil(len(labels) / columns) + 0.1))
+
+
+def panel_legend(axes: Axes, entries: Sequence[LegendEntry]) -> None:
+    """Adds a legend inside the panel, where it hides the least."""
+    if entries:
+        labels = [short(label, 30) for label, _ in entries]
+        _add_legend(
+            axes, entries, labels, fontsize="small", frameon=True, edgecolor="none", labelspacing=0.25
+        )
+
+
+def _add_legend(
+    owner: Figure | Axes, entries: Sequence[LegendEntry], labels: list[str], **options: Any
+) -> None:
+    handles = [Line2D([], [], **style) for _, style in entries]
+    box = owner.legend(handles, ["-"] * len(labels), **options)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set_text(label)  # afterwards, since matplotlib may drop one that begins with an underscore
-    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / columns) + 0.1)
 
 
 def _columns(labels: list[str], width: float) -> int:
@@ -149,7 +199,7 @@ def _columns(labels: list[str], width: float) -> int:
     lengths = np.array([len(label) for label in labels])
     for rows in range(1, len(labels)):
         columns = np.array_split(lengths, math.ceil(len(labels) / rows))
-        if sum(0.5 + 0.072 * column.max() for column in columns) <= width:
+        if sum(_scaled(0.53 + 0.076 * column.max()) for column in columns) <= width:
             return len(columns)
     return 1
 
@@ -179,7 +229,7 @@ def name_ticks(axis: Axis, names: Sequence[object], most: int, limit: int = 16) 
     places = range(0, len(names), math.ceil(len(names) / most))
     labels = [short(names[place], limit) for place in places]
     is_crowded = axis is axis.axes.xaxis and (max(map(len, labels)) + 1) * len(labels) > 3 * most
-    axis.set_ticks(places, labels, rotation=90 if is_crowded else 0, fontsize=8.5)
+    axis.set_ticks(places, labels, rotation=90 if is_crowded else 0, fontsize="small")
     axis.set_tick_params(length=0)
 
 
@@ -197,7 +247,7 @@ def hide_frame(axes: Axes) -> None:
 def save(plot: Plot, folder: Path) -> str:
     """Writes the PDF, and gives the SVG as a data URI."""
     image = io.BytesIO()
-    plot.figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    Figure.savefig(plot.figure, image, format="svg", metadata={"Date": None, "Creator": None})
     plot.figure.set_layout_engine(None)  # the layout is the slow part, and it is done
     metadata = {"Creator": _CREATOR, "Title": plot.name, "CreationDate": None}
     _write(plot.figure, folder / f"{plot.name}.pdf", format="pdf", metadata=metadata)
@@ -219,7 +269,7 @@ def save_image(figure: Figure, path: Path) -> None:
 def _write(figure: Figure, path: Path, **options: Any) -> None:
     """By way of memory, because matplotlib answers a full disk with an unrelated error."""
     content = io.BytesIO()
-    figure.savefig(content, **options)
+    Figure.savefig(figure, content, **options)  # with the fonts of `styled`
     with atomically(path) as scratch:
         scratch.write_bytes(content.getbuffer())
 

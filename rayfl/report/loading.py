@@ -9,12 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rayfl.config.sweep_schema import Cell
 from rayfl.core.errors import InputError
 from rayfl.evaluation.labels import shared_label
 from rayfl.report.methods import ReportData, ReportedMethod, ReportedRun
+from rayfl.report.study_settings import by_setting
 from rayfl.runner.result import Result, load
+from rayfl.runner.sweep_result import SweepResult, load_sweep
 from rayfl.storage.folder import RunFolder
-from rayfl.storage.sweep_folder import SweepFolder, SweepResult, load_sweep
+from rayfl.storage.sweep_folder import SweepFolder
 
 RunOrSweep = Result | SweepResult
 SPLITS = ("test", "val")  # in order of preference
@@ -52,7 +55,11 @@ def load_report_data(folders: Sequence[RunOrSweep]) -> ReportData:
     repetitions: dict[str, list[ReportedRun]] = {}
     for name, folder in zip(names_of(folders), folders, strict=True):
         if isinstance(folder, SweepResult):
-            groups.append((name, _sweep_methods(folder)))
+            for setting, part in by_setting(folder).items():
+                labelled = [
+                    replace(one, label=str(Cell(one.label, setting or None))) for one in _sweep_methods(part)
+                ]
+                groups.append((name, labelled))
             continue
         run = ReportedRun(folder)
         key = run.key()
@@ -106,7 +113,9 @@ def _sweep_methods(sweep: SweepResult) -> list[ReportedMethod]:
             best = best_trial(sweep, label)
             rows = [best] if best else []
         runs = [run for row in rows if (run := open_run(sweep, row))]
-        statuses = Counter(row["status"] for row in rows) or Counter(["without a winner"])
+        statuses = Counter(row["status"] for row in rows) or Counter(
+            ["not run" if kind_of(sweep) == "study" else "without a winner"]
+        )
         name = runs[0].labels[-1] if runs else label
         methods.append(ReportedMethod(label, name, runs, statuses=statuses))
     return methods

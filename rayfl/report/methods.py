@@ -14,11 +14,10 @@ from rayfl.core.errors import reading
 from rayfl.data.dataset import Array
 from rayfl.evaluation.labels import new_clients_label, shared_label
 from rayfl.report.figures import MethodStyle
-from rayfl.report.table import score_title, scored_clients
+from rayfl.report.table import labels_of, score_title, scored_clients
+from rayfl.report.titles import SPLIT_NAMES
 from rayfl.runner.result import Result
 from rayfl.storage.folder import RunFolder
-
-SPLIT_NAMES = {"val": "validation", "test": "test"}
 
 
 def where(table: pa.Table, **values: object) -> pa.Table:
@@ -57,11 +56,8 @@ class ReportedRun:
             self.target = config["eval"]["target"]
             self.panel = int(config["eval"]["panel"])
             self.scored_clients = scored_clients(result)
-            # The algorithm's label, and then those of the personalizers.
-            self.labels: list[str] = [
-                part.get("label") or part["name"].rpartition(":")[2]
-                for part in (config["algorithm"], *config["personalize"])
-            ]
+            self.labels = labels_of(config)
+        self.kept_round: int = result.summary["best_round"] or len(result.rounds)
 
     def key(self, rounds_only: bool = False) -> str:
         """Equal for runs that differ only in their seed. With `rounds_only`, personalizers may differ too."""
@@ -116,7 +112,10 @@ class ReportedMethod:
         return bool(runs) and len(where(runs[0].matrix, method=self.name)) > 0
 
     def values(self, column: str) -> Array:
-        """One value for each seed. `column` is `METRIC`, `new/METRIC` (new clients) or `training/MEASURE`."""
+        """One for each seed. `column` is `METRIC`, `new/METRIC`, `training/MEASURE` or `log/NAME`."""
+        if column.startswith("log/"):
+            logs = (run.result.summary["logged"].get(self.name, {}) for run in self.runs)
+            return np.array([value for log in logs if (value := log.get(column[4:])) is not None])
         group, _, metric = column.rpartition("/")
         if group == "training":
             found = [run.result.summary["training"] for run in self.scored_runs]
@@ -137,6 +136,22 @@ class ReportedMethod:
         """An array of shape (seeds, clients). It is empty until the method is scored."""
         rows = [float_column(table, column) for table in self.client_tables()]
         return np.stack(rows) if rows else np.empty((0, 0))
+
+    @property
+    def has_other_clients_for_each_seed(self) -> bool:
+        return len({run.data_digest for run in self.runs}) > 1
+
+    def by_client(self, column: str) -> Array:
+        """Each client's mean over the seeds; or, if the seeds have other clients, all of theirs in turn."""
+        values = self.client_values(column)
+        return (
+            values.ravel()
+            if self.has_other_clients_for_each_seed or not len(values)
+            else mean_over_seeds(values)
+        )
+
+    def logs_by_client(self, column: str) -> bool:
+        return bool(np.isfinite(self.client_values(column)).any())
 
     def diagnostic_tables(self, diagnostic: str) -> list[pa.Table]:
         """One table for each seed that has the diagnostic."""
@@ -171,6 +186,24 @@ class ReportData:
 
     def methods_with(self, column: str) -> list[ReportedMethod]:
         return [method for method in self.methods if len(method.values(column))]
+
+    @cached_property
+    def logged_names(self) -> list[str]:
+        logs = (log for run in self.runs for log in run.result.summary["logged"].values())
+        return list(dict.fromkeys(name for log in logs for name in log))
+
+    @cached_property
+    def logging_methods(self) -> list[ReportedMethod]:
+        """The algorithms and the personalizers that have logged anything."""
+        algorithms = [
+            ReportedMethod(stage.label, stage.runs[0].labels[0], stage.runs, self.split, style=stage.style)
+            for stage in self.stages
+        ]
+        return [
+            method
+            for method in (*algorithms, *(method for method in self.methods if method.is_personalizer))
+            if any(method.name in run.result.summary["logged"] for run in method.runs)
+        ]
 
     @cached_property
     def stages(self) -> list[ReportedStage]:

@@ -17,14 +17,21 @@ def write_report(result: RunOrSweep) -> None:
     write_page(contents_of([result]), result.path, truetype=kind_of(result) != "run")
 
 
-def write_page(contents: Contents, out: Path, truetype: bool = True) -> Path:
+def write_page(contents: Contents, out: Path, truetype: bool = True, size: str = "page") -> Path:
     figures = out / "figures"
-    with styled(truetype):
+    with styled(truetype, size):
         sections = []
         for section in contents.sections:
             plots = [(plot, save(plot, figures)) for plot in section.plots]
             if section.tables or plots:
                 sections.append((section, plots))
+    path = RunFolder(out).report
+    write_text(path, render("page.html", page=contents, sections=sections))
+    remove_stale(figures, {plot.name for _, plots in sections for plot, _ in plots})
+    return path
+
+
+def render(template: str, **values: object) -> str:
     templates = Environment(
         loader=PackageLoader("rayfl.report", "."),
         autoescape=True,
@@ -32,13 +39,7 @@ def write_page(contents: Contents, out: Path, truetype: bool = True) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    colours = {stage.label: stage.style.colour for stage in contents.report.stages}
-    colours |= {method.label: method.style.colour for method in contents.report.methods}
-    page = templates.get_template("page.html").render(page=contents, sections=sections, colours=colours)
-    path = RunFolder(out).report
-    write_text(path, page)
-    remove_stale(figures, {plot.name for _, plots in sections for plot, _ in plots})
-    return path
+    return templates.get_template(template).render(**values)
 
 
 def remove_report(folder: Path) -> None:

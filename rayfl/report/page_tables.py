@@ -6,12 +6,16 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from rayfl.config.sweep_schema import Cell
 from rayfl.report.loading import RunOrSweep, kind_of, load_report_data, names_of
-from rayfl.report.methods import SPLIT_NAMES, ReportData, ReportedMethod
+from rayfl.report.methods import ReportData, ReportedMethod
+from rayfl.report.number_formats import ColumnFormat, format_value
 from rayfl.report.plots.search_space import space_of, value_text
-from rayfl.report.study_table import format_cell, format_statuses, format_value
+from rayfl.report.study_settings import by_setting
+from rayfl.report.study_table import format_statuses
 from rayfl.report.table import CENTRAL, ResultTable, score_columns
-from rayfl.storage.sweep_folder import SweepResult
+from rayfl.report.titles import SPLIT_NAMES
+from rayfl.runner.sweep_result import SweepResult
 
 _SCORES = {
     "worst_tenth": "Worst tenth",
@@ -54,8 +58,16 @@ def diagnostics_table(report: ReportData) -> Iterator[ResultTable]:
         yield _means_table(report, scored, _DIAGNOSTICS, f"On {SPLIT_NAMES[report.split]} data")
 
 
+def logged_table(report: ReportData) -> Iterator[ResultTable]:
+    if methods := report.logging_methods:
+        headings = {f"log/{name}": name for name in report.logged_names}
+        table = _means_table(report, methods, headings, "What the methods logged last")
+        yield replace(table, caption="A value that the clients log is their mean.")
+
+
 def training_table(report: ReportData) -> Iterator[ResultTable]:
     has_target = any(run.target for run in report.runs)
+    stops_early = any(run.result.summary["best_round"] for run in report.runs)
     rows = []
     for stage in report.stages:
         seeds = [run.result.summary["training"] for run in stage.runs if run.result.summary["training"]]
@@ -64,7 +76,11 @@ def training_table(report: ReportData) -> Iterator[ResultTable]:
         seconds, up, down = (
             sum(seed[key] for seed in seeds) / len(seeds) for key in ("seconds", "bytes_up", "bytes_down")
         )
-        row = [stage.label, f"{stage.runs[0].rounds:,}", _bytes(up), _bytes(down), f"{seconds:,.1f}"]
+        played = [run.result.summary["rounds"] for run in stage.runs if run.result.summary["training"]]
+        row = [stage.label, f"{sum(played) / len(played):,.0f}", _bytes(up), _bytes(down), f"{seconds:,.1f}"]
+        if stops_early:
+            kept = [best for run in stage.runs if (best := run.result.summary["best_round"])]
+            row.append(f"{sum(kept) / len(kept):,.0f}" if kept else "-")
         if has_target:
             row.append(_rounds_to_target(seeds, report.split) if stage.runs[0].target else "-")
         rows.append(row)
@@ -74,6 +90,8 @@ def training_table(report: ReportData) -> Iterator[ResultTable]:
     if report.has_seeds:
         title += ", as means over seeds"
     headings = ["Method", "Rounds", "Sent up", "Sent down", "Seconds"]
+    if stops_early:
+        headings.append("Best round")
     if has_target:
         headings.append("Rounds to target")
     yield ResultTable(title, headings, rows)
@@ -96,7 +114,7 @@ def failures_table(sweep: SweepResult) -> Iterator[ResultTable]:
     for noun, rows in (("seed", runs), ("trial", sweep.trials.to_pylist())):
         for row in rows:
             if row["status"] in ("diverged", "failed"):
-                found.setdefault((row["method"], noun, row["status"]), []).append(row)
+                found.setdefault((_cell_of(row), noun, row["status"]), []).append(row)
     lines = []
     for (label, noun, status), rows in found.items():
         numbers = ", ".join(str(row[noun]) for row in rows)
@@ -111,20 +129,40 @@ def trials_table(sweep: SweepResult) -> Iterator[ResultTable]:
     metric = sweep.config["metric"]
     rows = [
         [
-            row["method"],
+            _cell_of(row),
             str(row["trial"]),
-            " ".join(f"{key}={value_text(row[f'config/{key}'])}" for key in space_of(sweep, row["method"])),
+            " ".join(f"{key}={value_text(row[f'config/{key}'])}" for key in space_of(part, row["method"])),
             "-" if row["score"] is None else format_value(metric, row["score"]),
             "winner" if row["best"] else row["status"],
             str(row["rounds"]),
             row["folder"] or "-",
         ]
-        for row in sweep.trials.to_pylist()
+        for part in by_setting(sweep).values()
+        for row in part.trials.to_pylist()
         if row["method"] in sweep.config["methods"]
     ]
     if rows:
-        headings = ["Method", "Trial", "Settings", metric, "Status", "Rounds", "Folder"]
+        headings = ["Method", "Trial", "Values", metric, "Status", "Rounds", "Folder"]
         yield ResultTable(f"All {len(rows)} trials", headings, rows)
+
+
+def runs_table(study: SweepResult) -> Iterator[ResultTable]:
+    rows = [
+        [
+            _cell_of(row),
+            str(row["seed"]),
+            row["status"],
+            str(row.get("rounds") or "-"),
+            row.get("folder") or "-",
+        ]
+        for row in study.results.to_pylist()
+    ]
+    if rows:
+        yield ResultTable(f"The {len(rows)} runs", ["Method", "Seed", "Status", "Rounds", "Folder"], rows)
+
+
+def _cell_of(row: dict[str, Any]) -> str:
+    return str(Cell(row["method"], row.get("setting")))
 
 
 def folders_table(folders: Sequence[RunOrSweep]) -> ResultTable:
@@ -149,11 +187,13 @@ def _means_table(
     report: ReportData, methods: list[ReportedMethod], headings: dict[str, str], title: str
 ) -> ResultTable:
     """A row for each of `methods`, and a column for each key of `headings` that some method has."""
-    columns = [column for column in headings if report.methods_with(column)]
-    rows = [
-        [method.label, *(format_cell(c, method.values(c).tolist(), len(method.scored_runs)) for c in columns)]
-        for method in methods
-    ]
+    values = {column: [method.values(column).tolist() for method in methods] for column in headings}
+    columns = [column for column in headings if any(values[column])]
+    rows = [[method.label] for method in methods]
+    for column in columns:
+        written = ColumnFormat.of(column, values[column])
+        for row, method, own in zip(rows, methods, values[column], strict=True):
+            row.append(written.cell(own, len(method.scored_runs)))
     if report.has_seeds:
         title += ": mean ± standard deviation over seeds"
     return ResultTable(title, ["Method", *(headings[column] for column in columns)], rows)

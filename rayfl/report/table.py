@@ -1,7 +1,7 @@
 """The tables of a run's results, and the wording that the terminal, the page and the figures share."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,14 @@ class ResultTable:
     title: str
     headings: list[str]
     rows: list[list[str]]
+    caption: str = ""  # what the numbers are, and what they cover
+    groups: Sequence[str] = ()  # above each heading, if several columns belong together
+    best: frozenset[tuple[int, int]] = frozenset()  # the row and the position of each column's best cells
+
+    @property
+    def full_headings(self) -> list[str]:
+        groups = self.groups or [""] * len(self.headings)
+        return [f"{group}: {own}" if group else own for group, own in zip(groups, self.headings, strict=True)]
 
 
 def main_split(results: Results) -> str:
@@ -50,6 +58,12 @@ def short(label: object, limit: int = 40) -> str:
 
 def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def labels_of(config: dict[str, Any]) -> list[str]:
+    """The algorithm's label, and then those of the personalizers."""
+    parts = (config["algorithm"], *config["personalize"])
+    return [part.get("label") or part["name"].rpartition(":")[2] for part in parts]
 
 
 def score_title(config: dict[str, Any]) -> str:

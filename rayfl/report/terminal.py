@@ -99,7 +99,7 @@ class Display:
 
     def table(self, content: ResultTable) -> None:
         table = Table(title=content.title, box=box.SIMPLE_HEAD, title_style="bold")
-        for position, heading in enumerate(content.headings):
+        for position, heading in enumerate(content.full_headings):
             # In a narrow terminal the table sticks out, rather than cut a number or a short word in two.
             words = " ".join([heading, *(row[position] for row in content.rows)]).split()
             least = min(max(map(len, words), default=0), _LONGEST_UNBROKEN_WORD)

@@ -24,6 +24,7 @@ _PROCESS = 350_000_000  # once it has imported torch
 _CLIENT_COPIES = 3  # of a client's weights as it trains: its own, their gradients, and a moment
 _SERVER_COPIES = 4  # of the model: the old, the new, and partial sums
 _DISK_COPIES = 3  # two checkpoints, and the one being written
+_BEST_COPIES = 2  # with early stopping, the best round of each of those two
 _LARGEST_STATE = 8  # in models; up to here a run can be seen to fit without trying a client
 
 
@@ -58,14 +59,19 @@ class Footprint:
         visits = job.participants * job.rounds
         if job.algorithm.concludes:
             visits += len(job.sampler.eligible)
+        copies = _disk_copies(prepared)
         return cls(
             data=(0 if entry_of(job.federation.x) else job.federation.x.nbytes) + job.federation.y.nbytes,
             state=state,
             states=states,
             training=size_in_bytes(job.network.tensors()) + model + cohort * client,
             driver=_PROCESS + _SERVER_COPIES * model + min(states, int(experiment.runtime.state_memory)),
-            disk=(_DISK_COPIES + 1) * model + min(_DISK_COPIES * states, visits * state),
+            disk=(copies + 1) * model + min(copies * states, visits * state),
         )
+
+
+def _disk_copies(prepared: Prepared) -> int:
+    return _DISK_COPIES + (_BEST_COPIES if prepared.experiment.early_stopping else 0)
 
 
 def measured_state_bytes(job: Job) -> int:
@@ -92,7 +98,7 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
     if footprint.disk > room:
         raise DiskTooSmallError(
             f"the run needs about {decimal(footprint.disk)} of disk, but {folder} has {decimal(room)}. "
-            f"Checkpoints hold up to {_DISK_COPIES} copies of the model and of the clients' states "
+            f"Checkpoints hold up to {_disk_copies(prepared)} copies of the model and of the clients' states "
             f"({decimal(footprint.states)}). Free some space, choose another --out, "
             "or use fewer clients or a smaller model."
         )

@@ -1,6 +1,7 @@
 """Turns an experiment into a job. Whatever can be refused is refused here, before any actor starts."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,7 +24,9 @@ from rayfl.evaluation.coverage import regression_cautions
 from rayfl.models.building import build_network, prepare_method
 from rayfl.models.tasks import Task
 from rayfl.runner.resources import FindsGpu, finds_gpu_here
+from rayfl.runner.stored_code import OwnCode
 from rayfl.runner.validation import check_batch_size, check_diagnostic, check_private_groups, check_task
+from rayfl.runner.warm_start import WarmStart
 from rayfl.simulation.devices import using_threads
 from rayfl.simulation.job import Job, Personalization
 from rayfl.simulation.participation import PooledSampler, UniformSampler
@@ -36,6 +39,7 @@ class Prepared:
     engine_reason: str
     notices: list[str]
     tensor_names: dict[str, str]  # of the model's own tensors, in the network that the algorithm has prepared
+    code: OwnCode
 
     @property
     def experiment(self) -> Experiment:
@@ -70,6 +74,8 @@ def _prepare(
 ) -> Prepared:
     if not federation.held_out:
         raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
+    if experiment.early_stopping and "val" not in federation.held_out:
+        raise InputError("early_stopping needs validation data. Set data.split.val, such as 0.1")
     is_new = _new_clients(experiment, federation)
     participants = experiment.participants(int(np.count_nonzero(federation.train.sizes()[~is_new])))
     sample = _scored_sample(experiment, federation, is_new)
@@ -80,10 +86,16 @@ def _prepare(
     )
     network = build_network(experiment.model, examples, classes, experiment.seed, task, federation)
     notices += network.notices
+    start = None if experiment.init is None else WarmStart(Path(experiment.init))
+    if start:
+        start.load_model(network)
     check_task(network, examples, y)
     algorithm, network, names = prepare_method(
         experiment.algorithm, network, examples, classes, experiment.seed
     )
+    if start:
+        notices += start.load_additions(network, names)
+        notices += start.data_cautions(experiment, federation, data_digest)
     of_model = model_marks(experiment, network)
     setup = Setup(network.layout, experiment.train, experiment.rounds, federation.clients)
     check_private_groups(algorithm)
@@ -135,8 +147,9 @@ def _prepare(
     notices += regression_cautions(job)
     for _, _, sources in own_sources(experiment, job):
         job.own_modules.append(Importable(sources))
-    identity = Identity.of(resolved, data_digest, network, build_record(experiment, job, of_model))
-    return Prepared(identity, job, reason, notices, names)
+    record = build_record(experiment, job, of_model)
+    identity = Identity.of(resolved, data_digest, network, record, start.digest if start else None)
+    return Prepared(identity, job, reason, notices, names, OwnCode.of(experiment, job))
 
 
 def build_data(experiment: Experiment) -> tuple[Federation, str]:

@@ -12,6 +12,7 @@ from rayfl.core.errors import InputError, indented
 from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.runner.recovery import stored_summary
 from rayfl.runner.resources import FindsGpu
+from rayfl.runner.stored_code import store_code
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.summary import Summary, versions
 
@@ -92,11 +93,14 @@ def begin_run(folder: RunFolder, prepared: Prepared) -> None:
     folder.write_summary(summary)
     folder.write_config(prepared.experiment.to_dict())
     folder.write_trained_config(canonical(prepared.experiment))
+    store_code(prepared.code, folder)
     # These describe a finished run. They are made again from the checkpoint and the saved scores.
     for derived in (
         folder.clients,
         folder.matrix,
+        folder.jackknife,
         folder.model,
+        folder.model_description,
         folder.report,
         *folder.diagnostics.glob("*.parquet"),
     ):

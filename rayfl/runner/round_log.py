@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -17,16 +17,19 @@ from rayfl.storage.tables import rounds_table
 # Lists of clients' indices. A row has one only if it is not empty.
 EXCLUDED = "excluded_clients"
 EXCLUDED_AT_THE_END = "excluded_from_conclude"
+LOGGED = "logged_columns"  # the list of those that the method has logged, if it has
+OWN_LOSS = "has_own_loss"  # True if `train_loss` is not the task's loss, and False if it is
+SHARED_METRICS = ("local", "pooled")  # that an evaluation takes of an algorithm's shared model too
 
 
 def numbers_of(row: dict[str, Any]) -> dict[str, float | None]:
-    return {name: value for name, value in row.items() if not isinstance(value, list)}
+    return {name: value for name, value in row.items() if not isinstance(value, list | bool)}
 
 
 def score_columns(experiment: Experiment) -> set[str]:
     """Those that an evaluation may fill."""
     further = (f"central_{name}" for name in experiment.task.metrics[1:])
-    names = (*experiment.metrics, "central", *further)
+    names = (*experiment.metrics, "central", *further, *(f"shared_{name}" for name in SHARED_METRICS))
     return {f"{split}/{name}" for split in ("val", "test") for name in names}
 
 
@@ -36,6 +39,18 @@ def log_table(log: Log, clients: Array) -> pa.Table:
         names = [clients[row.get(EXCLUDED, [])].tolist() for row in log]
         table = table.append_column(EXCLUDED, pa.array(names, pa.list_(pa.string())))
     return table
+
+
+def last_logged(log: Log) -> dict[str, float]:
+    """The last value of each column that the method has logged."""
+    return {name: row[name] for row in log for name in row.get(LOGGED, ())}
+
+
+def kind_of_loss(log: Log) -> Literal["task", "own"] | None:
+    """Release 1 did not record it."""
+    if any(row.get(OWN_LOSS) for row in log):
+        return "own"
+    return "task" if all(OWN_LOSS in row for row in log) else None
 
 
 def exclusion_cautions(log: Log, clients: Array) -> Iterator[Caution]:

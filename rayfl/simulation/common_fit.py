@@ -49,8 +49,10 @@ def suits_common_fit(job: Job, context: RoundContext) -> bool:
     )
 
 
-def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> tuple[Totals, float] | None:
-    """The uploads and the losses of a tree of single clients. None if any of them needs the usual path."""
+def sum_of_common_fit(
+    worker: Worker, context: RoundContext, tree: Tree
+) -> tuple[Totals, float, float] | None:
+    """The uploads, losses and hits of a tree of single clients. None if any needs the usual path."""
     job, training = worker.job, context.training
     rows = {client: job.federation.train.of(client) for client in tree.clients}
     if not all(_FEWEST_SAMPLES <= len(own) <= _MOST_SAMPLES for own in rows.values()):
@@ -99,7 +101,8 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> tupl
         ("weights", name): Total(tensor, whole.weight, tensor.dtype, whole.factor)
         for name, tensor in zip(fit.trained, whole.weights.tensors, strict=True)
     }
-    return Totals(sums, borrows=True), tree.fold(lambda leaf: losses[leaf.clients].item(), float.__add__)
+    loss_sum = tree.fold(lambda leaf: losses[leaf.clients].item(0), float.__add__)
+    return Totals(sums, borrows=True), loss_sum, sum(one.item(1) for one in losses.values())
 
 
 def _fit_of(job: Job, client: EngineClient) -> Fit:

@@ -27,6 +27,7 @@ class ClientModel(NamedTuple):
     weights: Tensors
     start: Tensors  # before the personalizer
     has_diverged: bool  # so that it is back at the weights that it had before
+    logged: dict[str, float]  # by the personalizer, or else by `localize`
 
 
 @dataclass(frozen=True)
@@ -72,32 +73,34 @@ def personalize(
     context = replace(context, keeps_epochs=keeps_epochs)
 
     for cohort in cohorts:
-        states, diverged = saved, set[int]()
+        states, diverged, logged = saved, set[int](), [dict[str, float]() for _ in cohort]
         if job.algorithm.localizes:
-            states, diverged = _localize(worker, broadcast, cohort, saved)
+            states, diverged, logged = _localize(worker, broadcast, cohort, saved)
         if stage:
             states = {c: stage.rename(loaded(states[c]), "weights/") for c in cohort if c in states}
         clients = host.clients(context, cohort, states)
         starts = [client.weights for client in clients]
         if stage:
             diverged = _apply(stage.method.personalize, stage.method.title, host, context, clients, starts)
+            logged = [client.logged() for client in clients]
         models = [
-            ClientModel(client, client.weights, start, client.index in diverged)
-            for client, start in zip(clients, starts, strict=True)
+            ClientModel(client, client.weights, start, client.index in diverged, values)
+            for client, start, values in zip(clients, starts, logged, strict=True)
         ]
         yield CohortModels(host, predictor, models)
 
 
 def _localize(
     worker: Worker, broadcast: Broadcast, cohort: Cohort, saved: Mapping[int, SavedState]
-) -> tuple[dict[int, Tensors], set[int]]:
-    """The clients' saved tensors, with the weights that the algorithm makes; and who diverged."""
+) -> tuple[dict[int, Tensors], set[int], list[dict[str, float]]]:
+    """The clients' saved tensors, with the weights that the algorithm makes; who diverged; and their logs."""
     algorithm = worker.job.algorithm
     context = worker.context(broadcast, 0, worker.job.training)
     clients = worker.clients(context, cohort, saved)
     starts = [client.weights for client in clients]
     diverged = _apply(algorithm.localize, algorithm.title, worker, context, clients, starts)
-    return {c.index: c.to_save() | flatten({"weights": c.weights}) for c in clients}, diverged
+    states = {c.index: c.to_save() | flatten({"weights": c.weights}) for c in clients}
+    return states, diverged, [client.logged() for client in clients]
 
 
 def _apply(

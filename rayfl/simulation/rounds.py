@@ -39,7 +39,11 @@ T = TypeVar("T")
 class RoundReport:
     row: dict[str, float | None]  # for rounds.parquet
     exclusions: dict[int, str]  # why each of these clients was left out
-    renamed: dict[str, str]  # the keys of the server's log that were taken, and their columns
+    logged: list[str]  # the columns of `row` that the method has logged
+    renamed: dict[
+        str, str
+    ]  # its entries whose names were taken, such as "server.log['round']", and their columns
+    has_own_loss: bool  # whether `train_loss` is anything but the task's loss
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ def run_round(
     state.visits[included] += 1
     state.last_visit[included] = round
     state.clients.commit()
+    state.note_logged(total.logged)
 
     bytes_down = selection.downloads * broadcast_bytes + outcome.reply_bytes
     row: dict[str, float | None] = {
@@ -104,6 +109,7 @@ def run_round(
         "participants": len(selection.participants),
         "excluded": len(total.excluded),
         "train_loss": total.loss_sum / total.samples_seen if total.samples_seen else None,
+        **({"train_accuracy": total.hits / total.predicted} if total.predicted else {}),
         "bytes_up": total.bytes_up if selection.communicates else 0,
         "bytes_down": bytes_down if selection.communicates else 0,
         "staleness": staleness,
@@ -111,9 +117,24 @@ def run_round(
     for observer in observers:
         row |= observer.round_columns(total.observations)
     row |= selection.columns
-    renamed = {name: f"server_{name}" for name in outcome.log if name in row or name in reserved}
-    row |= {renamed.get(name, name): value for name, value in outcome.log.items()}
-    return RoundReport(row, outcome.exclusions, renamed)
+    logged, renamed = [], {}
+    for side, values in (("server", outcome.log), ("client", _means(total.logged))):
+        for name, value in values.items():
+            column = name
+            if name in row or name in reserved or name == "train_accuracy":
+                column = renamed[f"{side}.log[{name!r}]"] = f"{side}_{name}"
+            row[column] = value
+            logged.append(column)
+    return RoundReport(row, outcome.exclusions, logged, renamed, total.has_own_loss)
+
+
+def _means(by_client: dict[int, dict[str, float]]) -> dict[str, float]:
+    """Each name's mean over the clients that have logged it."""
+    values: dict[str, list[float]] = {}
+    for _, logged in sorted(by_client.items()):
+        for name, value in logged.items():
+            values.setdefault(name, []).append(value)
+    return {name: sum(own) / len(own) for name, own in values.items()}
 
 
 def conclude(job: Job, state: RunState, executor: Executor) -> dict[int, str]:
@@ -122,6 +143,7 @@ def conclude(job: Job, state: RunState, executor: Executor) -> dict[int, str]:
     outcome = _exchange(job, state, executor, everyone, (), concludes=True)
     state.broadcast, state.server, state.is_concluded = outcome.broadcast, outcome.server, True
     state.clients.commit()
+    state.note_logged(outcome.total.logged)
     return outcome.exclusions
 
 

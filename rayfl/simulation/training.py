@@ -28,6 +28,10 @@ class PartialSum:
     saved: dict[int, Tensors] = field(default_factory=dict)  # the clients' new states
     loss_sum: float = 0.0
     samples_seen: int = 0
+    hits: float = 0.0
+    predicted: int = 0
+    has_own_loss: bool = False
+    logged: dict[int, dict[str, float]] = field(default_factory=dict)  # by client
     bytes_up: int = 0
     excluded: dict[int, str] = field(default_factory=dict)  # why, by client
 
@@ -40,6 +44,11 @@ class PartialSum:
         self.saved[client.index] = copied(client.to_save(), None)
         self.loss_sum += client.loss_sum
         self.samples_seen += client.samples_seen
+        self.hits += client.hits
+        self.predicted += client.predicted
+        self.has_own_loss |= client.has_own_loss
+        if client.log:
+            self.logged[client.index] = client.logged()
 
     def add(self, other: "PartialSum") -> "PartialSum":
         self.totals.merge(other.totals)
@@ -47,6 +56,10 @@ class PartialSum:
         self.saved |= other.saved
         self.loss_sum += other.loss_sum
         self.samples_seen += other.samples_seen
+        self.hits += other.hits
+        self.predicted += other.predicted
+        self.has_own_loss |= other.has_own_loss
+        self.logged |= other.logged
         self.bytes_up += other.bytes_up
         self.excluded |= other.excluded
         return self
@@ -102,8 +115,13 @@ class TrainTask:
         if not found:
             return None
         samples = context.training.epochs * int(job.federation.train.sizes(np.array(part.clients)).sum())
-        bytes_up = part.size * size_in_bytes(context.weights)
-        return PartialSum(found[0], loss_sum=found[1], samples_seen=samples, bytes_up=bytes_up)
+        totals, loss_sum, hits = found
+        result = PartialSum(totals, loss_sum=loss_sum, samples_seen=samples)
+        result.bytes_up = part.size * size_in_bytes(context.weights)
+        result.has_own_loss = context.training.flooding is not None
+        if job.network.predicts_classes:
+            result.hits, result.predicted = hits, samples
+        return result
 
     def _train(self, worker: Worker, context: RoundContext, cohort: Cohort, checks_each: bool) -> PartialSum:
         job, algorithm = worker.job, worker.job.algorithm

@@ -22,7 +22,10 @@ _LOCK = ".lock"
 # Every release writes these keys of an experiment, and runtime.callbacks after them.
 _EXPERIMENT_KEYS = {"seed", "data", "task", "model", "algorithm", "rounds", "train", "eval", "personalize"}
 # The part of a summary that changes as the run goes on, and that a resume makes again.
-_PROGRESS = {"status", "error", "rounds", "fingerprint", "results", "fingerprints", "training"}
+_PROGRESS = {
+    *("status", "error", "rounds", "best_round", "fingerprint", "results", "fingerprints"),
+    *("training", "training_loss", "test_errors", "logged"),
+}
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -155,6 +158,10 @@ class RunFolder(Folder[Summary]):
         self.labels = self.path / "labels.parquet"
         self.diagnostics = self.path / "diagnostics"
         self.model = self.path / "model.safetensors"
+        self.model_description = self.path / "model.json"
+        self.jackknife = self.path / "jackknife.parquet"
+        self.client_names = self.path / "checkpoints" / "names.parquet"  # if clients.parquet lacks some
+        self.code = self.path / "code"
         self.scores = self.path / "scores"
         self.tensorboard = self.path / "tensorboard"
         self.stop_request = self.path / ".stop"  # while it exists, a driver actor saves and ends

@@ -1,7 +1,9 @@
 """Everything about a run that changes. It moves forward a whole round at a time."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from rayfl.core.tensors import Tensors, digest, flatten
 from rayfl.data.dataset import Array
@@ -26,6 +28,15 @@ class RunState:
     last_visit: Array  # the last of them, or 0
     clients: ClientStore
     is_concluded: bool = False  # whether the algorithm's `conclude` has followed the last round
+    # By name, what each client last put into its `log`, or NaN. It changes no result.
+    logged: dict[str, Array] = field(default_factory=dict)
+
+    def note_logged(self, by_client: dict[int, dict[str, float]]) -> None:
+        for client, values in by_client.items():
+            for name, value in values.items():
+                if name not in self.logged:
+                    self.logged[name] = np.full(len(self.visits), np.nan)
+                self.logged[name][client] = value
 
     def saved_by(self, clients: tuple[int, ...]) -> dict[int, SavedState]:
         if not self.clients.largest:

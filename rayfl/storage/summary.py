@@ -24,11 +24,15 @@ class Summary(BaseModel):
     status: Status = "running"
     error: str | None = None
     rounds: int = 0  # those done and saved
+    best_round: int | None = None  # with early stopping, the one that is scored
     engine: str
     fingerprint: str | None = None
     results: Results = {}
     fingerprints: dict[str, str] = {}  # of each personalizer's models
     training: dict[str, float] = {}  # what the rounds add up to
+    training_loss: Literal["task", "own"] | None = None  # which of the two `train_loss` is, if that is known
+    test_errors: dict[str, dict[str, float]] = {}  # standard errors of the test scores, by label and metric
+    logged: dict[str, dict[str, float | None]] = {}  # the last values that each method has logged, by label
     clients: int
     classes: list[str]
     notices: list[str] = []

@@ -1,14 +1,11 @@
 """The files of a sweep's folder. Its trials, runs and shared stages are ordinary run folders."""
 
-import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import pyarrow as pa
 from pydantic import BaseModel, model_validator
 
 from rayfl.core.errors import InputError
@@ -16,7 +13,6 @@ from rayfl.core.notices import Caution
 from rayfl.storage.files import FORMAT
 from rayfl.storage.folder import DamagedFolderError, Folder, RunFolder
 from rayfl.storage.summary import versions
-from rayfl.storage.tables import read_table
 from rayfl.storage.yaml_files import read_mapping
 
 # Every release writes these keys of a sweep, and `columns` after them.
@@ -28,7 +24,7 @@ class SweepSummary(BaseModel):
     format: int = FORMAT
     kind: Literal["sweep", "study"]
     status: Literal["running", "finished", "failed", "interrupted"] = "running"
-    best: dict[str, dict[str, Any]] = {}  # each method's winning values
+    best: dict[str, dict[str, Any]] = {}  # each method's winning values; with `settings`, those by setting
     notices: list[str] = []
     cautions: list[str] = []  # those of the notices that report something suspect
     changed_defaults: dict[str, Any] = {}  # when the folder was made; see config/defaults.py
@@ -99,30 +95,3 @@ class SweepFolder(Folder[SweepSummary]):
                 summary.changed_defaults = defaults
                 break
         return summary
-
-
-@dataclass(frozen=True)
-class SweepResult:
-    """What a sweep or a study stored."""
-
-    path: Path
-    status: str
-    best: dict[str, dict[str, Any]]  # each method's winning values
-    summary: dict[str, Any] = field(repr=False)  # summary.json
-    config: dict[str, Any] = field(repr=False)  # sweep.yaml
-    trials: pa.Table = field(repr=False)  # trials.parquet
-    results: pa.Table = field(repr=False)  # results.parquet; empty unless it is a study
-
-
-def load_sweep(path: str | os.PathLike[str]) -> SweepResult:
-    """Open the folder of a sweep or a study, finished or not."""
-    folder = SweepFolder(Path(path))
-    summary = folder.read_summary()
-    if summary.status == "finished":
-        for path in (folder.trials, folder.results) if summary.kind == "study" else (folder.trials,):
-            if not path.exists():
-                raise DamagedFolderError(f"{path} is missing. {folder.how_to_mend()}")
-    tables = read_table(folder.trials), read_table(folder.results)
-    return SweepResult(
-        folder.path, summary.status, summary.best, summary.model_dump(), folder.read_config(), *tables
-    )

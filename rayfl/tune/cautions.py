@@ -6,10 +6,10 @@ from pathlib import Path
 from rayfl.config.defaults import changed_defaults, describe_kept, with_kept_defaults
 from rayfl.config.objectives import default_mode
 from rayfl.config.overrides import dotted
-from rayfl.config.sweep_reading import trial_experiment
 from rayfl.config.sweep_schema import Sweep
+from rayfl.config.trial_experiments import trial_experiment
+from rayfl.core.errors import suggest
 from rayfl.core.notices import Caution, prefixed
-from rayfl.evaluation.metrics import OWN_METRICS
 from rayfl.storage.sweep_folder import DIFFERENT_DATA
 from rayfl.tune.planning import Trial
 from rayfl.tune.trial_queue import TrialQueue
@@ -25,8 +25,9 @@ def notices(queue: TrialQueue) -> list[str]:
     if runs and any(trial.point for trial in trials) and base.seed in sweep.seeds:
         text = f"Seed {base.seed} is also the one that the search used, so it is not a fresh seed."
         found.append(Caution(text))
-    if _have_different_data([*trials, *runs]):
+    if _have_different_data(sweep, [*trials, *runs]):
         found.append(Caution(DIFFERENT_DATA))
+    found += [*_of_settings(sweep), *_of_logged_columns(sweep, runs)]
     if sweep.mode == "max" and default_mode(sweep.metric) == "min" and any(trial.point for trial in trials):
         found.append(Caution(f"mode is max, so each winner is the trial with the highest {sweep.metric}."))
     if sweep.scheduler:
@@ -57,20 +58,37 @@ def _of_runs(queue: TrialQueue, label: str) -> list[str]:
     return [text for run in runs if run and run.summary for text in run.summary.marked_notices()]
 
 
-def _have_different_data(trials: list[Trial]) -> bool:
-    return len({trial.data for trial in trials if trial.data}) > 1
+def _have_different_data(sweep: Sweep, trials: list[Trial]) -> bool:
+    """Apart from what the settings and `repartition` are there to change."""
+    data: dict[object, set[str | None]] = {}
+    for trial in trials:
+        if trial.experiment:
+            data.setdefault((sweep.cell(trial.label).setting, trial.experiment.data.redraw), set()).add(
+                trial.data
+            )
+    return any(len(own) > 1 for own in data.values())
+
+
+def _of_settings(sweep: Sweep) -> Iterator[str]:
+    for cell in map(sweep.cell, sweep.methods):
+        for key in cell.lacking:
+            yield f"{cell.method} has no {key}, so that key of the settings does not change it."
+
+
+def _of_logged_columns(sweep: Sweep, runs: list[Trial]) -> Iterator[str]:
+    logged = {name for run in runs for name in run.results if name.startswith("log/")}
+    for column in sweep.columns if runs else ():
+        if column.startswith("log/") and column not in logged:
+            yield Caution(
+                f"columns: no method has logged {column.removeprefix('log/')!r}. {suggest(column, logged)}"
+            )
 
 
 def _of_scheduler(queue: TrialQueue, trials: list[Trial]) -> Iterator[str]:
     metric, base = queue.sweep.metric, queue.planner.base
     if any(trial.experiment and trial.experiment.personalize for trial in trials):
         yield "ASHA stops no trial that has a personalizer, since its score is known only at the end."
-    curves = [
-        *OWN_METRICS,
-        *base.task.metrics[1:],
-        *(name for one in base.eval.curves for name in one.metrics),
-    ]
-    if metric.removeprefix("val/").removeprefix("pooled_") not in curves:
+    if metric.removeprefix("val/") not in base.round_metrics:
         yield f"ASHA stopped no trial, since {metric} is measured only at the end."
 
 
@@ -100,7 +118,7 @@ def _of_defaults(sweep: Sweep, trials: list[Trial]) -> Iterator[str]:
 
 def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:
     trials, winner = queue.trials[label], queue.winners.get(label)
-    if _have_different_data(trials):
+    if _have_different_data(queue.sweep, trials):
         yield Caution("its trials were scored on different data, so its search chose the easiest data too.")
     for key, values in queue.sweep.space_of(label).items():
         if _had_no_effect(key, [trial for trial in trials if trial.status == "finished"]):

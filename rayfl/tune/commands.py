@@ -12,22 +12,24 @@ from rayfl.config.defaults import changed_defaults
 from rayfl.config.reading import read_for_folder
 from rayfl.config.schema import Runtime
 from rayfl.config.sweep_reading import read_sweep
-from rayfl.config.sweep_schema import Sweep, SweepLike
+from rayfl.config.sweep_schema import Sweep, SweepLike, TableOptions
+from rayfl.config.sweep_settings import with_a_method_for_each_cell
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
 from rayfl.core.notices import announcements_to
 from rayfl.launch import new_folder, update_report
-from rayfl.report.study_table import write_study_tables
+from rayfl.report.table_files import write_study_tables
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.callbacks import Callbacks, load_callbacks
 from rayfl.runner.result import load
+from rayfl.runner.sweep_result import SweepResult, load_sweep
 from rayfl.storage.files import DiskFullError, DiskTooSmallError
 from rayfl.storage.summary import versions
-from rayfl.storage.sweep_folder import SweepFolder, SweepResult, SweepSummary, load_sweep
+from rayfl.storage.sweep_folder import SweepFolder, SweepSummary
 from rayfl.tune.cautions import notices
 from rayfl.tune.display import SweepDisplay
 from rayfl.tune.moving import with_paths_of
 from rayfl.tune.planning import Planner, Trial, forget_stops
-from rayfl.tune.records import write_results, write_trials
+from rayfl.tune.records import winning_values, write_results, write_trials
 from rayfl.tune.rehearsing import rehearse_methods
 from rayfl.tune.trial_queue import EarlierSweep, TrialQueue
 from rayfl.tune.validation import check_folder, check_trials, corrects_mode
@@ -63,12 +65,13 @@ def _run_sweep(
         path = None if out is None else Path(out).expanduser()
         recorded = None if path is None else SweepFolder(path).recorded_defaults()
         sweep = read_sweep(given, overrides, recorded)
-        planner = Planner(sweep, path)
+        cells = with_a_method_for_each_cell(sweep)
+        planner = Planner(cells, path)
         load_callbacks(planner.base.runtime.callbacks)  # a wrong name is refused before any trial
         if path is not None:  # before the lock, which would be a new file in a stranger's folder
             check_folder(SweepFolder(path), sweep, planner.base)
-        trials = check_trials(sweep, planner, is_study)
-        early_cautions = rehearse_methods(sweep, planner, trials, is_study)
+        trials = check_trials(cells, planner, is_study)
+        early_cautions = rehearse_methods(cells, planner, trials, is_study)
     stem = "sweep" if isinstance(given, Mapping) else Path(given).stem
 
     with _runner(sweep, planner.base.runtime, trials) as (place, run):
@@ -77,7 +80,8 @@ def _run_sweep(
             check_folder(folder, sweep, planner.base)  # another command may have taken it since
             sweep, earlier = _continued(folder, sweep, is_study)
             with failures_as_run_errors():
-                queue, config = TrialQueue(sweep, planner, folder, is_study, earlier), sweep.to_dict()
+                planner.sweep = with_a_method_for_each_cell(sweep)
+                queue, config = TrialQueue(planner.sweep, planner, folder, is_study, earlier), sweep.to_dict()
             summary = SweepSummary(kind="study" if queue.has_runs else "sweep", versions=versions())
             summary.changed_defaults = changed_defaults() if recorded is None else recorded
             folder.write_summary(summary)
@@ -87,7 +91,7 @@ def _run_sweep(
                 write_trials(folder, queue)
                 if queue.has_runs:
                     write_results(folder, queue)
-                summary.best = {label: winner.point for label, winner in queue.winners.items()}
+                summary.best = winning_values(queue)
                 folder.write_summary(summary)
                 display.update(queue, trial)
                 if trial and trial.folder and trial.summary and planner.base.runtime.callbacks:
@@ -133,6 +137,10 @@ def _continued(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep
     if earlier.is_study and not is_study:
         baseline = stored["baseline"] if stored["baseline"] in sweep.methods else None
         kept = {"seeds": tuple(stored["seeds"]), "columns": tuple(stored["columns"]), "baseline": baseline}
+        kept |= {
+            "repartition": stored.get("repartition", False),
+            "table": TableOptions(**stored.get("table", {})),
+        }
         sweep = sweep.model_copy(update=kept)
     return sweep, earlier
 

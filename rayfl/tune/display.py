@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rayfl.core.notices import Caution
-from rayfl.report.study_table import format_value, study_notes, study_table, winners_table
+from rayfl.report.number_formats import format_value
+from rayfl.report.study_table import study_notes, study_tables, winners_table
 from rayfl.report.terminal import Display
-from rayfl.storage.sweep_folder import SweepResult
+from rayfl.runner.sweep_result import SweepResult
 from rayfl.tune.planning import Trial
 from rayfl.tune.trial_queue import TrialQueue
 
@@ -15,7 +16,9 @@ class SweepDisplay(Display):
     @contextmanager
     def following(self, queue: TrialQueue, place: str, cautions: list[str]) -> Iterator[None]:
         sweep = queue.sweep
-        self.line("Methods", ", ".join(_described(queue, label) for label in sweep.methods))
+        self.line("Methods", ", ".join(dict.fromkeys(_described(queue, label) for label in sweep.methods)))
+        if sweep.settings:
+            self.line("Settings", ", ".join(sweep.settings))
         if any(queue.trials.values()):
             self.line(
                 "Search",
@@ -41,7 +44,9 @@ class SweepDisplay(Display):
         if len(result.trials):
             self.table(winners_table(result))
         if result.summary["kind"] == "study":
-            self.table(study_table(result))
+            for table in study_tables(result):
+                self.table(table)
+                self.notice(table.caption)
             for note in study_notes(result):
                 self.notice(note)
         cautions = result.summary["cautions"]
@@ -56,4 +61,5 @@ def _described(queue: TrialQueue, label: str) -> str:
     """A label sets nothing, so say what stands behind it."""
     trials = [*queue.trials[label], *queue.runs.get(label, ())]
     stages = " or ".join(dict.fromkeys(trial.stages for trial in trials if trial.experiment))
-    return label if stages in ("", label) else f"{label} ({stages})"
+    method = queue.sweep.cell(label).method
+    return method if stages in ("", method) else f"{method} ({stages})"

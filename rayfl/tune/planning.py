@@ -147,8 +147,8 @@ def _can_be_brought_up_to_date(folder: RunFolder, summary: Summary) -> bool:
 
 class Planner:
     def __init__(self, sweep: Sweep, folder: Path | None = None) -> None:
-        """`folder` is the sweep's, if it may hold trials already."""
-        self._sweep = sweep
+        """`sweep` has a method for each cell. `folder` is the sweep's, if it may hold trials already."""
+        self.sweep = sweep
         self.folder = folder
         self.names = FolderNames(folder)
         self._has_stages = folder is not None and any(SweepFolder(folder).stages.glob("*"))
@@ -163,7 +163,8 @@ class Planner:
         key = json.dumps([label, point, seed], default=repr)
         if key not in self._trials:
             self._trials[key] = trial = Trial(label, point, seed)
-            prefix = f"trials/{file_name(label)}-" if seed is None else f"runs/{file_name(label)}-seed{seed}-"
+            name = file_name(self.sweep.cell(label).method)  # so a setting's label may change
+            prefix = f"trials/{name}-" if seed is None else f"runs/{name}-seed{seed}-"
             try:
                 prepared = self._prepare_as_stored(self.experiment(label, point, seed), prefix)
                 if seed is None:
@@ -181,11 +182,14 @@ class Planner:
         return self._trials[key]
 
     def experiment(self, label: str, point: Point, seed: int | None = None) -> Experiment:
-        experiment = experiment_of(self._sweep, label, point)
+        experiment = experiment_of(self.sweep, label, point)
         if seed is not None:
-            return experiment.model_copy(update={"seed": seed})
+            data = experiment.data
+            if self.sweep.repartition and not data.why_clients_are_fixed:
+                data = data.model_copy(update={"redraw": seed})
+            return experiment.model_copy(update={"seed": seed, "data": data})
         measured = [name for diagnostic in experiment.eval.diagnostics for name in diagnostic.metrics]
-        needs_diagnostics = self._sweep.metric.removeprefix("val/") in measured
+        needs_diagnostics = self.sweep.metric.removeprefix("val/") in measured
         return experiment if needs_diagnostics else without_final_diagnostics(experiment)
 
     @cached_property
@@ -240,7 +244,7 @@ class Planner:
     def _check_metric(self, prepared: Prepared) -> None:
         require_validation_data(prepared)
         known = prepared.experiment.metrics
-        if (name := self._sweep.metric.removeprefix("val/")) not in known:
+        if (name := self.sweep.metric.removeprefix("val/")) not in known:
             raise InputError(f"metric: the experiment measures no {name!r}. {suggest(name, known)}")
 
 

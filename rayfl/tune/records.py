@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rayfl.config.sweep_reading import experiment_of
 from rayfl.storage.files import write_text
 from rayfl.storage.sweep_folder import SweepFolder, file_name
 from rayfl.storage.tables import write_table
@@ -14,15 +15,15 @@ from rayfl.tune.trial_queue import TrialQueue
 
 # Of the columns that may be wholly empty.
 _TYPES = {"score": pa.float64()} | dict.fromkeys(
-    ("error", "fingerprint", "personalized_fingerprint", "folder", "data"), pa.string()
+    ("setting", "error", "fingerprint", "personalized_fingerprint", "folder", "data"), pa.string()
 )
 
 
 def write_trials(folder: SweepFolder, queue: TrialQueue) -> None:
     """trials.parquet, which holds no test metric, and best/."""
     rows = [
-        {
-            "method": label,
+        _names(queue, label)
+        | {
             "trial": number,
             "score": queue.score(trial),
             "best": trial is queue.winners.get(label),
@@ -38,12 +39,13 @@ def write_trials(folder: SweepFolder, queue: TrialQueue) -> None:
     write_table(folder.trials, table)
 
     for label in queue.trials:
-        path = folder.best / f"{file_name(label)}.yaml"
+        cell = queue.sweep.cell(label)
+        path = folder.best / file_name(cell.setting or "") / f"{file_name(cell.method)}.yaml"
         if (trial := queue.winners.get(label)) is None:
             path.unlink(missing_ok=True)  # an earlier search's
             continue
         assert trial.experiment
-        complete = queue.planner.experiment(trial.label, trial.point, trial.experiment.seed)
+        complete = experiment_of(queue.sweep, trial.label, trial.point)
         write_text(path, dump_yaml(complete.model_copy(update={"engine": trial.experiment.engine}).to_dict()))
 
 
@@ -53,7 +55,11 @@ def write_results(folder: SweepFolder, queue: TrialQueue) -> None:
     for label, trials in queue.trials.items():
         if label in queue.runs:
             rows += [
-                {"method": label, "seed": run.seed} | _outcome(folder, run) | {"data": run.data} | run.results
+                _names(queue, label)
+                | {"seed": run.seed}
+                | _outcome(folder, run)
+                | {"data": run.data}
+                | run.results
                 for run in queue.runs[label]
             ]
             continue
@@ -64,8 +70,22 @@ def write_results(folder: SweepFolder, queue: TrialQueue) -> None:
                 "status": "diverged" if kinds == {"diverged"} else "failed",
                 "error": "no trial of its search finished",
             }
-        rows += [{"method": label, "seed": seed} | outcome for seed in queue.sweep.seeds]
+        rows += [_names(queue, label) | {"seed": seed} | outcome for seed in queue.sweep.seeds]
     write_table(folder.results, _table(rows))
+
+
+def winning_values(queue: TrialQueue) -> dict[str, dict[str, Any]]:
+    """By method; or by setting, and then by method."""
+    best: dict[str, dict[str, Any]] = {}
+    for label, winner in queue.winners.items():
+        cell = queue.sweep.cell(label)
+        (best if cell.setting is None else best.setdefault(cell.setting, {}))[cell.method] = winner.point
+    return best
+
+
+def _names(queue: TrialQueue, label: str) -> dict[str, Any]:
+    cell = queue.sweep.cell(label)
+    return {"method": cell.method, "setting": cell.setting}
 
 
 def _outcome(folder: SweepFolder, trial: Trial) -> dict[str, Any]:

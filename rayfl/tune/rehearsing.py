@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from rayfl.config.sweep_reading import experiment_of
 from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, RunError
 from rayfl.core.notices import Caution
@@ -28,7 +29,7 @@ def _has_worked(planner: Planner, first: Trial, is_study: bool) -> bool:
     if not planner.has_finished(first):
         return False
     assert first.experiment
-    complete = planner.experiment(first.label, first.point, first.experiment.seed)
+    complete = experiment_of(planner.sweep, first.label, first.point)
     return not is_study or complete.eval == first.experiment.eval or planner.names.is_stored("runs")
 
 

@@ -13,7 +13,7 @@ from ray import tune
 
 from rayfl.config.reading import ExperimentLike, read_experiment, read_settings
 from rayfl.config.schema import Experiment, Runtime
-from rayfl.config.sweep_reading import trial_experiment
+from rayfl.config.trial_experiments import trial_experiment
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.backend import ship_user_code
 from rayfl.distributed.client_actor import start_client_actor

@@ -98,13 +98,20 @@ def final_results(experiment: Experiment, summary: Summary) -> dict[str, float]:
     """Of a finished run's last stage, by `SPLIT/METRIC`."""
     last = (experiment.algorithm, *experiment.personalize)[-1].title
     results = {f"training/{name}": value for name, value in summary.training.items()}
+    if summary.best_round is not None:
+        results["training/best_round"] = float(summary.best_round)
+    for method in (experiment.algorithm.title, last):
+        results |= {f"log/{name}": v for name, v in summary.logged.get(method, {}).items() if v is not None}
+    errors = summary.test_errors.get(last, {})
     for prefix, label in (("", last), ("new/", new_clients_label(last))):
         for split, metrics in summary.results.get(label, {}).items():
             results |= {f"{prefix}{split}/{name}": value for name, value in metrics.items()}
     if not experiment.personalize:  # an algorithm with personal models has `central` under its shared one
         shared = summary.results.get(shared_label(last), {}).get("test", {})
         results |= {f"test/{name}": value for name, value in shared.items() if name.startswith("central")}
-    return results
+        of_shared = summary.test_errors.get(shared_label(last), {})
+        errors = errors | {name: value for name, value in of_shared.items() if name.startswith("central")}
+    return results | {f"test_error/{name}": value for name, value in errors.items()}
 
 
 def without_final_diagnostics(experiment: Experiment) -> Experiment:

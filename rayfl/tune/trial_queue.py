@@ -75,12 +75,8 @@ class TrialQueue:
 
     def take(self) -> Trial | None:
         """A trial that can start now; if possible, one that need not wait for another's federated stage."""
-        ready = [
-            t
-            for wave in self._waves.values()
-            for t in wave
-            if t.status == "pending" and t not in self._running
-        ]
+        taken = {trial.folder for trial in self._running}
+        ready = [trial for trial in self._pending() if trial.folder not in taken]
         if not ready:
             return None
         busy = {trial.stage for trial in self._running}
@@ -91,8 +87,14 @@ class TrialQueue:
     def end(self, trial: Trial, stopped_at: int | None = None, error: str | None = None) -> None:
         self._running.remove(trial)
         trial.end(stopped_at, error)
+        for twin in self._pending():
+            if twin.folder == trial.folder:  # the method is the same in two settings
+                twin.read_back()
         self._advance()
         self.on_end(trial)
+
+    def _pending(self) -> list[Trial]:
+        return [trial for wave in self._waves.values() for trial in wave if trial.status == "pending"]
 
     def _advance(self) -> None:
         for label in list(self._waves):

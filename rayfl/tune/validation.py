@@ -49,6 +49,10 @@ def check_trials(sweep: Sweep, planner: Planner, is_study: bool) -> list[Trial]:
     if sweep.scheduler and not planner.base.eval.every:
         raise InputError("scheduler: asha judges trials as they train, so eval.every cannot be 0")
     next(SEARCHES[sweep.search]({}, 1, 0))  # its library may be missing
+    if sweep.repartition and planner.base.data.redraw is not None:
+        raise InputError(
+            "repartition sets data.redraw for each seed. Remove data.redraw from the experiment."
+        )
     firsts, planned = [], []
     for label in sweep.methods:
         points = random_points(sweep.space_of(label), sweep.trials_of(label), planner.base.seed)
@@ -60,7 +64,23 @@ def check_trials(sweep: Sweep, planner: Planner, is_study: bool) -> list[Trial]:
         firsts.append(trials[0])
         planned += trials
     _check_columns(sweep, firsts)
+    _check_settings_differ(sweep, planned)
+    fixed = [trial.experiment.data.why_clients_are_fixed for trial in firsts if trial.experiment]
+    if sweep.repartition and all(fixed):
+        raise InputError(f"repartition: no other clients can be drawn, since {fixed[0]}. Remove it.")
     return planned
+
+
+def _check_settings_differ(sweep: Sweep, trials: list[Trial]) -> None:
+    folders: dict[str | None, list[str]] = {}
+    for trial in trials:
+        folders.setdefault(sweep.cell(trial.label).setting, []).append(trial.name)
+    seen: dict[tuple[str, ...], str | None] = {}
+    for setting, names in folders.items():
+        if (other := seen.setdefault(tuple(names), setting)) != setting:
+            raise InputError(
+                f"settings: {other} and {setting} make the same experiments. Change or remove one."
+            )
 
 
 def _experiment(sweep: Sweep, trial: Trial) -> Experiment:
@@ -80,7 +100,7 @@ def _check_label(sweep: Sweep, label: str, experiment: Experiment) -> None:
     chosen = {
         key.removesuffix(".name") for key in (*dotted(sweep.methods[label].set), *sweep.space_of(label))
     }
-    used = (experiment.algorithm, *experiment.personalize)
+    used, label = (experiment.algorithm, *experiment.personalize), sweep.cell(label).method
     if chosen & {"algorithm", "personalize"} or any(label in (one.name, one.title) for one in used):
         return
     for key, table in (("algorithm", ALGORITHMS), ("personalize", PERSONALIZERS)):
@@ -145,5 +165,5 @@ def _check_columns(sweep: Sweep, trials: list[Trial]) -> None:
         if trial.has_central:
             known |= {"test/central", *(f"test/central_{name}" for name in experiment.task.metrics[1:])}
     for column in sweep.columns:
-        if column not in known:
+        if column not in known and not column.startswith("log/"):  # a method may log a name in any round
             raise InputError(f"columns: the experiment measures no {column!r}. {suggest(column, known)}")

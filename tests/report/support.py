@@ -1,9 +1,11 @@
 """Small folders, and ways to read a page and its figures."""
 
+import inspect
 import shutil
 from html.parser import HTMLParser
 
 import rayfl
+from rayfl.report.canvas import Canvas
 from rayfl.report.contents import contents_of
 from rayfl.report.figures import styled
 from rayfl.report.loading import load_report_data, open_folder
@@ -35,7 +37,8 @@ def runs_of(study, label):
 def drawn(drawing, *folders):
     """The plots that a plot function yields for these folders."""
     with styled():
-        return list(drawing(load_report_data(folders)))
+        takes_canvas = "canvas" in inspect.signature(drawing).parameters
+        return list(drawing(load_report_data(folders), *([Canvas()] if takes_canvas else [])))
 
 
 def plots_of(*folders):

@@ -8,8 +8,10 @@ import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
 
-from rayfl.report.study_table import paired_interval, write_study_tables
-from rayfl.storage.sweep_folder import DIFFERENT_DATA, SweepResult
+from rayfl.report.study_statistics import paired_interval
+from rayfl.report.table_files import write_study_tables
+from rayfl.runner.sweep_result import SweepResult
+from rayfl.storage.sweep_folder import DIFFERENT_DATA
 
 LABELS = [
     "<script>",

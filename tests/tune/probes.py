@@ -5,6 +5,8 @@ import time
 import traceback
 from pathlib import Path
 
+import torch
+
 import rayfl
 
 
@@ -59,3 +61,8 @@ class OnGpu(rayfl.FedAvg):
         bundles = ray.util.get_current_placement_group().bundle_specs
         note(self.notes, "places", (os.getpid(), ray.get_gpu_ids(), [bundle["GPU"] for bundle in bundles]))
         client.fit()
+
+
+def sites():
+    rows = torch.arange(120)
+    return {"x": torch.stack([rows.sin(), rows.cos()], 1), "y": rows % 2, "site": rows % 3}

@@ -98,6 +98,8 @@ class FileSource(Source):
             leaf = _without_clients(leaf_files(path))
             if any(looks_like_leaf(file.path) for file in leaf):
                 return leaf
+            if any(path.glob("train/*.npz")):  # PFLlib keeps what it has downloaded beside them
+                return [file for file in _tables_in(path) if suffix_of(file.path) == ".npz"]
             if _has_image_classes(path):  # tables and lists beside folders of images only describe them
                 return leaf
             return _tables_in(path) or leaf

@@ -13,8 +13,10 @@ from numpy.lib.npyio import NpzFile
 from rayfl.core.errors import reading
 from rayfl.data import limits
 from rayfl.data.cache import file_identity
+from rayfl.data.dataset import Array
 from rayfl.data.parts import Part
 from rayfl.data.sources.objects import named_arrays
+from rayfl.data.sources.pickled_arrays import read_pickled_arrays
 from rayfl.data.sources.source import Columns
 from rayfl.data.unread import Blocks, Stream, UnreadArray, block_rows
 
@@ -25,6 +27,8 @@ def read_npz(path: Path, columns: Columns) -> Part:
     # NpzFile, unlike np.load, does not answer a damaged file with advice to unpickle it.
     with reading(path, "NPZ"), path.open("rb") as file, NpzFile(file, allow_pickle=False) as arrays:
         assert arrays.zip
+        if (pickled := _pickled_dict(arrays.zip, path)) is not None:
+            return named_arrays(pickled, columns, str(path))
         inputs = {f"{name}.npy": name for name in columns.input or ("x",)}
         streamed, size = {}, 0
         for member in arrays.zip.infolist():
@@ -42,6 +46,18 @@ def read_npz(path: Path, columns: Columns) -> Part:
                 size += math.prod(shape) * (1 if are_images else max(kind.itemsize, 4))
         limits.require_memory(size, path)
         return named_arrays(ChainMap[str, Any](streamed, arrays), columns, str(path))  # type: ignore[arg-type]
+
+
+def _pickled_dict(archive: ZipFile, path: Path) -> dict[str, Array] | None:
+    """PFLlib saves a client's `x` and `y` as one dict, under the name `data`."""
+    if archive.namelist() != ["data.npy"]:
+        return None
+    with archive.open("data.npy") as content:
+        shape, _, kind = _read_header(content)
+        if shape or not kind.hasobject:
+            return None
+        limits.require_memory(2 * archive.getinfo("data.npy").file_size, path)
+        return read_pickled_arrays(content)
 
 
 def _read_header(content: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -29,17 +29,19 @@ class StackedPasses:
         self._run = run
         # For each output handed to a loss: the stack that it is cut from, and where.
         self._origins: dict[Tensor, tuple[Tensor, Any]] = {}
+        # Some clients' logits for their batches, for the training accuracy. Later entries replace earlier.
+        self.batch_logits: list[tuple[slice, Tensor]] = []
 
     def run_model(
         self,
-        like: Forward,
+        requests: Sequence[Forward],
         clients: slice,
         trained: Tensors,
         standing_in: Tensors,
         x: Tensor,
         sizes: list[int],
     ) -> Output:
-        run = self._run
+        run, like = self._run, requests[0]
         own = {name: stack[clients] for name, stack in run.weights.items()}
         # A pass writes to running statistics, which an earlier pass may have saved for its gradient.
         buffers = {n: (own | standing_in)[n].clone() for n in self._network.layout.buffers()}
@@ -50,6 +52,8 @@ class StackedPasses:
         output = self._program(like.train)(Pass(weights, sizes, run.generators[clients], {}, uploaded), x)
         for name in buffers.keys() - standing_in.keys() if like.train else ():
             own[name].copy_(buffers[name])
+        if all(request.predicts for request in requests):
+            self.batch_logits.append((clients, output.logits))
         return output
 
     def cut(self, stack: Tensor, places: Sequence[Any]) -> list[Tensor]:
@@ -123,6 +127,6 @@ class CustomLosses(StackedPasses):
             }
             order = torch.arange(max(sizes), device=first.x.device)
             x = torch.stack([r.x if len(r.x) == len(order) else r.x[order % len(r.x)] for r in requests])
-            output = self.run_model(first, clients, trained, standing_in, x, sizes)
+            output = self.run_model(requests, clients, trained, standing_in, x, sizes)
             places = [(client, slice(size)) for client, size in enumerate(sizes)]
             return list(map(Output, *(self.cut(stack, places) for stack in output)))

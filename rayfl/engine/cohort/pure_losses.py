@@ -78,7 +78,7 @@ class PureLosses(StackedPasses):
             standing_in = {name: _joined([one.weights[name] for one in requests]) for name in first.weights}
             x = _joined([_padded(request.x, width) for request in requests])
             sizes = [request.x.shape[1] for request in requests for _ in range(len(request.x))]
-            output = self.run_model(first, slice(start, spans[-1].stop), trained, standing_in, x, sizes)
+            output = self.run_model(requests, slice(start, spans[-1].stop), trained, standing_in, x, sizes)
             places_in_output = [
                 (slice(span.start - start, span.stop - start), slice(request.x.shape[1]))
                 for span, request in zip(spans, requests, strict=True)
@@ -102,10 +102,10 @@ class _MappedStep(RequestingStep):
     def forward(
         self, x: Tensor | None = None, *, weights: Tensors | None = None, train: bool = True
     ) -> Output:
-        given, forward = weights or {}, super().forward
+        given, is_batch = weights or {}, x is None or x is self.x
 
         def work(x: Tensor, *stacks: Tensor) -> Sequence[Tensor]:
-            return forward(x, weights=dict(zip(given, stacks, strict=True)), train=train)
+            return self._forward(x, dict(zip(given, stacks, strict=True)), train, is_batch)
 
         return Output(*self._on_stacks(work, self.x if x is None else x, *given.values()))
 

@@ -12,6 +12,7 @@ from rayfl.core.uploads import Stack
 from rayfl.engine.batching import Batch, padded
 from rayfl.engine.cohort.fused import FusedLinear, SelfTrainingLinear
 from rayfl.engine.cohort.history import HistoryLinear, history_is_smaller
+from rayfl.engine.cohort.hits import Hits
 from rayfl.engine.cohort.layers import Pass
 from rayfl.engine.cohort.losses import CustomLosses
 from rayfl.engine.cohort.own_tensors import OwnTensors
@@ -72,6 +73,7 @@ class StackedFit:
     def run(self, samples: Samples, planned: Callable[[list[Batch]], list[Batch]]) -> list[Fitted]:
         fits = self._fits
         loss_sums = torch.zeros(len(fits), device=self._device)
+        hits = Hits(len(fits), self._device)
         snapshots: list[list[Tensors]] = [[] for _ in fits]
         active = 0  # how many clients still have batches
         weights: Tensors = {}
@@ -90,9 +92,11 @@ class StackedFit:
             run = Pass(
                 weights, own_sizes, self._generators[:active], dict(self._self_training_layers), own_counts
             )
-            losses = fits[0].training.flooded(
-                self._losses(run, x.unflatten(0, (active, -1)), y.view(active, -1))
-            )
+            y = y.view(active, -1)
+            losses, batch_logits = self._losses(run, x.unflatten(0, (active, -1)), y)
+            if self._network.predicts_classes:
+                hits.add(run, y, batch_logits)
+            losses = fits[0].training.flooded(losses)
             self._update(losses.sum(), {name: weights[name] for name in self._stepped})
             loss_sums[:active].addcmul_(losses.detach(), own_counts.to(losses.dtype))
             for client, fit in enumerate(fits):
@@ -102,8 +106,10 @@ class StackedFit:
             self._own_tensors.hand_back()
         stacks = self._trained()
         return [
-            Fitted(self._buffers(client), loss_sum, snapshots[client], stacks, client)
-            for client, loss_sum in enumerate(loss_sums.tolist())
+            Fitted(
+                self._buffers(client), loss, snapshots[client], stacks, client, right, hits.predicted[client]
+            )
+            for client, (loss, right) in enumerate(torch.stack([loss_sums, hits.right], 1).tolist())
         ]
 
     def _self_training(self, name: str) -> SelfTrainingLinear | None:
@@ -145,7 +151,8 @@ class StackedFit:
         weights = {name: stack.member(client) for name, stack in self._trained().items()}
         return {name: tensor.clone() for name, tensor in (weights | self._buffers(client)).items()}
 
-    def _losses(self, run: Pass, x: Tensor, y: Tensor) -> Tensor:
+    def _losses(self, run: Pass, x: Tensor, y: Tensor) -> tuple[Tensor, list[tuple[slice, Tensor]]]:
+        """Each client's loss, and the logits of those clients whose models ran on their batches."""
         network = self._network
         mode = self._fits[0].mode
 
@@ -153,14 +160,18 @@ class StackedFit:
             return self._program(mode if train else EVALUATION)
 
         if self._own_tensors:
-            return PureLosses(network, program, run).compute(self._own_tensors, x, y)
+            pure = PureLosses(network, program, run)
+            return pure.compute(self._own_tensors, x, y), pure.batch_logits
         if functions := [fit.loss for fit in self._fits if fit.loss is not None]:
-            return CustomLosses(network, program, run).compute(functions, x, y, self._drawing)
+            custom = CustomLosses(network, program, run)
+            return custom.compute(functions, x, y, self._drawing), custom.batch_logits
         logits = self._program(mode)(run, x).logits
-        if not self._joins_losses:
-            return self._separate_losses(logits, y, run.sizes)
-        losses = network.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
-        return (losses * run.shares).sum(1) if run.is_padded else losses.mean(1)
+        if self._joins_losses:
+            each = network.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
+            losses = (each * run.shares).sum(1) if run.is_padded else each.mean(1)
+        else:
+            losses = self._separate_losses(logits, y, run.sizes)
+        return losses, [(slice(None), logits)]
 
     def _separate_losses(self, logits: Tensor, y: Tensor, sizes: list[int]) -> Tensor:
         """The task sees one client's real samples at a time, and draws from that client's generator."""

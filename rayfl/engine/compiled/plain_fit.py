@@ -91,6 +91,7 @@ class PlainFits:
         self._history = cache(History.of)
         self._memory = cache(lambda key, size: torch.empty(size, dtype=torch.float32).numpy())
         self._reused: Bound = {}
+        self._predicts_classes = network.predicts_classes
 
     def run(self, stage: Stage, source: SampleSource, fit: Fit) -> Fitted:
         history = self.history_for(stage, fit, _sizes(fit.batches))
@@ -100,7 +101,7 @@ class PlainFits:
         # A history has no weight to copy on the way, and a snapshot must not change the result.
         stops = *fit.snapshots, len(fit.batches)
         *earlier, fitted = (self._run(stage, bound_fit, fit.batches[:stop]) for stop in stops)
-        return Fitted(fitted.weights, fitted.loss_sum, [one.weights for one in earlier])
+        return fitted._replace(snapshots=[one.weights for one in earlier])
 
     def history_for(self, stage: Stage, fit: Fit, sizes: tuple[int, ...]) -> History | None:
         history = self._history(stage)
@@ -136,7 +137,10 @@ class PlainFits:
             if stop in fit.snapshots:
                 snapshots.append({name: tensor.clone() for name, tensor in written.items()})
             first = stop
-        return Fitted(written, float(own["loss_sum"][0]), snapshots)
+        loss_sum, hits = own["loss_sum"].tolist()
+        if not self._predicts_classes:
+            return Fitted(written, loss_sum, snapshots)
+        return Fitted(written, loss_sum, snapshots, hits=hits, predicted=sum(_sizes(batches)))
 
     def _new_plan(
         self, stage: Stage, form: Form, update: Update, floods: bool, history: History | None
@@ -172,7 +176,7 @@ class PlainFits:
             "rows": ROWS,
             "step": STEP,
             "flooding": slot("settings", len(Setting)).at(Setting.FLOODING) if floods else None,
-            "loss_sum": slot("loss_sum", 1),
+            "loss_sum": slot("loss_sum", 2),
         }
         if isinstance(self._task, Regression):
             scaling = constants(self._task.scaling["mean"], self._task.scaling["std"])
@@ -187,7 +191,7 @@ def _sizes(batches: list[Batch]) -> tuple[int, ...]:
 
 
 def own_slots(seed: int) -> dict[Any, Array]:
-    return {"seed": np.array([seed], np.int64), "loss_sum": np.zeros(1, np.float32)}
+    return {"seed": np.array([seed], np.int64), "loss_sum": np.zeros(2, np.float32)}
 
 
 def _update_of(fit: Fit, history: History | None) -> Update:

@@ -44,7 +44,7 @@ class RepeatedFit:
     def call(
         self, rows: Array, sizes: tuple[int, ...], seed: int, into: NewWeights
     ) -> tuple[KernelCall, Array]:
-        """A client's fit on `rows`, in batches of these `sizes`; and where the call leaves its loss."""
+        """A client's fit on `rows`, in batches of these `sizes`; and where its loss and hits will be."""
         own = own_slots(seed) | {"rows": self._source.checked(rows)}
         if alike := self._calls.get((sizes, into)):
             return alike.rebound(own), own["loss_sum"]

@@ -2,23 +2,33 @@
 
 from collections.abc import Callable, Iterator
 
+from rayfl.report.canvas import Canvas
 from rayfl.report.figures import Plot
 from rayfl.report.methods import ReportData
-from rayfl.report.plots import clients, curves, diagnostics, label_map, matrix, scores, tsne
+from rayfl.report.plots import clients, curves, diagnostics, label_map, logged, matrix, scores, tsne
 
 PlotFunction = Callable[[ReportData], Iterator[Plot]]
+# Such a function yields at most one plot, and can draw it as one setting's panel.
+PanelFunction = Callable[[ReportData, Canvas], Iterator[Plot]]
 
-SCORES: tuple[PlotFunction, ...] = (scores.local_vs_global, scores.worst_tenth, scores.new_clients)
-TRAINING: tuple[PlotFunction, ...] = (
+SCORE_PANELS: tuple[PanelFunction, ...] = (
+    scores.local_vs_global,
+    scores.local_vs_global_close,
+    scores.worst_tenth,
+    scores.new_clients,
+)
+TRAINING_PANELS: tuple[PanelFunction, ...] = (
     curves.accuracy,
     curves.central,
+    curves.train_accuracy,
     curves.loss,
     curves.against_bytes,
-    curves.masks,
 )
+CLIENT_PANELS: tuple[PanelFunction, ...] = (clients.ranked,)
+TRAINING: tuple[PlotFunction, ...] = (curves.other_losses, curves.masks)
+LOGGED: tuple[PlotFunction, ...] = (logged.by_round, logged.by_client)
 CLIENTS: tuple[PlotFunction, ...] = (
     label_map.label_maps,
-    clients.ranked,
     clients.staleness,
     clients.gains,
     matrix.cross_client,

@@ -7,32 +7,36 @@ from dataclasses import replace
 import numpy as np
 
 from rayfl.data.dataset import Array
+from rayfl.report.canvas import Canvas, parts_for
 from rayfl.report.figures import GREY, SHADE, TEXT_COLOUR, Plot, integer_ticks, legend, panel, panels
-from rayfl.report.methods import SPLIT_NAMES, ReportData, ReportedMethod, mean_over_seeds
-from rayfl.report.plots.series import Series
+from rayfl.report.methods import ReportData, ReportedMethod
+from rayfl.report.plots.series import Line, Series, draw_lines
 from rayfl.report.table import short
+from rayfl.report.titles import SPLIT_NAMES
 
 _MOST_CLIENTS = 400  # drawn one by one; of more, an evenly spaced selection is drawn
 _TIE = 1e-6  # a smaller change, in percentage points, is neither a gain nor a loss
 _STALENESS_BINS = 8
 
 
-def ranked(report: ReportData) -> Iterator[Plot]:
+def ranked(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
     found = [(method, scores) for method in report.methods if (scores := method.client_values("score")).size]
     if not found:
         return
-    figure, axes = panel(xlabel="Clients, lowest score first (%)", ylabel=report.score_label(), xlim=(0, 100))
-    count = found[0][1].shape[1]
-    axes.axvspan(0, 100 * math.ceil(count / 10) / count, color=SHADE, zorder=0, linewidth=0)
+    lines, count = [], found[0][1].shape[1]
     for method, scores in found:
         seeds = [_ranks(100 * row) for row in scores]
         if series := Series.of((100 * (np.arange(len(row)) + 0.5) / len(row), row) for row in seeds):
-            Series(series.x, series.mean[None]).draw(axes, method.label, method.style)
-    legend(figure, [(method.label, method.style.line) for method, _ in found])
+            lines.append(Line(method.label, method.style, Series(series.x, series.mean[None])))
+    xlabel = "Clients, lowest score first (%)"
+    grid = canvas.panels(parts_for(len(lines)), xlim=(0, 100), xlabel=xlabel, ylabel=report.score_label())
+    for axes in grid:
+        axes.axvspan(0, 100 * math.ceil(count / 10) / count, color=SHADE, zorder=0, linewidth=0)
+    draw_lines(canvas, grid, lines)
     caption = "Each client's model on its own data. The worst tenth is shaded."
     if report.has_seeds:
         caption += " Each rank is averaged over the seeds."
-    yield Plot("client_scores", "Every client's score", caption, figure)
+    yield Plot("client_scores", "Every client's score", caption, canvas.finish())
 
 
 def gains(report: ReportData) -> Iterator[Plot]:
@@ -41,10 +45,9 @@ def gains(report: ReportData) -> Iterator[Plot]:
         before = _reference_for(method, report)
         if before is None:
             continue
-        old = before.client_values("score")
-        new = method.client_values("score")
-        if old.size and new.shape[1] == old.shape[1]:  # they differ while clients.parquet is written again
-            found.append((method, before, 100 * (mean_over_seeds(new) - mean_over_seeds(old))))
+        old, new = before.by_client("score"), method.by_client("score")
+        if old.size and new.shape == old.shape:  # they differ while clients.parquet is written again
+            found.append((method, before, 100 * (new - old)))
     if not found:
         return
     figure, grid = panels(len(found), across=5, height=2.1 if len(found) > 5 else 2.7, half=2, sharey=True)
@@ -64,26 +67,31 @@ def gains(report: ReportData) -> Iterator[Plot]:
             textcoords="offset points",
             ha="center",
             color=GREY,
-            fontsize=8.5,
+            fontsize="small",
         )
         axes.set(
             xlim=(0, 100),
             xlabel=f"{(change < -_TIE).sum():,} lose · {(change > _TIE).sum():,} gain",
         )
-        names = method.client_tables()[0]["client"].take([np.nanargmin(change), np.nanargmax(change)])
-        axes.set_xticks([0, 100], [f"client {short(name, 8)}" for name in names.to_pylist()], fontsize=8)
+        clients = method.client_tables()[0]["client"]
+        names = clients.take([np.nanargmin(change) % len(clients), np.nanargmax(change) % len(clients)])
+        axes.set_xticks(
+            [0, 100], [f"client {short(name, 8)}" for name in names.to_pylist()], fontsize="small"
+        )
         axes.tick_params(axis="x", length=0, labelcolor=GREY, grid_alpha=0)
         for text, side in zip(axes.get_xticklabels(), ("left", "right"), strict=True):
             text.set(ha=side)
         axes.spines["bottom"].set_visible(False)
     changes = np.concatenate([[-1, 1], *(change for _, _, change in found)])
     grid[0].set_ylim(1.05 * np.nanmin(changes), 1.05 * np.nanmax(changes))
-    figure.supylabel("Change (points)", fontsize=9.5)
+    figure.supylabel("Change (points)", fontsize="medium")
     caption = (
         f"A bar for each client, in order: its {SPLIT_NAMES[report.split]} {report.score_name} with the "
         "method, less that with the model named above the panel."
     )
-    if report.has_seeds:
+    if any(method.has_other_clients_for_each_seed for method, _, _ in found):
+        caption += " The clients of all seeds are shown together."
+    elif report.has_seeds:
         caption += " Both are means over the seeds."
     yield Plot("personalization_gains", "Who gains from personalization, and who loses", caption, figure)
 

@@ -1,11 +1,13 @@
 """What happened over the rounds, with one curve for each federated stage."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from rayfl.report.canvas import Canvas, in_parts, parts_for
 from rayfl.report.figures import (
     GREY,
     SHADE,
@@ -17,14 +19,15 @@ from rayfl.report.figures import (
     legend,
     log_ticks,
     panel,
+    panel_legend,
     panels,
 )
 from rayfl.report.methods import ReportData, ReportedStage, float_column
-from rayfl.report.plots.series import BAND_NOTE, Series
-from rayfl.report.study_table import scale_of
+from rayfl.report.number_formats import scale_of
+from rayfl.report.plots.series import BAND_NOTE, Line, Series, draw_backdrop, draw_lines
 from rayfl.report.table import capitalized, short
 
-_MASKS = {
+MASKS = {
     "neuron_density": "Neurons a client keeps (%)",
     "weight_density": "Weights a client trains (%)",
     "coverage": "Weights that anyone trains (%)",
@@ -40,42 +43,77 @@ _GRADIENTS = {"gradient_divergence": "Divergence", "relative_gradient_divergence
 _THIN: DrawOptions = {"marker": "none", "linestyle": "dashed", "linewidth": 1}
 _DIVERGED: DrawOptions = {"marker": "x", "markersize": 8, "markeredgewidth": 1.8, "linestyle": "none"}
 
-Curves = list[tuple[ReportedStage, Series]]
+_FINAL: DrawOptions = {"markersize": 8, "markeredgecolor": "white", "markeredgewidth": 0.7, "zorder": 5}
+_KEPT: DrawOptions = {"marker": "o", "markersize": 9, "fillstyle": "none", "linestyle": "none", "zorder": 4}
+
+Curves = Sequence[tuple[ReportedStage, Series]]
 
 
-def accuracy(report: ReportData) -> Iterator[Plot]:
-    if not (curves := _curves(report, f"{report.split}/{report.metric}")):
+def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
+    if not (own := _curves(report, f"{report.split}/{report.metric}")):
         return
-    figure, axes = panel(ylabel=report.score_label(report.metric))
-    entries = _draw(axes, curves)
-    if len(curves) == 1 and report.split == "test":
-        for stage, series in _curves(report, f"val/{report.metric}"):
-            axes.plot(series.x, series.mean, color=stage.style.colour, **_THIN)
-            entries.append(("on validation data", {"color": stage.style.colour} | _THIN))
-    if report.metric == "pooled":
-        for target in sorted({run.target for run in report.runs} - {None}):
+    shared = [
+        (replace(_as_shared_model(stage), methods=[]), series)
+        for stage, series in _curves(report, f"{report.split}/shared_{report.metric}")
+        if any(method.is_shared_model for method in stage.methods)
+    ]
+    curves = [*own, *shared]
+    for part, (axes, drawn) in enumerate(
+        _draw_in_parts(canvas, curves, ylabel=report.score_label(report.metric))
+    ):
+        canvas.explain(
+            [entry for stage, _ in drawn for entry in _mark_final_scores(axes, report, stage)], part
+        )
+        if len(own) == 1 and report.split == "test":
+            for stage, series in _curves(report, f"val/{report.metric}"):
+                axes.plot(series.x, series.mean, color=stage.style.colour, **_THIN)
+                canvas.explain([("on validation data", {"color": stage.style.colour} | _THIN)])
+        for target in (
+            sorted({run.target for run in report.runs} - {None}) if report.metric == "pooled" else ()
+        ):
             axes.axhline(100 * target, color=TEXT_COLOUR, linestyle="dotted", linewidth=1)
-            entries.append(
-                (f"target, {100 * target:g}%", _THIN | {"color": TEXT_COLOUR, "linestyle": "dotted"})
+            canvas.explain(
+                [(f"target, {100 * target:g}%", _THIN | {"color": TEXT_COLOUR, "linestyle": "dotted"})], part
             )
-    legend(figure, entries)
-    caption = "Each client's model on its own data, before any personalizer." + _band_note(curves)
-    for stage, _ in curves:
-        shared = [method.label for method in stage.methods if method.is_shared_model]
-        if len(others := [method.label for method in stage.methods if method.label not in shared]) > 1:
+    caption = "Each client's model on its own data, before any personalizer."
+    if any(method.is_personalizer and method.scored_runs for method in report.methods):
+        caption += " A large mark is a personalizer's final score."
+    drawn_labels = [stage.label for stage, _ in shared]
+    for stage, _ in own:
+        of_shared = [method.label for method in stage.methods if method.is_shared_model]
+        others = [
+            one.label for one in stage.methods if one.label not in of_shared and not one.is_personalizer
+        ]
+        if len(others) > 1:
             caption += f" One curve stands for {', '.join(others)}."
-        if shared:
-            caption += f" It does not show {', '.join(shared)}."
-    yield Plot("accuracy_curves", f"{capitalized(report.score_name)} over the rounds", caption, figure)
+        if missing := [label for label in of_shared if label not in drawn_labels]:
+            caption += f" It does not show {', '.join(missing)}."
+    title = f"{capitalized(report.score_name)} over the rounds"
+    yield Plot("accuracy_curves", title, caption + _band_note(curves), canvas.finish())
 
 
-def central(report: ReportData) -> Iterator[Plot]:
+def _mark_final_scores(axes: Axes, report: ReportData, stage: ReportedStage) -> Iterator[LegendEntry]:
+    """Those of the stage's personalizers, and with early stopping its own, at the round that is kept."""
+    if not (stage.methods and stage.methods[0].scored_runs):
+        return
+    kept = np.mean([run.kept_round for run in stage.runs])
+    before = stage.methods[0].before_personalization.values(report.metric)
+    if len(before) and any(run.result.summary["best_round"] for run in stage.runs):
+        axes.plot(kept, 100 * before.mean(), color=stage.style.colour, label="kept", **_KEPT)
+        yield "the round that is kept", _KEPT | {"color": GREY}
+    for method in stage.methods:
+        if method.is_personalizer and len(scores := method.values(report.metric)):
+            axes.plot(kept, 100 * scores.mean(), label=method.label, **method.style.point | _FINAL)
+            yield method.label, method.style.point | _FINAL
+
+
+def central(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
     if report.split != "test" or not (curves := _curves(report, "test/central")):
         return
-    figure, axes = panel(ylabel=report.score_label("central"))
-    legend(figure, _draw(axes, [(_as_shared_model(stage), series) for stage, series in curves]))
+    of_shared_models = [(_as_shared_model(stage), series) for stage, series in curves]
+    _draw_in_parts(canvas, of_shared_models, ylabel=report.score_label("central"))
     caption = "The shared model on the source's whole test set." + _band_note(curves)
-    yield Plot("central_curves", f"Central {report.score_name} over the rounds", caption, figure)
+    yield Plot("central_curves", f"Central {report.score_name} over the rounds", caption, canvas.finish())
 
 
 def _as_shared_model(stage: ReportedStage) -> ReportedStage:
@@ -84,7 +122,7 @@ def _as_shared_model(stage: ReportedStage) -> ReportedStage:
     return replace(stage, label=shared.label, style=shared.style) if shared else stage
 
 
-def against_bytes(report: ReportData) -> Iterator[Plot]:
+def against_bytes(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
     curves = []
     for stage, series in _curves(report, f"{report.split}/{report.metric}"):
         logs = [run.result.rounds for run in stage.runs]
@@ -102,45 +140,92 @@ def against_bytes(report: ReportData) -> Iterator[Plot]:
         return
     power = int(np.clip(np.log10(max(totals) / 3) // 3, 1, 4))
     unit = ("B", "kB", "MB", "GB", "TB")[power]
-    figure, axes = panel(
-        ylabel=report.score_label(report.metric), xlabel=f"Sent so far, up and down ({unit})"
-    )
-    entries: list[LegendEntry] = []
-    for stage, series in curves:
-        if series.x[-1]:
-            replace(series, x=series.x / 1000**power).draw(axes, stage.label, stage.style, len(curves))
-            entries.append((stage.label, stage.style.line))
-        else:
-            axes.axhline(series.mean[-1], color=stage.style.colour, **_THIN)
-            entries.append((f"{stage.label}, sending nothing", {"color": stage.style.colour} | _THIN))
-    if max(totals) > 20 * min(totals):
-        axes.set_xscale("log")
-        log_ticks(axes.xaxis)
-    legend(figure, entries)
+    lines = [
+        Line(stage.label, stage.style, replace(series, x=series.x / 1000**power))
+        for stage, series in curves
+        if series.x[-1]
+    ]
+    xlabel = f"Sent so far, up and down ({unit})"
+    grid = canvas.panels(parts_for(len(lines)), xlabel=xlabel, ylabel=report.score_label(report.metric))
+    draw_lines(canvas, grid, lines)
+    for part, axes in enumerate(grid):
+        for stage, series in curves:
+            if not series.x[-1]:
+                axes.axhline(series.mean[-1], color=stage.style.colour, **_THIN)
+                canvas.explain(
+                    [(f"{stage.label}, sending nothing", {"color": stage.style.colour} | _THIN)], part
+                )
+        if max(totals) > 20 * min(totals):
+            axes.set_xscale("log")
+            log_ticks(axes.xaxis)
     score = capitalized(report.score_name)
     caption = f"{score} against all that the server and the participants have sent each other."
-    yield Plot("accuracy_vs_bytes", f"{score} against communication", caption + _band_note(curves), figure)
+    yield Plot(
+        "accuracy_vs_bytes", f"{score} against communication", caption + _band_note(curves), canvas.finish()
+    )
 
 
-def loss(report: ReportData) -> Iterator[Plot]:
-    if not (curves := _curves(report, "train_loss")):
+def train_accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
+    if curves := _curves(report, "train_accuracy"):
+        _draw_in_parts(canvas, curves, ylabel="Training accuracy (%)")
+        caption = "The participants' models on each batch of local training, before its step." + _band_note(
+            curves
+        )
+        yield Plot("train_accuracy_curves", "Training accuracy", caption, canvas.finish())
+
+
+def loss(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
+    if not (groups := _comparable_losses(report)):
         return
-    figure, axes = panel(ylabel="Training loss")
-    legend(figure, _draw(axes, curves))
-    _use_log_scale(axes, curves)
+    curves, *others = groups
+    for axes, _ in _draw_in_parts(canvas, curves, ylabel="Training loss"):
+        _use_log_scale(axes, curves)
     caption = "The participants' mean loss during local training." + _band_note(curves)
-    yield Plot("loss_curves", "Training loss", caption, figure)
+    if others:
+        caption += (
+            f" Other losses are drawn apart: {', '.join(stage.label for one in others for stage, _ in one)}."
+        )
+    yield Plot("loss_curves", "Training loss", caption, canvas.finish())
+
+
+def other_losses(report: ReportData) -> Iterator[Plot]:
+    if not (groups := _comparable_losses(report)[1:]):
+        return
+    figure, grid = panels(len(groups), across=4, height=2.4)
+    for axes, curves in zip(grid, groups, strict=True):
+        entries = _draw(axes, curves)
+        axes.set_title(short(", ".join(stage.label for stage, _ in curves), 28))
+        if len(curves) > 1:
+            panel_legend(axes, entries)
+        _use_log_scale(axes, curves)
+    grid[0].set_ylabel("Training loss")
+    caption = "Each panel has a loss of its own, so their heights cannot be compared." + _band_note(groups[0])
+    yield Plot("other_loss_curves", "Other training losses", caption, figure)
+
+
+def _comparable_losses(report: ReportData) -> list[Curves]:
+    """The curves of one function on one source go together. The task's own loss comes first."""
+    groups: dict[tuple[bool, str], list[tuple[ReportedStage, Series]]] = {}
+    for stage, series in _curves(report, "train_loss"):
+        config, is_tasks = (
+            stage.runs[0].result.config,
+            stage.runs[0].result.summary["training_loss"] == "task",
+        )
+        own = None if is_tasks else [config["algorithm"] | {"label": None}, config["train"]["flooding"]]
+        key = json.dumps([config["task"] | {"metrics": None}, config["data"]["source"], own], default=str)
+        groups.setdefault((not is_tasks, key), []).append((stage, series))
+    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
 def masks(report: ReportData) -> Iterator[Plot]:
     caption = "The subnetworks of each round's participants. Overlap is shared neurons over those in either."
-    return _side_by_side(report, _MASKS, "masks", "Masks during the warmup", caption, warmup=False)
+    return column_panels(report, MASKS, "masks", "Masks during the warmup", caption, warmup=False, scale=100)
 
 
 def features(report: ReportData) -> Iterator[Plot]:
     columns = {f"{report.split}/{name}": text for name, text in _FEATURES.items()}
     caption = "How well each client's features suit a linear classifier, and its own head."
-    return _side_by_side(report, columns, "feature_curves", "Features over the rounds", caption)
+    return column_panels(report, columns, "feature_curves", "Features over the rounds", caption)
 
 
 def gradient_divergence(report: ReportData) -> Iterator[Plot]:
@@ -148,7 +233,7 @@ def gradient_divergence(report: ReportData) -> Iterator[Plot]:
         "The variance of the participants' gradients for the body. The relative form divides by their mean "
         "square: 0 if they agree, 1 if they cancel."
     )
-    return _side_by_side(report, _GRADIENTS, "gradient_divergence", "Gradient divergence", caption)
+    return column_panels(report, _GRADIENTS, "gradient_divergence", "Gradient divergence", caption)
 
 
 def own_activation(report: ReportData) -> Iterator[Plot]:
@@ -164,11 +249,17 @@ def own_activation(report: ReportData) -> Iterator[Plot]:
     yield Plot("own_activation_curves", title, caption + _band_note(curves), figure)
 
 
-def _side_by_side(
-    report: ReportData, columns: dict[str, str], name: str, title: str, caption: str, warmup: bool = True
+def column_panels(
+    report: ReportData,
+    columns: dict[str, str],
+    name: str,
+    title: str,
+    caption: str,
+    warmup: bool = True,
+    scale: int | None = None,
 ) -> Iterator[Plot]:
     """One figure, with a panel for each of the log's `columns` that has values."""
-    found = {column: curves for column in columns if (curves := _curves(report, column))}
+    found = {column: curves for column in columns if (curves := _curves(report, column, scale))}
     if not found:
         return
     figure, grid = panels(len(found), across=4, height=2.6)
@@ -176,7 +267,7 @@ def _side_by_side(
     for axes, (column, curves) in zip(grid, found.items(), strict=True):
         axes.set_title(columns[column])
         entries += [entry for entry in _draw(axes, curves, warmup) if entry not in entries]
-        if column in _MASKS:
+        if column in MASKS:
             axes.set_ylim(-3, 103)
         if column == "gradient_divergence":
             _use_log_scale(axes, curves)
@@ -184,8 +275,8 @@ def _side_by_side(
     yield Plot(name, title, caption + _band_note(next(iter(found.values()))), figure)
 
 
-def _curves(report: ReportData, column: str) -> Curves:
-    scale = 100 if column in _MASKS else scale_of(column)
+def _curves(report: ReportData, column: str, scale: int | None = None) -> Curves:
+    scale = scale or scale_of(column)
     curves = []
     for stage in report.stages:
         logs = [run.result.rounds for run in stage.runs]
@@ -194,6 +285,17 @@ def _curves(report: ReportData, column: str) -> Curves:
         ):
             curves.append((stage, series))
     return curves
+
+
+def _draw_in_parts(canvas: Canvas, curves: Curves, ylabel: str) -> list[tuple[Axes, Curves]]:
+    """It gives each panel, with the curves that it shows."""
+    grid = canvas.panels(parts_for(len(curves)), ylabel=ylabel)
+    parts = list(zip(grid, in_parts(curves, len(grid)), strict=True))
+    for part, (axes, own) in enumerate(parts):
+        if len(grid) > 1:
+            draw_backdrop(axes, [series for _, series in curves])
+        canvas.explain(_draw(axes, own), part)
+    return parts
 
 
 def _draw(axes: Axes, curves: Curves, warmup: bool = True) -> list[LegendEntry]:
@@ -257,4 +359,9 @@ def _use_log_scale(axes: Axes, curves: Curves) -> None:
 
 
 def _band_note(curves: Curves) -> str:
-    return BAND_NOTE if any(len(series.y) > 1 for _, series in curves) else ""
+    if not any(len(series.y) > 1 for _, series in curves):
+        return ""
+    lengths = ({len(run.result.rounds) for run in stage.runs} for stage, _ in curves)
+    return BAND_NOTE + (
+        " A line goes on with the seeds that have not stopped." if max(map(len, lengths)) > 1 else ""
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rayfl.report.canvas import Canvas
 from rayfl.report.figures import Plot, integer_ticks, legend, panels
 from rayfl.report.methods import ReportData, float_column, where
 from rayfl.report.plots.dots import dot_plot, scatter_plot, seed_note
@@ -17,43 +18,52 @@ def distortion(report: ReportData) -> Iterator[Plot]:
         m for m in report.methods_with("relative_distortion") if m in related and len(m.values("global"))
     ]
     if any(method.is_personalizer for method in methods):
-        figure = scatter_plot(
-            methods, "relative_distortion", "global", "Relative distortion", report.score_label("global")
+        canvas = Canvas()
+        scatter_plot(
+            canvas,
+            methods,
+            "relative_distortion",
+            "global",
+            "Relative distortion",
+            report.score_label("global"),
         )
         caption = (
             "How far personalization moves the features, as a share of their length, against the score on "
             "other clients' data." + seed_note(methods, "Whiskers")
         )
-        yield Plot("distortion", "Feature distortion", caption, figure)
+        yield Plot("distortion", "Feature distortion", caption, canvas.finish())
 
 
 def mismatch(report: ReportData) -> Iterator[Plot]:
     if methods := report.methods_with("match"):
         columns = {"local": "origin", "match": "match", "probe": "probe"}
-        figure = dot_plot(methods, columns, report.score_label())
+        canvas = Canvas()
+        dot_plot(canvas, methods, columns, report.score_label())
         caption = (
             "Origin is the model as it is; match adds a fitted linear map before its head; probe fits a new "
             "head. The gap from origin to match is the mismatch." + seed_note(methods)
         )
-        yield Plot("mismatch", "Do the features fit the head?", caption, figure)
+        yield Plot("mismatch", "Do the features fit the head?", caption, canvas.finish())
 
 
 def cosine(report: ReportData) -> Iterator[Plot]:
     if methods := report.methods_with("cosine"):
-        figure = dot_plot(methods, {"cosine": ""}, "Cosine", clients=True)
+        canvas = Canvas()
+        dot_plot(canvas, methods, {"cosine": ""}, "Cosine", clients=True)
         caption = "Between a sample's features and its class's row of the head. Small dots are the clients."
-        yield Plot("cosine", "Feature–classifier cosine", caption, figure)
+        yield Plot("cosine", "Feature–classifier cosine", caption, canvas.finish())
 
 
 def own_activation(report: ReportData) -> Iterator[Plot]:
     if methods := report.methods_with("own_activation"):
         columns = {"own_activation": "of the activation", "own_neurons": "of the neurons"}
-        figure = dot_plot(methods, columns, "Share of a client's own neurons (%)", clients=True)
+        canvas = Canvas()
+        dot_plot(canvas, methods, columns, "Share of a client's own neurons (%)", clients=True)
         caption = (
             "In the final model. Where the two shares are equal, a client's data excites its own neurons no "
             "more than the rest. Small dots are the clients."
         )
-        yield Plot("own_activation", "Specialization of the neurons", caption, figure)
+        yield Plot("own_activation", "Specialization of the neurons", caption, canvas.finish())
 
 
 def epochs(report: ReportData) -> Iterator[Plot]:

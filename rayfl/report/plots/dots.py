@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from rayfl.data.dataset import Array
-from rayfl.report.figures import GREY, DrawOptions, legend, panel
-from rayfl.report.methods import ReportedMethod, mean_over_seeds
-from rayfl.report.study_table import scale_of
+from rayfl.report.canvas import Canvas
+from rayfl.report.figures import GREY, DrawOptions
+from rayfl.report.methods import ReportedMethod
+from rayfl.report.number_formats import scale_of
 from rayfl.report.table import short
 
 _MOST_DOTS = 200  # in a row; of more clients, evenly spaced quantiles are drawn
@@ -21,31 +21,36 @@ _MARKS: tuple[DrawOptions, ...] = (
 )
 
 
-def method_axes(methods: Sequence[ReportedMethod], xlabel: str) -> tuple[Figure, Axes]:
+def method_axes(canvas: Canvas, methods: Sequence[ReportedMethod], xlabel: str) -> Axes:
     """Empty axes with a labelled row for each method."""
-    figure, axes = panel(max(0.8 + 0.25 * len(methods), min(1.2 + 0.6 * len(methods), 3.3)), xlabel=xlabel)
+    axes = canvas.panel(max(0.8 + 0.25 * len(methods), min(1.2 + 0.4 * len(methods), 3.2)), xlabel=xlabel)
     axes.set_yticks(range(len(methods)), [short(method.label, 30) for method in methods])
     axes.set_ylim(len(methods) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.grid(False, axis="y")
-    return figure, axes
+    return axes
 
 
 def dot_plot(
-    methods: Sequence[ReportedMethod], columns: dict[str, str], xlabel: str, clients: bool = False
-) -> Figure:
+    canvas: Canvas,
+    methods: Sequence[ReportedMethod],
+    columns: dict[str, str],
+    xlabel: str,
+    clients: bool = False,
+) -> None:
     """A row for each method, with a mark for the mean of each column.
 
     A pale bar shows the first column's range over the seeds. With `clients`, small dots show each client's
     value instead.
     """
-    figure, axes = method_axes(methods, xlabel)
+    axes = method_axes(canvas, methods, xlabel)
     first = next(iter(columns))
     for row, method in enumerate(methods):
         colour = method.style.colour
         seeds = _values(method, first)
-        if clients and len(table := method.client_values(first)):
-            each = scale_of(first) * mean_over_seeds(table)
+        if not len(seeds):
+            continue
+        if clients and len(each := scale_of(first) * method.by_client(first)):
             each = each[np.isfinite(each)]
             if len(each) > _MOST_DOTS:
                 each = np.quantile(each, np.linspace(0, 1, _MOST_DOTS))
@@ -60,13 +65,14 @@ def dot_plot(
             axes.plot(mean, row, color=colour, label=column, **mark)
     if len(columns) > 1:
         marks = [mark | {"color": GREY, "linestyle": "none"} for mark in _MARKS]
-        legend(figure, list(zip(columns.values(), marks, strict=False)))
-    return figure
+        canvas.explain(list(zip(columns.values(), marks, strict=False)))
 
 
-def scatter_plot(methods: Sequence[ReportedMethod], x: str, y: str, xlabel: str, ylabel: str) -> Figure:
+def scatter_plot(
+    canvas: Canvas, methods: Sequence[ReportedMethod], x: str, y: str, xlabel: str, ylabel: str
+) -> Axes:
     """A mark for each method's mean, with whiskers over its seeds."""
-    figure, axes = panel(xlabel=xlabel, ylabel=ylabel)
+    axes = canvas.panel(xlabel=xlabel, ylabel=ylabel)
     for method in methods:
         across, up = _values(method, x), _values(method, y)
         whisker: DrawOptions = {"color": method.style.colour, "alpha": 0.5, "linewidth": 1}
@@ -80,8 +86,8 @@ def scatter_plot(methods: Sequence[ReportedMethod], x: str, y: str, xlabel: str,
         }
         axes.plot(across.mean(), up.mean(), label=method.label, zorder=3, **point)
     axes.margins(0.1)
-    legend(figure, [(method.label, method.style.point | {"markersize": 7}) for method in methods])
-    return figure
+    canvas.explain([(method.label, method.style.point | {"markersize": 7}) for method in methods])
+    return axes
 
 
 def seed_note(methods: Sequence[ReportedMethod], marks: str = "Pale bars") -> str:

@@ -10,23 +10,25 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Rectangle
 
 from rayfl.report.figures import GREY, SHADE, TEXT_COLOUR, Plot, hide_frame, panels, value_ticks
+from rayfl.report.methods import ReportData
+from rayfl.report.number_formats import format_value, scale_of
 from rayfl.report.plots.search_space import Dimension, Trial, ended_trials, file_part, objective, space_of
-from rayfl.report.study_table import format_value
 from rayfl.report.table import short
-from rayfl.storage.sweep_folder import SweepResult
+from rayfl.report.titles import key_title
+from rayfl.runner.sweep_result import SweepResult
 
 _MOST_WRITTEN = 8  # with more cells on a side, the scores do not fit in them
 
 Cells = dict[tuple[int, int], Trial]  # the best trial in each cell, by column and row
 
 
-def heat_maps(sweep: SweepResult) -> Iterator[Plot]:
+def heat_maps(sweep: SweepResult, report: ReportData) -> Iterator[Plot]:
     pairs: dict[tuple[str, str], list[str]] = {}
     for label in sweep.config["methods"]:
         if any(row["score"] is not None for row in ended_trials(sweep, label)):
             for pair in combinations(sorted(space_of(sweep, label)), 2):
                 pairs.setdefault(pair, []).append(label)
-    name, scale = objective(sweep)
+    name, scale = objective(sweep, report.score_name)
     for pair, labels in pairs.items():
         figure, grid = panels(len(labels), across=3, height=3)
         maps = {label: _cells(sweep, label, pair) for label in labels}
@@ -59,7 +61,7 @@ def _draw(
     sweep: SweepResult, axes: Axes, across: Dimension, up: Dimension, cells: Cells, colours: Normalize
 ) -> AxesImage:
     is_max = sweep.config["mode"] == "max"
-    _, scale = objective(sweep)
+    scale = scale_of(sweep.config["metric"])
     columns, rows = across.bins(), up.bins()
     values = np.full((len(rows), len(columns)), np.nan)
     for (x, y), trial in cells.items():
@@ -67,12 +69,12 @@ def _draw(
         if trial["score"] is None:
             text = trial["status"] if has_room else "×"
             colour = GREY
-            size = 7.5
+            size = "small"
         else:
             values[y, x] = scale * trial["score"]
             text = format_value(sweep.config["metric"], trial["score"]) if has_room else ""
             colour = TEXT_COLOUR if (colours(values[y, x]) > 0.55) == is_max else "white"
-            size = 9
+            size = "medium"
         axes.text(x, y, text, color=colour, ha="center", va="center", fontsize=size)
         if trial["best"]:
             axes.add_patch(
@@ -82,7 +84,7 @@ def _draw(
     image = axes.imshow(values, palette, colours, aspect="auto", interpolation="none", origin="lower")
     value_ticks(axes, [short(text, 18) for text in columns], room=32)
     axes.set_yticks(range(len(rows)), [short(text, 18) for text in rows])
-    axes.set(xlabel=short(across.key), ylabel=short(up.key), facecolor=SHADE)
+    axes.set(xlabel=short(key_title(across.key)), ylabel=short(key_title(up.key)), facecolor=SHADE)
     axes.tick_params(length=0)
     hide_frame(axes)
     return image

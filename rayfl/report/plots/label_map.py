@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from matplotlib.figure import Figure
 
-from rayfl.report.figures import FULL_WIDTH, GREY, Plot, hide_frame, name_ticks
+from rayfl.report.figures import GREY, Plot, hide_frame, name_ticks, new_figure
 from rayfl.report.methods import ReportData
 from rayfl.report.table import scored_clients, short
 
@@ -18,11 +18,16 @@ _MOST_SHOWN = 250  # of more clients, a random sample is shown
 def label_maps(report: ReportData) -> Iterator[Plot]:
     """One figure for each federation: the methods of a sweep may change the data's settings."""
     maps: dict[str, tuple[Figure, str]] = {}
-    for run in report.runs:
+    for method in report.methods:
+        if not method.runs:
+            continue
+        run = method.runs[0]
         if run.data_digest not in maps and len(table := run.result.table("labels")):
             figure, caption = label_map(table, run.result.summary["classes"])
             if scored_clients(run.result) < (clients := run.result.summary["clients"]):
                 caption += f" They are the scored sample, of {clients:,} clients in all."
+            if method.has_other_clients_for_each_seed:
+                caption += " The first seed's clients are shown."
             maps[run.data_digest] = figure, caption
     for number, (data, (figure, caption)) in enumerate(maps.items(), 1):
         title = "The federation's labels"
@@ -52,7 +57,7 @@ def label_map(table: pa.Table, classes: list[str]) -> tuple[Figure, str]:
     order = np.arange(len(names)) if is_named else np.lexsort((-shares.max(axis=0), shares.argmax(axis=0)))
 
     height = float(np.clip(0.19 * len(classes), 1.1, 4.2))
-    figure = Figure(figsize=(FULL_WIDTH, height + 1.3), layout="constrained")
+    figure = new_figure(height + 1.3, is_wide=True)
     top, axes = figure.subplots(2, height_ratios=(0.6, height), sharex=True)
     edges = np.arange(len(names) + 1) - 0.5
     top.stairs(sizes[order], edges, fill=True, color=GREY, alpha=0.6, linewidth=0)

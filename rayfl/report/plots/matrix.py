@@ -7,8 +7,9 @@ import pyarrow.compute as pc
 
 from rayfl.data.dataset import Array
 from rayfl.report.figures import Plot, hide_frame, name_ticks, panels
-from rayfl.report.methods import SPLIT_NAMES, ReportData, ReportedMethod, float_column, mean_over_seeds, where
+from rayfl.report.methods import ReportData, ReportedMethod, float_column, mean_over_seeds, where
 from rayfl.report.table import capitalized, short
+from rayfl.report.titles import SPLIT_NAMES
 
 _MOST_WRITTEN = 8  # with more clients, the scores do not fit in the cells
 
@@ -33,15 +34,17 @@ def cross_client(report: ReportData) -> Iterator[Plot]:
             for (row, column), score in np.ndenumerate(scores):
                 text = f"{score:.0f}" if np.isfinite(score) else ""
                 colour = "white" if score < (lowest + highest) / 2 else "black"
-                axes.text(column, row, text, c=colour, ha="center", va="center", size=8)
+                axes.text(column, row, text, c=colour, ha="center", va="center", size="small")
     figure.colorbar(image, ax=grid, label=f"{capitalized(report.score_name)} (%)", pad=0.02, aspect=25)
     grid[0].set_ylabel("Model of client")
-    figure.supxlabel("Data of client", fontsize=9.5)
+    figure.supxlabel("Data of client", fontsize="medium")
     caption = (
         f"A row is one client's model, on each client's {SPLIT_NAMES[report.split]} data. The diagonal is "
         "Local, and the rest is Global."
     )
-    if report.has_seeds:
+    if any(method.has_other_clients_for_each_seed for method, _, _ in found):
+        caption += " The first seed is shown."
+    elif report.has_seeds:
         caption += " Cells are means over the seeds."
     method, names, _ = found[0]
     if len(names) < method.runs[0].result.summary["clients"]:
@@ -51,7 +54,8 @@ def cross_client(report: ReportData) -> Iterator[Plot]:
 
 def _square(method: ReportedMethod) -> tuple[list[str], Array] | None:
     """The panel's clients, and their matrix in percent as a mean over the seeds. None if there is none."""
-    found = (where(run.matrix, method=method.name, split=method.split) for run in method.scored_runs)
+    runs = method.scored_runs[:1] if method.has_other_clients_for_each_seed else method.scored_runs
+    found = (where(run.matrix, method=method.name, split=method.split) for run in runs)
     tables = [table for table in found if len(table)]
     if not tables:
         return None

@@ -4,11 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from rayfl.report.figures import (
-    FULL_WIDTH,
-    HALF_WIDTH,
     SHADE,
     TEXT_COLOUR,
     DrawOptions,
@@ -17,9 +14,11 @@ from rayfl.report.figures import (
     integer_ticks,
     legend,
     log_ticks,
+    new_figure,
     value_ticks,
 )
 from rayfl.report.methods import ReportData, ReportedMethod
+from rayfl.report.number_formats import scale_of
 from rayfl.report.plots.search_space import (
     UNSCORED,
     Dimension,
@@ -30,7 +29,8 @@ from rayfl.report.plots.search_space import (
     space_of,
 )
 from rayfl.report.table import short
-from rayfl.storage.sweep_folder import SweepResult
+from rayfl.report.titles import key_title
+from rayfl.runner.sweep_result import SweepResult
 
 _WINNER: DrawOptions = {"marker": "o", "markersize": 12, "fillstyle": "none", "linestyle": "none"}
 
@@ -50,9 +50,7 @@ def parameters(sweep: SweepResult, report: ReportData) -> Iterator[Plot]:
         heights = [3.0]
         if lanes:  # a strip under the scores, with a lane for each status that leaves a trial without one
             heights.append(min(0.14 + 0.09 * len(methods), 0.5) * len(lanes))
-        figure = Figure(
-            figsize=(HALF_WIDTH if len(groups) == 1 else FULL_WIDTH, sum(heights) + 0.3), layout="constrained"
-        )
+        figure = new_figure(sum(heights) + 0.3, is_wide=len(groups) > 1)
         grid = figure.subplots(
             len(heights), len(groups), squeeze=False, sharex="col", sharey="row", height_ratios=heights
         )
@@ -61,6 +59,7 @@ def parameters(sweep: SweepResult, report: ReportData) -> Iterator[Plot]:
         ]
         for column, group, dimension in zip(grid.T, groups.values(), dimensions, strict=True):
             _draw(sweep, group, dimension, column[0], column[-1], lanes)
+        grid[0, 0].set_ylabel(objective(sweep, report.score_name)[0])
         entries: list[LegendEntry] = [(method.label, method.style.point) for method in methods]
         if any(row["best"] for row in trials):
             entries.append(("winner", _WINNER | {"color": TEXT_COLOUR, "markersize": 10}))
@@ -83,7 +82,7 @@ def _draw(
     strip: Axes,
     lanes: list[str],
 ) -> None:
-    name, scale = objective(sweep)
+    scale = scale_of(sweep.config["metric"])
     best = max if sweep.config["mode"] == "max" else min
     for number, method in enumerate(methods):
         # Methods stand side by side at a listed value, and in a lane.
@@ -107,9 +106,8 @@ def _draw(
             places = [x for x in sorted(scores) if isinstance(dimension.values[round(x)], int | float)]
             line: DrawOptions = method.style.line | {"marker": "none", "linewidth": 1.2, "alpha": 0.7}
             axes.plot(places, [best(scores[x]) for x in places], **line)
-    axes.set_ylabel(name)
     axes.margins(y=0.08)
-    strip.set_xlabel(short(dimension.key, 60))
+    strip.set_xlabel(short(key_title(dimension.key), 60))
     _set_axis(strip, dimension)
     if lanes:
         strip.set_yticks(range(len(lanes)), lanes)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rayfl.report.study_table import scale_of
-from rayfl.storage.sweep_folder import SweepResult
+from rayfl.report.number_formats import scale_of
+from rayfl.report.titles import column_title
+from rayfl.runner.sweep_result import SweepResult
 
 Trial = dict[str, Any]  # a row of trials.parquet
 UNSCORED = ("stopped", "diverged", "failed")
@@ -27,11 +28,10 @@ def ended_trials(sweep: SweepResult, label: str) -> list[Trial]:
     return [row for row in sweep.trials.to_pylist() if row["method"] == label and row["status"] != "pending"]
 
 
-def objective(sweep: SweepResult) -> tuple[str, int]:
+def objective(sweep: SweepResult, score_name: str) -> tuple[str, int]:
     """The axis's label, and what a score is multiplied by."""
     metric = sweep.config["metric"]
-    scale = scale_of(metric)
-    return f"{metric} (%)" if scale == 100 else metric, scale
+    return column_title(metric, score_name), scale_of(metric)
 
 
 def file_part(key: str) -> str:

@@ -1,13 +1,16 @@
 """A line through the seeds' mean, in a band from their lowest to their highest."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 
 from rayfl.data.dataset import Array
+from rayfl.report.canvas import Canvas, in_parts
 from rayfl.report.figures import DrawOptions, MethodStyle
 
 BAND_NOTE = " Lines are means over seeds, and bands span the lowest to the highest."
@@ -45,6 +48,28 @@ class Series:
         step = math.ceil(len(self.x) / 10)
         marked: DrawOptions = {
             "markevery": (style.number % step, step),
-            "linewidth": 1.6 if len(self.x) < 60 else 1.1,
+            "linewidth": rcParams["lines.linewidth"] * (1 if len(self.x) < 60 else 0.7),
         }
         axes.plot(self.x, self.mean, label=label, **style.line | marked)
+
+
+class Line(NamedTuple):
+    label: str
+    style: MethodStyle
+    series: Series
+
+
+def draw_lines(canvas: Canvas, grid: list[Axes], lines: Sequence[Line]) -> None:
+    """Each panel has its part of the lines."""
+    for part, (axes, own) in enumerate(zip(grid, in_parts(lines, len(grid)), strict=True)):
+        if len(grid) > 1:
+            draw_backdrop(axes, [line.series for line in lines])
+        for line in own:
+            line.series.draw(axes, line.label, line.style, len(own))
+        canvas.explain([(line.label, line.style.line) for line in own], part)
+
+
+def draw_backdrop(axes: Axes, lines: Iterable[Series]) -> None:
+    """All the figure's lines in pale grey, so that its panels can be compared."""
+    for series in lines:
+        axes.plot(series.x, series.mean, color="#d5d9e0", linewidth=0.7, zorder=1)

@@ -1,6 +1,7 @@
 """The built-in tasks' losses, and log-softmax. Each row is a sample.
 
 A loss writes the gradient of its mean over the batch, and adds the batch's share to the fit's `loss_sum`.
+Cross-entropy also counts the right predictions, in the entry after that sum.
 """
 
 import math
@@ -34,7 +35,7 @@ from rayfl.engine.compiled.kernels.vectors import across, along, totals
 
 def _reach(k: Any) -> dict[str, int]:
     logits = dict.fromkeys(("out", "logits"), span(k.batch, k.pitch, k.length))
-    small = {"step": STEP_WORDS, "loss_sum": 1, "flooding": 1, "constants": 2}
+    small = {"step": STEP_WORDS, "loss_sum": 2, "flooding": 1, "constants": 2}
     return logits | small | {"labels": WHOLE_SLOT, "rows": WHOLE_SLOT}
 
 
@@ -91,6 +92,11 @@ def cross_entropy(
         row, label = logits.at(sample * pitch), labels[rows[step[FIRST_ROW] + sample]]
         peak, powers = _softmax_parts(row, length)
         total.set(total + (log(vector(powers))[0] - (row[label] - peak)))
+        with when(row[label] >= peak):
+            hit = Variable(1.0)
+            for other in loop(label):  # of equal logits, the first is the prediction
+                hit.set(where(row[other] >= peak, 0.0, hit))
+            loss_sum[1] += hit
         for i, lanes in along(length):
             chances = exp(row.load(i, lanes) - peak) / powers
             out.store(
