@@ -7,6 +7,7 @@ cores, with links of 10 Gb/s.
 """
 
 import math
+import statistics
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ import rayfl
 
 HERE = Path(__file__).parent
 FEW, MANY = 2, 8  # actors
+REPEATS = 5  # each term is a difference between two runs, so a drifting machine disturbs it
 FIRST, LAST = 10, 70  # the rounds between which the times are taken
 MODEL_BYTES, LINK_BYTES_A_SECOND, NODE_CORES = 797_000, 1.25e9, 16
 
@@ -85,7 +87,10 @@ def terms_of(algorithm: str) -> Terms:
 
 
 def main() -> None:
-    found = {algorithm: terms_of(algorithm) for algorithm in ("FedAvg", "FedPer")}
+    found = {}
+    for algorithm in ("FedAvg", "FedPer"):
+        repeats = [terms_of(algorithm) for _ in range(REPEATS)]
+        found[algorithm] = Terms(*map(statistics.median, zip(*repeats, strict=True)))
     measured = Table("", "clients' work", "driver, fixed", "driver, each call", "actor, each call", box=None)
     for algorithm, terms in found.items():
         measured.add_row(algorithm, *(f"{1000 * seconds:.1f} ms" for seconds in terms))

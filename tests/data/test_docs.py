@@ -42,8 +42,11 @@ def test_every_component_has_a_row_and_so_has_each_of_its_options(kind):
         shown = {
             option.strip("`"): value.strip("`")
             for owners, option, value, _ in options
-            if owners == "All" or name in quoted(owners)
+            if owners.startswith("All") != (name in quoted(owners))  # "All but" names the exceptions
         }
+        if name == "file":
+            assert shown == {"path": "required"}
+            continue
         assert shown.keys() == component.model_fields.keys() - {"name"}, name
         for option in shown.keys() - {"members", "types"}:
             expected = kind.parse(name).to_dict()[option] if name != "join" else default(component, option)

@@ -11,6 +11,7 @@ from rayfl.data.partitions import PARTITIONS
 from rayfl.data.shares import apportion, label_counts
 from tests.data.support import build, counts, labels, marks, npz, numbered, refused
 
+DRAWN = [name for name in PARTITIONS.entries if name != "file"]
 BALANCED = np.arange(6000) % 10
 SCALE = st.sampled_from([1e-300, 1e-8, 0.001, 0.1, 1.0, 100.0, 1e12])
 SAMPLES = st.none() | st.integers(2, 12)
@@ -52,7 +53,7 @@ def may_refuse(name, options, clients, least, available):
     return False
 
 
-@pytest.mark.parametrize("name", PARTITIONS.entries)
+@pytest.mark.parametrize("name", DRAWN)
 def test_each_partition_accepts_plenty_of_rows_and_refuses_too_few(name):
     y = np.arange(4000) % 4
     assert set(owners(y, name=name, clients=10)) - {-1} == set(range(10))
@@ -60,7 +61,7 @@ def test_each_partition_accepts_plenty_of_rows_and_refuses_too_few(name):
         owners(y[:8], name=name, clients=10)
 
 
-@pytest.mark.parametrize("name", PARTITIONS.entries)
+@pytest.mark.parametrize("name", DRAWN)
 @settings(max_examples=120)
 @given(data=st.data(), clients=st.integers(1, 12), seed=st.integers(0, 99))
 def test_each_row_has_at_most_one_owner_and_each_client_enough(name, data, clients, seed):

@@ -24,10 +24,10 @@ def test_each_replicate_is_the_score_without_its_block(tmp_path, samples, person
     random = np.random.default_rng(0)
     x = random.normal(size=(700, 4)).astype(np.float32)
     y = (x[:, 0] + random.normal(size=700) > 0).astype(int)
-    data = {"source": {"train": (x[:400], y[:400]), "test": (x[400:], y[400:])}}
-    data["partition"] = {"clients": 5, "samples": samples}
+    np.savez(tmp_path / "all.npz", x=x, y=y, part=["train"] * 400 + ["test"] * 300)
+    data = {"source": tmp_path / "all.npz", "split": "part", "partition": {"clients": 5, "samples": samples}}
     changes = {"data": data, "task.metrics": ["accuracy", "auroc"], "personalize": personalize}
-    result = rayfl.run(SMALL | MLP, tmp_path, overrides=changes, quiet=True)
+    result = rayfl.run(SMALL | MLP, tmp_path / "run", overrides=changes, quiet=True)
     federation, label = build_federation(small(changes).data), personalize or "fedavg"
 
     def scored(rows, model):

@@ -24,8 +24,7 @@ def test_a_curve_is_the_mean_of_the_seeds_in_a_band_of_their_range(study):
 
 def test_methods_that_share_a_stage_share_a_curve_and_the_warmup_is_marked(study):
     (plot,) = drawn(curves.accuracy, study)
-    assert legend_of(plot) == ["<script>", "=1+1", "$x$", "_hidden", "warmup ($x$)"]
-    assert "One curve stands for <script>, a_b & 5%." in plot.caption
+    assert legend_of(plot) == ["<script>", "=1+1", "$x$", "_hidden", "warmup ($x$)", "a_b & 5%"]
     (span,) = plot.figure.axes[0].patches
     assert (span.get_x(), span.get_width()) == (0, 2)
 
@@ -43,7 +42,7 @@ def test_a_method_that_sends_nothing_is_a_level_line(study, run):
     assert not drawn(curves.against_bytes, local)
     (plot,) = drawn(curves.against_bytes, local, study)
     assert "local, sending nothing" in legend_of(plot)
-    level = plot.figure.axes[0].lines[0].get_ydata()
+    level = plot.figure.axes[0].lines[-1].get_ydata()
     assert level == pytest.approx([100 * local.results["local"]["test"]["local"]] * 2)
     (costs,) = tables_of(local)["What the"]
     assert (costs["Sent up"], costs["Sent down"]) == ("0 B", "0 B")

@@ -13,7 +13,7 @@ from rayfl.cli import app
 from rayfl.report.contents import contents_of
 from rayfl.report.figures import Plot, legend, panel, remove_stale, save, styled
 from rayfl.report.loading import open_folder
-from rayfl.report.study_table import study_table
+from rayfl.report.study_table import study_tables
 from tests.report.support import BASE, METHODS, Page, copy_of, plots_of, runs_of, tables_of
 from tests.support import contents, small
 
@@ -53,7 +53,7 @@ def test_a_studys_page_is_whole_and_labels_stay_text(study, report, monkeypatch)
         assert set(METHODS) - set(images[name]) == {"doomed"}
 
     text = "|".join(filter(None, page.texts))
-    for row in study_table(study).rows:
+    for row in study_tables(study)[0].rows:
         assert "|".join(row) in text
     assert "doomed|seeds 1, 2|diverged|client" in text
     assert "_hidden: 2 of 6 trials diverged." in text

@@ -7,7 +7,6 @@ from rayfl.report.contents import contents_of
 from rayfl.report.figures import MethodStyle
 from rayfl.report.methods import where
 from rayfl.report.plots import clients, curves, diagnostics, label_map, matrix, scores, tsne
-from rayfl.report.study_table import method_rows
 from rayfl.storage.tables import write_table
 from tests.report.support import METHODS, copy_of, drawn, legend_of, lines, plots_of, points, runs_of
 
@@ -34,13 +33,13 @@ def test_one_shared_model_gets_no_figure_of_personalization(study):
     names = plots_of(runs_of(study, "<script>")[0]).keys()
     assert names == {
         *("worst_tenth", "label_map", "client_scores"),
-        *("accuracy_curves", "loss_curves", "accuracy_vs_bytes"),
+        *("accuracy_curves", "train_accuracy_curves", "loss_curves", "accuracy_vs_bytes"),
     }
 
 
 def test_the_intervals_are_the_tables(study):
-    (plot,) = drawn(lambda report: scores.differences(study, report), study)
-    expected = [row.difference[1:] for row in method_rows(study) if row.difference]
+    plot = plots_of(study)["paired_differences"]
+    expected = study.frame()[["difference total low", "difference total high"]].dropna()
     shown = [line.get_xdata() for line in lines(plot.figure.axes[0], "interval")]
     np.testing.assert_allclose(shown, 100 * np.array(expected))
 

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from rayfl.report.loading import load_report_data
 from rayfl.report.plots.heat_maps import heat_maps
 from rayfl.report.plots.parameters import parameters
 from rayfl.report.plots.search_space import Dimension
@@ -51,7 +52,7 @@ def test_a_continuous_axis_spans_its_range_and_every_ending_has_a_lane(study, ki
 
 
 def test_the_heat_map_has_a_cell_for_each_trial(study):
-    (plot,) = heat_maps(study)
+    (plot,) = heat_maps(study, load_report_data([study]))
     axes = plot.figure.axes[0]
     assert plot.name == "heat_map_train.flooding-train.lr"
     texts = {text.get_position(): text.get_text() for text in axes.texts}
@@ -69,7 +70,7 @@ def test_a_binned_cell_holds_its_best_trial(study, mode, best):
     space = {"a": {"loguniform": [1e-5, 1]}, "b": {"randint": [1, 3]}}
     trials = [(2e-5, 1, 3.0), (5e-5, 1, 2.0), (6e-5, 1, None), (1.0, 2, 7.0)]
     rows = [{"config/a": a, "config/b": b, "score": score} for a, b, score in trials]
-    (plot,) = heat_maps(searched(study, space, rows, mode=mode, metric="val/loss"))
+    (plot,) = heat_maps(searched(study, space, rows, mode=mode, metric="val/loss"), load_report_data([study]))
     expected = np.full((2, 5), np.nan)
     expected[0, 0], expected[1, 4] = best, 7
     np.testing.assert_array_equal(plot.figure.axes[0].images[0].get_array().filled(np.nan), expected)
