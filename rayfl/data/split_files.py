@@ -39,11 +39,9 @@ def read_split_file(path: Path, length: int) -> ListedRows:
     with reading(path, "JSON"):
         content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeated_keys)
     lists, splits = _lists_in(content, path)
-    names = list(dict.fromkeys(client for _, client in lists))
-    if not names:
+    if not lists:
         raise InputError(f"{path} lists no client. {_FORMS}")
-    if all(map(is_integer, names)):  # a program that sorts its keys writes 10 before 2
-        names = unique_values(np.array(names))[0].tolist()
+    names = unique_values(np.array([client for _, client in lists]))[0].tolist()  # as for a client column
     index = {name: number for number, name in enumerate(names)}
     keys = sorted(lists, key=lambda key: (key[0] or 0, index[key[1]]))
     parts = [_row_numbers(lists[key], length, f"{path}: {_place(key)}") for key in keys]
@@ -109,6 +107,9 @@ def _lists_in(content: Any, path: Path) -> tuple[Lists, frozenset[int]]:
 def _row_numbers(listed: Any, length: int, origin: str) -> Array:
     if not isinstance(listed, list):
         raise InputError(f"{origin} has no list of row numbers. {_FORMS}")
+    listed = [
+        int(row) if isinstance(row, str) and len(row) < 20 and is_integer(row) else row for row in listed
+    ]
     for row in listed:
         if type(row) not in (int, float) or row % 1 != 0:
             raise InputError(f"{origin} lists {json.dumps(row)[:40]}, which is no row number")

@@ -165,6 +165,8 @@ def _of_setting(number: int, plot: Plot) -> Plot:
 def _add_run(page: Contents, run: Result) -> None:
     page.error = run.summary["error"]
     page.facts.append(f"{page.runs[0].labels[0]}, {run.summary['rounds']} of {run.config['rounds']} rounds")
+    if run.summary["best_round"]:
+        page.facts.append(f"round {run.summary['best_round']} is the best, and is scored")
     splits = [split for split in SPLITS if any(split in splits for splits in run.results.values())]
     shown = [result_table(run, split) for split in splits]
     shown += [table for split in splits for table in pooled_table(run, split)]

@@ -17,7 +17,9 @@ def scale_of(column: str) -> int:
 
 def format_value(column: str, value: float) -> str:
     """For a value that stands alone."""
-    return f"{100 * value:.1f}" if scale_of(column) == 100 else f"{value:.3g}"
+    if scale_of(column) == 100:
+        return f"{100 * value:.1f}"
+    return f"{value:.0f}" if 999 < abs(value) < 1e7 else f"{value:.3g}"
 
 
 @dataclass(frozen=True)

@@ -132,11 +132,7 @@ def _intervals(methods: list[MethodRow], column: str) -> list[str]:
 
 def _caption(result: SweepResult, rows: Rows) -> str:
     columns, score = study_columns(result), _score_name(result)
-    what = (
-        column_title(columns[0], score)
-        if len(columns) == 1
-        else f"Test {score} (%), unless a heading names another measure"
-    )
+    what = column_title(columns[0], score) if len(columns) == 1 else f"Scores are the test {score} in %"
     if len(columns) > 1 and not any(
         column.startswith("test/") and scale_of(column) == 100 for column in columns
     ):

@@ -1,5 +1,6 @@
 """What a run shows in the terminal. The user's text is always shown as text, never as markup."""
 
+import re
 import shlex
 import warnings
 from collections.abc import Iterable
@@ -101,7 +102,7 @@ class Display:
         table = Table(title=content.title, box=box.SIMPLE_HEAD, title_style="bold")
         for position, heading in enumerate(content.full_headings):
             # In a narrow terminal the table sticks out, rather than cut a number or a short word in two.
-            words = " ".join([heading, *(row[position] for row in content.rows)]).split()
+            words = re.split(r"(?<!±) (?!±)", " ".join([heading, *(row[position] for row in content.rows)]))
             least = min(max(map(len, words), default=0), _LONGEST_UNBROKEN_WORD)
             justify: JustifyMethod = "right" if position else "left"
             table.add_column(Text(heading), justify=justify, overflow="fold", min_width=least)

@@ -182,7 +182,7 @@ class Driver:
         if best and best != self._state.round:
             self._state = self._folder.checkpoints.restore_round(best, self._experiment.runtime.state_memory)
         for text in self._best.notices(self._log):
-            yield from self._notify(text)
+            yield from self._notify(text) if isinstance(text, Caution) else [Notice(text)]
 
     def _conclude(self) -> Iterator[Event]:
         if self._job.algorithm.concludes and not self._state.is_concluded:

@@ -1,12 +1,12 @@
 """What would make a sweep's findings misleading."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rayfl.config.defaults import changed_defaults, describe_kept, with_kept_defaults
 from rayfl.config.objectives import default_mode
 from rayfl.config.overrides import dotted
-from rayfl.config.sweep_schema import Sweep
+from rayfl.config.sweep_schema import Cell, Sweep
 from rayfl.config.trial_experiments import trial_experiment
 from rayfl.core.errors import suggest
 from rayfl.core.notices import Caution, prefixed
@@ -18,7 +18,7 @@ from rayfl.tune.trial_queue import TrialQueue
 def notices(queue: TrialQueue) -> list[str]:
     """Each of them that bears on the table's scores is a `Caution`."""
     sweep, base = queue.sweep, queue.planner.base
-    found = [prefixed(f"{label}: ", text) for label in sweep.methods for text in _of_search(queue, label)]
+    found = _by_method(sweep, {label: _of_search(queue, label) for label in sweep.methods})
     found += [text for label in sweep.methods for text in _of_inheritance(queue, label)]
     runs = [run for runs in queue.runs.values() for run in runs]
     trials = [trial for trials in queue.trials.values() for trial in trials]
@@ -45,6 +45,19 @@ def attributed(by_label: Mapping[str, Sequence[str]], methods: int) -> list[str]
     return [
         prefixed(f"{', '.join(some)}: ", text) if _needs_labels(text, some, methods) else text
         for text, some in labels.items()
+    ]
+
+
+def _by_method(sweep: Sweep, by_label: Mapping[str, Iterable[str]]) -> list[str]:
+    """Each notice begins with its method, and with the settings in which it holds."""
+    settings: dict[tuple[str, str], list[str]] = {}
+    for label, texts in by_label.items():
+        cell = sweep.cell(label)
+        for text in texts:
+            settings.setdefault((cell.method, text), []).append(cell.setting or "")
+    return [
+        prefixed(f"{Cell(method, ', '.join(own) or None)}: ", text)
+        for (method, text), own in settings.items()
     ]
 
 
@@ -125,6 +138,11 @@ def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:
             yield f"{key} had no effect. Trials that differ only in it gave the same models, to the bit."
         elif winner and (edge := values.edge(winner.point[key])):
             yield f"the best {key}, {winner.point[key]}, is at the {edge} edge of its range."
+    runs = queue.runs.get(label, ())
+    if runs and all(
+        run.experiment and run.results.get("training/best_round") == run.experiment.rounds for run in runs
+    ):
+        yield "the last round was the best on every seed, so more rounds may score better."
     for status in ("diverged", "failed"):
         if ended_so := [trial for trial in trials if trial.status == status]:
             cause = (ended_so[0].error or "").rpartition("\n")[2]  # of a traceback, the error itself

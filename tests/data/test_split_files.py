@@ -170,9 +170,9 @@ def test_a_tables_split_can_be_written_and_read(tmp_path, listing):
 
 
 def test_lists_without_splits_follow_the_source(pooled, with_test_set, listing):
-    lists = {"b": list(range(100)), "a": list(range(100, 300))}
+    lists = {"b": list(map(str, range(100, 300))), "a": list(range(100))}
     held_out = build_federation(settings_of(source=pooled, partition=listing(lists)))
-    assert list(held_out.names) == ["b", "a"]
+    assert list(held_out.names) == ["a", "b"]
     assert [rows.sizes().tolist() for rows in held_out.splits.values()] == [[70, 140], [10, 20], [20, 40]]
     dealt = build_federation(settings_of(source=with_test_set, partition=listing(lists)))
     assert (everyones(dealt, "test"), len(dealt.central)) == (set(range(300, ROWS)), 60)
