@@ -111,7 +111,8 @@ def side_by_side(
     for canvas.setting, data in settings.items():
         plots += draw(data, canvas)
     if plots:
-        yield replace(plots[0], figure=canvas.close())
+        with_most_notes = max(plots, key=lambda plot: len(plot.caption))
+        yield replace(with_most_notes, figure=canvas.close())
 
 
 def _labelled(grid: list[Axes], settings: dict[str, Any]) -> list[Axes]:

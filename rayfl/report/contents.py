@@ -254,7 +254,10 @@ def _add_comparison(page: Contents, folders: Sequence[RunOrSweep]) -> None:
 
 def _panels(functions: Sequence[plots.PanelFunction], reports: Reports) -> Iterator[Plot]:
     for function in functions:
-        yield from function(reports[""], Canvas()) if "" in reports else side_by_side(function, reports)
+        if "" in reports:
+            yield from function(reports[""], Canvas())
+        else:
+            yield from side_by_side(function, reports, shares_y=function not in plots.OWN_SCALES)
 
 
 def _drawn(functions: Sequence[plots.PlotFunction], report: ReportData) -> Iterator[Plot]:

@@ -49,16 +49,19 @@ def attributed(by_label: Mapping[str, Sequence[str]], methods: int) -> list[str]
 
 
 def _by_method(sweep: Sweep, by_label: Mapping[str, Iterable[str]]) -> list[str]:
-    """Each notice begins with its method, and with the settings in which it holds."""
+    """Each notice begins with its methods, and with the settings in which it holds."""
+    if not sweep.settings:
+        return [prefixed(f"{label}: ", text) for label, texts in by_label.items() for text in texts]
     settings: dict[tuple[str, str], list[str]] = {}
     for label, texts in by_label.items():
         cell = sweep.cell(label)
         for text in texts:
             settings.setdefault((cell.method, text), []).append(cell.setting or "")
-    return [
-        prefixed(f"{Cell(method, ', '.join(own) or None)}: ", text)
-        for (method, text), own in settings.items()
-    ]
+    methods: dict[tuple[str, str], list[str]] = {}
+    for (method, text), own in settings.items():
+        where = "every setting" if len(own) == len(sweep.settings) > 1 else ", ".join(own)
+        methods.setdefault((where, text), []).append(method)
+    return [prefixed(f"{Cell(', '.join(own), where)}: ", text) for (where, text), own in methods.items()]
 
 
 def _needs_labels(text: str, labels: list[str], methods: int) -> bool:

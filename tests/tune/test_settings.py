@@ -170,6 +170,23 @@ def test_the_report_has_a_panel_for_each_setting_and_a_colour_for_each_method(wh
     assert (legend_of(sensitivity), len(axes.collections)) == (list(METHODS), 2)
 
 
+def test_no_settings_loss_is_cut_off_by_anothers_scale(study):
+    experiment = {"algorithm": "local", "train": {"lr": 0.3, "epochs": 3}}
+    result = study(plan(experiment, settings={"long": {"rounds": 60}, "short": {"rounds": 30}}, seeds=[1]))
+    grid = plots_of(result)["loss_curves"].figure.axes
+    assert [axes.get_yscale() for axes in grid] == ["log", "log"]
+    for axes in grid:
+        assert axes.get_ylim()[0] < min(min(line.get_ydata()) for line in axes.lines)
+
+
+def test_a_notice_that_holds_in_several_cells_is_given_once(study):
+    methods = {"FedAvg": {}, "FedPer": {"set": {"algorithm": "fedper"}}}
+    result = study(STUDY | {"methods": methods, "space": {"train.lr": grid(1e-4, 0.1)}, "seeds": [1]})
+    assert [text for text in result.summary["notices"] if "edge" in text] == [
+        "FedAvg, FedPer in every setting: the best train.lr, 0.1, is at the upper edge of its range."
+    ]
+
+
 def test_a_sweep_of_settings_shows_no_test_score(tune):
     result = tune(STUDY)
     assert not any(

@@ -24,6 +24,7 @@ TRAINING_PANELS: tuple[PanelFunction, ...] = (
     curves.loss,
     curves.against_bytes,
 )
+OWN_SCALES = (curves.loss,)  # two settings' losses need not be comparable
 CLIENT_PANELS: tuple[PanelFunction, ...] = (clients.ranked,)
 TRAINING: tuple[PlotFunction, ...] = (curves.other_losses, curves.masks)
 LOGGED: tuple[PlotFunction, ...] = (logged.by_round, logged.by_client)
