@@ -81,15 +81,14 @@ def export(
 def _export_shared_weights(folder: RunFolder, out: Path, notes: Path) -> list[str]:
     """It needs neither the run's code nor its data."""
     result = load(folder.path)
-    description = {
-        "format": FORMAT,
-        "client": None,
-        "model": result.config["model"],
-    }  # all that release 1 has
+    if not (weights := result.weights()):
+        raise InputError(f"the clients of {folder.path} share no weights. Export one's model with --client.")
+    # This is all that release 1 has stored.
+    description = {"format": FORMAT, "client": None, "model": result.config["model"]}
     with failures_as_run_errors(), writing(out.absolute().parent), _staging(out) as scratch:
         if folder.model_description.exists():
             description = json.loads(folder.model_description.read_bytes())
-        lines = _write_state_dict(result.weights(), scratch / out.name)
+        lines = _write_state_dict(weights, scratch / out.name)
         (scratch / notes.name).write_text(_as_json(description), encoding="utf-8")
     if "missing" not in description:
         lines.append(

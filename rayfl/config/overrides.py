@@ -4,6 +4,7 @@ A key becomes a path, and `_set` follows the path. A sweep differs only in how i
 label may hold dots, and so do the keys inside `set` and `space`.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,12 +15,17 @@ from rayfl.storage.yaml_files import parse_yaml
 # Setting one of each pair unsets the other.
 _ALTERNATIVES = {"clients_per_round": "participation", "participation": "clients_per_round"}
 _REMOVE = object()  # in place of a value
+_WITH_SPACED_EQUALS = re.compile(
+    r"((?:methods|settings)\.(?:[^=]| = )*?)(?<! )=(.*)", re.DOTALL
+)  # as in "α = 1"
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for word in words:
         key, equals, value = word.partition("=")
+        if labelled := _WITH_SPACED_EQUALS.fullmatch(word):
+            key, value = labelled.groups()
         if not equals or not all(key.split(".")):
             raise InputError(f"{word!r} is not an override. Write dotted.key=value, as in train.lr=0.1")
         if not value.strip():  # as from a shell variable that is not set
@@ -74,7 +80,8 @@ def sweep_path(key: str, labels: Iterable[str]) -> list[str]:
 
 def _setting_path(key: str, labels: Iterable[object]) -> list[str]:
     rest = key.removeprefix("settings.")
-    if matching := [label for label in map(str, labels) if rest.startswith(f"{label}.")]:
+    # No key begins with a digit, so "α = 1.5" is a label of its own beside "α = 1".
+    if matching := [label for label in map(str, labels) if re.match(rf"{re.escape(label)}\.\D", rest)]:
         label = max(matching, key=len)
         return ["settings", label, rest.removeprefix(f"{label}.")]
     return ["settings", rest]

@@ -58,7 +58,7 @@ def read_sweep(
     else:
         settings = _settings(asked, Path.cwd(), "", defaults)
     settings = anchor_paths(apply_overrides(settings, changes.experiment), Path.cwd())
-    content = anchor_sweep_paths(content, base)
+    content, labels = anchor_sweep_paths(content, base), _labels(content)
     if isinstance(storage := content.get("storage"), str) and "://" not in storage:
         content["storage"] = str(base / os.path.expanduser(storage))  # noqa: PTH111
     content, is_default_space, not_searched = _with_own_overrides(content, changes.sweep, origin)
@@ -72,7 +72,8 @@ def read_sweep(
     methods = _methods(content.get("methods"), chosen, settings, content.get("space"))
     methods, with_default = _with_method_overrides(methods, changes.methods)
 
-    sweep = _validated(content | {"methods": methods}, settings, origin, changes.sweep)
+    content = _without_latex_of_removed(content | {"methods": methods}, labels)
+    sweep = _validated(content, settings, origin, changes.sweep)
     if defaults is not None:
         sweep = sweep.with_defaults(defaults)
     left_alone = changes.experiment | changes.personalizers | dict.fromkeys(not_searched)
@@ -144,6 +145,19 @@ def _with_method_overrides(methods: Plain, overrides: Plain) -> tuple[Plain, set
         methods = apply_sweep_override({"methods": methods}, key, value)["methods"]
         with_default |= pop_default_spaces(methods)
     return methods, with_default
+
+
+def _labels(content: Plain) -> set[str]:
+    listed = (content.get(key) for key in ("methods", "settings", "columns"))
+    return {str(label) for own in listed for label in (own if isinstance(own, Mapping) else as_list(own))}
+
+
+def _without_latex_of_removed(content: Plain, labels_before: set[str]) -> Plain:
+    table, removed = content.get("table"), labels_before - _labels(content)
+    if not (isinstance(table, Mapping) and isinstance(table.get("latex"), Mapping)):
+        return content
+    latex = {label: text for label, text in table["latex"].items() if str(label) not in removed}
+    return content | {"table": {**table, "latex": latex}}
 
 
 def _validated(content: Plain, settings: Plain, origin: str, overridden: Iterable[str]) -> Sweep:

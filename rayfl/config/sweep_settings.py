@@ -37,7 +37,7 @@ def with_a_method_for_each_cell(sweep: Sweep) -> Sweep:
 def _lacking_options(sweep: Sweep, cell: Cell, changes: dict[str, Any]) -> list[str]:
     """The setting's keys that are options of another algorithm or personalizer than the method's."""
     own = dotted(sweep.methods[cell.method].set)
-    if both := [key for key in changes if key in own]:
+    if both := sorted(given_keys(changes) & given_keys(own)):
         raise InputError(
             f"both the setting {cell.setting} and the method {cell.method} set {both[0]}; keep one"
         )

@@ -242,8 +242,8 @@ def _seen_rows(whole: Dataset, assignment: Assignment) -> Array:
 def _with_unseen_test_rows(assignment: Assignment, seen: Array, settings: DataSettings) -> Assignment:
     """Each test row that is `seen` changes places with an unseen row of its class.
 
-    So every client keeps its size and its mix of classes. Where a class runs out of unseen rows, the rest
-    become training rows.
+    Where a class runs out of unseen rows, the rest become training rows. Rows of other classes would change
+    the clients' mix of classes.
     """
     assert settings.partition
     groups, first_rows, group_of_row = _one_row_per_group(assignment.dataset)
@@ -259,7 +259,13 @@ def _with_unseen_test_rows(assignment: Assignment, seen: Array, settings: DataSe
         wrong = wrong[: len(spare)]
         for column in (owner, split):
             column[wrong], column[spare] = column[spare], column[wrong]
-    return replace(assignment, owner=owner[group_of_row], split=split[group_of_row])
+    notes = list(assignment.notes)
+    if np.count_nonzero((owner >= 0) & (split == TEST)) < np.count_nonzero(is_tested):
+        notes.append(
+            "The redrawn clients have fewer test rows, since some classes have too few rows that the first "
+            "draw did not train or validate on."
+        )
+    return replace(assignment, owner=owner[group_of_row], split=split[group_of_row], notes=notes)
 
 
 def _capped(assignment: Assignment, settings: DataSettings) -> Assignment:

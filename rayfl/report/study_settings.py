@@ -64,6 +64,8 @@ def joined(studies: Mapping[str, SweepResult]) -> SweepResult:
             changes = study.config["settings"][label] if label else {}
             common = {k: v for k, v in study.config["experiment"].items() if k not in _NO_PART_OF_A_SETTING}
             keys = dict(flattened(common)) | dict(flattened(changes))
+            if study.config.get("repartition"):
+                keys["repartition"] = True
             own = [
                 row | {"folder": row.get("folder") and str(study.path / row["folder"])}
                 for row in part.results.to_pylist()

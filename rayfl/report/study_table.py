@@ -59,7 +59,7 @@ def _table_of_one_setting(result: SweepResult, methods: list[MethodRow]) -> Resu
 def _table_of_settings(result: SweepResult, rows: Rows) -> ResultTable:
     columns = study_columns(result)
     parts = [(methods, column) for methods in rows.values() for column in columns]
-    cells, best = _cells(result, parts, [[method.statuses.total() for method in one] for one, _ in parts])
+    cells, best = _cells(result, parts, [[max(_seed_counts(rows))] * len(one) for one, _ in parts])
     title = "Mean ± standard deviation over seeds, in each setting"
     if len(columns) == 1:
         return ResultTable(title, ["Method", *rows], cells, _caption(result, rows), best=best)
@@ -137,9 +137,10 @@ def _caption(result: SweepResult, rows: Rows) -> str:
         column.startswith("test/") and scale_of(column) == 100 for column in columns
     ):
         what = "The measures that the headings name"
-    seeds = max(method.statuses.total() for methods in rows.values() for method in methods)
+    counts = _seed_counts(rows)
+    seeds = f"{min(counts)} to {max(counts)}" if len(counts) > 1 else str(max(counts))
     redrawn = [setting for setting, part in by_setting(result).items() if has_own_clients_for_each_seed(part)]
-    if seeds == 1:
+    if counts == {1}:
         spread = "One seed was run."
     elif len(redrawn) == len(rows):
         spread = f"Mean ± standard deviation over {seeds} seeds, each with its own clients."
@@ -149,6 +150,11 @@ def _caption(result: SweepResult, rows: Rows) -> str:
     else:
         spread = f"Mean ± standard deviation over {seeds} seeds, all with the same clients."
     return " ".join([f"{what}.", spread, *_about_the_test_sample(rows, columns)])
+
+
+def _seed_counts(rows: Rows) -> set[int]:
+    """They differ only between studies that are joined."""
+    return {method.statuses.total() for methods in rows.values() for method in methods} - {0} or {0}
 
 
 def _about_the_test_sample(rows: Rows, columns: list[str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rayfl.config.schema import Experiment
 from rayfl.core.notices import Caution
+from rayfl.runner.round_log import NEXT_DIVERGED
 from rayfl.storage.checkpoints import Log
 
 
@@ -24,6 +25,8 @@ class BestRound:
         return self._best(log, self._regular(log))
 
     def has_stopped(self, log: Log) -> bool:
+        if log and NEXT_DIVERGED in log[-1]:
+            return True
         if not (self._rule and self._rule.patience and (best := self.so_far(log))):
             return False
         return len(log) - best >= self._rule.patience * self._every
@@ -39,6 +42,11 @@ class BestRound:
         metric, best = self._rule.metric, self.at_the_end(log)
         if not best or metric not in log[best - 1]:
             yield Caution(f"early_stopping: no evaluation gave a {metric}, so the last round is kept.")
+        elif NEXT_DIVERGED in log[-1]:
+            yield Caution(
+                "Training diverged after the round that is kept. A lower train.lr may score better."
+            )
+            yield f"Round {len(log) + 1} diverged. Round {best} had the best {metric}, and is kept."
         elif len(log) < self._rounds:
             yield f"Stopped after round {len(log)}. Round {best} had the best {metric}, and is kept."
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayfl.core.errors import RunError
+from rayfl.core.errors import DivergenceError, RunError
 from rayfl.core.notices import Caution
 from rayfl.evaluation.central import central_replicates, central_scores
 from rayfl.evaluation.coverage import coverage_cautions, examples, unvisited_cautions
@@ -27,6 +27,7 @@ from rayfl.runner.round_log import (
     EXCLUDED,
     EXCLUDED_AT_THE_END,
     LOGGED,
+    NEXT_DIVERGED,
     OWN_LOSS,
     SHARED_METRICS,
     exclusion_cautions,
@@ -138,6 +139,7 @@ class Driver:
             EXCLUDED,
             EXCLUDED_AT_THE_END,
             LOGGED,
+            NEXT_DIVERGED,
             OWN_LOSS,
             *observed,
             *self._score_columns,
@@ -149,7 +151,15 @@ class Driver:
             while len(self._log) < job.rounds and not has_stopped:
                 is_evaluated = self._is_evaluated(state.round + 1)
                 observers = self._experiment.eval.observers if is_evaluated else []
-                report = run_round(job, state, self._executor, observers, reserved)
+                try:
+                    report = run_round(job, state, self._executor, observers, reserved)
+                except DivergenceError:
+                    if not self._best.so_far(self._log):
+                        raise
+                    self._log[-1] = self._log[-1] | {
+                        NEXT_DIVERGED: True
+                    }  # a checkpoint may be reading the row
+                    break
                 logged: dict[str, Any] = report.row | {"elapsed": time.perf_counter() - origin}
                 logged[OWN_LOSS] = report.has_own_loss
                 if report.logged:
@@ -173,9 +183,14 @@ class Driver:
                 for entry, column in report.renamed.items():
                     yield from self._notify(f"{entry} is written as {column}: its name is taken.")
                 yield self._training_progress(row)
-                if is_evaluated:
-                    yield Evaluated(row)
+                if is_evaluated and not has_stopped:
+                    yield Evaluated(row | self._best_scores())
             self._save_last_round()
+
+    def _best_scores(self) -> dict[str, float | None]:
+        """With early stopping, a scheduler must judge a trial by the round that the trial would keep."""
+        best = self._best.so_far(self._log)
+        return {k: v for k, v in self._log[best - 1].items() if k in self._score_columns} if best else {}
 
     def _go_back_to_best_round(self) -> Iterator[Event]:
         best = self._summary.best_round = self._best.at_the_end(self._log)

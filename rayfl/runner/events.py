@@ -19,7 +19,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Evaluated:
-    row: dict[str, float | None]  # of rounds.parquet
+    row: dict[str, float | None]  # of rounds.parquet; with early stopping, it has the best scores so far
 
 
 Event = Progress | Notice | Evaluated

@@ -15,6 +15,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.methods import Personalizer, Setup
 from rayfl.core.notices import Caution
 from rayfl.core.randomness import generator
+from rayfl.core.tensors import Tensors
 from rayfl.core.user_imports import Importable
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import Array
@@ -40,6 +41,7 @@ class Prepared:
     notices: list[str]
     tensor_names: dict[str, str]  # of the model's own tensors, in the network that the algorithm has prepared
     code: OwnCode
+    init: Tensors | None  # the weights of a warm start, as they were read
 
     @property
     def experiment(self) -> Experiment:
@@ -149,7 +151,9 @@ def _prepare(
         job.own_modules.append(Importable(sources))
     record = build_record(experiment, job, of_model)
     identity = Identity.of(resolved, data_digest, network, record, start.digest if start else None)
-    return Prepared(identity, job, reason, notices, names, OwnCode.of(experiment, job))
+    return Prepared(
+        identity, job, reason, notices, names, OwnCode.of(experiment, job), start.tensors if start else None
+    )
 
 
 def build_data(experiment: Experiment) -> tuple[Federation, str]:

@@ -57,7 +57,7 @@ def restore_model(
     stored_code: bool = False,
 ) -> Restored:
     """With `stored_code`, the folder's copy of the user's code runs in place of the files that it names."""
-    summary, settings = finished_summary(folder), folder.read_trained_config()
+    summary, settings = finished_summary(folder), _with_kept_start(folder.read_trained_config(), folder)
     if stored_code:
         with using_stored_code(folder, settings) as settings:
             return _restore(folder, summary, *_prepare(folder, settings, overrides, client, method), client)
@@ -73,6 +73,13 @@ def restore_model(
     return _restore(folder, summary, prepared, model, client)
 
 
+def _with_kept_start(settings: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """The weights that `init` names may have changed or gone."""
+    return (
+        settings | {"init": str(folder.init)} if settings.get("init") and folder.init.exists() else settings
+    )
+
+
 def _prepare(
     folder: RunFolder,
     settings: dict[str, Any],
@@ -84,7 +91,8 @@ def _prepare(
     experiment, _ = read_for_folder(settings, overrides, defaults={})
     prepared, summary = prepare(experiment, is_stored=True), folder.read_summary()
     model = _chosen_model(prepared, client, method)
-    changes = prepared.identity.changes_from(folder.read_trained_config(), summary.inputs, summary.built)
+    stored = _with_kept_start(folder.read_trained_config(), folder)
+    changes = prepared.identity.changes_from(stored, summary.inputs, summary.built)
     for method_of_run in experiment.personalize:
         if method_of_run.title == model.personalizer:
             name = method_of_run.name.rpartition(":")[2]

@@ -13,6 +13,7 @@ from rayfl.runner.preparation import Prepared, build_data, prepare
 from rayfl.runner.recovery import stored_summary
 from rayfl.runner.resources import FindsGpu
 from rayfl.runner.stored_code import store_code
+from rayfl.storage.checkpoints import save_tensors
 from rayfl.storage.folder import RunFolder
 from rayfl.storage.summary import Summary, versions
 
@@ -94,6 +95,8 @@ def begin_run(folder: RunFolder, prepared: Prepared) -> None:
     folder.write_config(prepared.experiment.to_dict())
     folder.write_trained_config(canonical(prepared.experiment))
     store_code(prepared.code, folder)
+    if prepared.init:
+        save_tensors(folder.init, prepared.init)
     # These describe a finished run. They are made again from the checkpoint and the saved scores.
     for derived in (
         folder.clients,

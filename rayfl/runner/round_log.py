@@ -19,6 +19,7 @@ EXCLUDED = "excluded_clients"
 EXCLUDED_AT_THE_END = "excluded_from_conclude"
 LOGGED = "logged_columns"  # the list of those that the method has logged, if it has
 OWN_LOSS = "has_own_loss"  # True if `train_loss` is not the task's loss, and False if it is
+NEXT_DIVERGED = "next_round_diverged"  # True in the last row of a run that went back to its best round
 SHARED_METRICS = ("local", "pooled")  # that an evaluation takes of an algorithm's shared model too
 
 

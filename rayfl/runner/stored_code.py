@@ -78,8 +78,8 @@ def using_stored_code(folder: RunFolder, settings: dict[str, Any]) -> Iterator[d
     """It gives `settings` with references to the stored files, which hold until the block ends."""
     if not has_stored_code(folder):
         raise InputError(
-            f"{folder.path} has no copy of any code. A run of release 1 gets one when it is resumed with its "
-            "own code."
+            f"{folder.path} has no copy of any code. Either it ran only built-in code, or it is of release 1 "
+            "and gets a copy when it is resumed."
         )
     with tempfile.TemporaryDirectory(prefix="rayfl-code-") as scratch:
         root = Path(scratch).resolve() / "code"

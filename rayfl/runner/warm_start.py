@@ -26,6 +26,7 @@ from rayfl.storage.folder import RunFolder
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")  # under which training scripts save weights
 _WRAPPERS = ("module.", "_orig_mod.")  # what DataParallel and torch.compile put before every name
+_MAY_HAVE_TRAINED = "so it may have trained on"
 
 
 class WarmStart:
@@ -33,10 +34,17 @@ class WarmStart:
         if not path.exists():
             raise InputError(f"init: there is no file or run folder {path}")
         self._path = path
-        self._run = RunFolder(path) if path.is_dir() else None
-        self._tensors = _of_run(self._run) if self._run else _of_file(path)
-        self.digest = digest(self._tensors).hex()
-        self._unused = dict(self._tensors)
+        home = RunFolder(path if path.is_dir() else path.parent)
+        self._run = (
+            home
+            if path.is_dir() or (path.absolute() in (home.model, home.init) and home.summary.exists())
+            else None
+        )
+        self.tensors = _of_run(home) if path.is_dir() else _of_file(path)
+        if not self.tensors:
+            raise InputError(f"init: {path} has no weights. A run stores only those that its clients share.")
+        self.digest = digest(self.tensors).hex()
+        self._unused = dict(self.tensors)
         self._loaded: set[str] = set()  # by their names in the model as it was built
         self._own: dict[str, Role] = {}  # likewise, all that it could load
         self._has_head = False
@@ -54,7 +62,7 @@ class WarmStart:
         loaded |= self._load(network, _stored_names(network).keys() - loaded)
         if not loaded:
             raise InputError(
-                f"init: no tensor of {self._path} fits the model. It has {short_list(self._tensors)}, and "
+                f"init: no tensor of {self._path} fits the model. It has {short_list(self.tensors)}, and "
                 f"the model has {short_list(self._own)}."
             )
         own = (
@@ -86,11 +94,12 @@ class WarmStart:
         if self._has_head and summary.classes != list(federation.classes):
             yield Caution(f"init: the head of {self._path.name} was trained on other classes, and is kept.")
         is_same_source = Path(source).name == Path(experiment.data.source.name).name
-        if is_same_source and summary.inputs["data"] != data:
+        is_inherited = any(_MAY_HAVE_TRAINED in text for text in summary.cautions)
+        if is_same_source and (is_inherited or summary.inputs["data"] != data):
             held_out = "validation" if len(federation.central) else "validation and test"
             yield Caution(
-                f"init: {self._path.name} has another split of the same source, so it may have trained on "
-                f"this run's {held_out} rows."
+                f"init: {self._path.name} has met another split of the same source, {_MAY_HAVE_TRAINED} this "
+                f"run's {held_out} rows."
             )
 
     def _load(self, network: Network, wanted: set[str]) -> set[str]:

@@ -162,6 +162,7 @@ class RunFolder(Folder[Summary]):
         self.jackknife = self.path / "jackknife.parquet"
         self.client_names = self.path / "checkpoints" / "names.parquet"  # if clients.parquet lacks some
         self.code = self.path / "code"
+        self.init = self.path / "init.safetensors"
         self.scores = self.path / "scores"
         self.tensorboard = self.path / "tensorboard"
         self.stop_request = self.path / ".stop"  # while it exists, a driver actor saves and ends

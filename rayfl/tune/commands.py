@@ -137,9 +137,11 @@ def _continued(folder: SweepFolder, sweep: Sweep, is_study: bool) -> tuple[Sweep
     if earlier.is_study and not is_study:
         baseline = stored["baseline"] if stored["baseline"] in sweep.methods else None
         kept = {"seeds": tuple(stored["seeds"]), "columns": tuple(stored["columns"]), "baseline": baseline}
+        table, labels = stored.get("table", {}), {*sweep.methods, *sweep.settings, *stored["columns"]}
+        latex = {label: text for label, text in table.get("latex", {}).items() if label in labels}
         kept |= {
             "repartition": stored.get("repartition", False),
-            "table": TableOptions(**stored.get("table", {})),
+            "table": TableOptions(**table | {"latex": latex}),
         }
         sweep = sweep.model_copy(update=kept)
     return sweep, earlier

@@ -41,6 +41,8 @@ def write_trials(folder: SweepFolder, queue: TrialQueue) -> None:
     for label in queue.trials:
         cell = queue.sweep.cell(label)
         path = folder.best / file_name(cell.setting or "") / f"{file_name(cell.method)}.yaml"
+        if cell.setting:
+            (folder.best / path.name).unlink(missing_ok=True)  # from before the sweep had settings
         if (trial := queue.winners.get(label)) is None:
             path.unlink(missing_ok=True)  # an earlier search's
             continue

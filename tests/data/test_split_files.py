@@ -256,6 +256,8 @@ def test_redrawn_clients_never_test_on_a_row_that_the_first_draw_learnt_from(
         tested = everyones(federation, "test")
         assert not tested & (everyones(first, "train", "val") | everyones(federation, "train", "val"))
         assert len(tested) > 0.75 * len(everyones(first, "test"))
+        if len(tested) < 0.9 * len(everyones(first, "test")):
+            assert any("fewer test rows" in text for text in federation.notices())
         if partition["name"] == "classes":
             assert all(len({row % 3 for row in rows}) <= 1 for rows in rows_of(federation, "test").values())
 

@@ -2,8 +2,12 @@ import numpy as np
 import pytest
 
 import rayfl
+from rayfl.runner.backends import LocalBackend
 from rayfl.runner.best_round import BestRound
 from rayfl.runner.driver import Driver
+from rayfl.runner.events import Evaluated
+from rayfl.runner.preparation import prepare
+from rayfl.tune.trial import TrialRun
 from tests.support import MLP, SMALL, assert_same_bits, small
 
 # It overfits, so the validation loss is lowest in an early round.
@@ -91,6 +95,47 @@ def test_a_damaged_best_checkpoint_is_reported(tmp_path):
         run(tmp_path)
 
 
+@pytest.fixture
+def diverging(tmp_path):
+    """Names an algorithm whose client 1 diverges in round `at`."""
+    (tmp_path / "diverging.py").write_text(
+        "from rayfl.algorithms.ccvr import Ccvr\n"
+        "class Diverging(Ccvr):\n"
+        "    at: int = 6\n"
+        "    def train(self, client):\n"
+        "        super().train(client)\n"
+        "        if client.round == self.at:\n"
+        "            next(iter(client.weights.values())).fill_(float('nan'))\n"
+    )
+    return f"{tmp_path}/diverging.py:Diverging"
+
+
+@pytest.mark.parametrize("at", [3, 6])
+def test_a_divergence_after_the_best_round_keeps_that_round(tmp_path, diverging, at):
+    algorithm = {"name": diverging, "at": at}
+    stopped = run(tmp_path / "stopped", algorithm=algorithm)
+    assert (stopped.status, stopped.summary["rounds"]) == ("finished", at - 1)
+    assert any("Training diverged after" in text for text in stopped.summary["cautions"])
+    best = stopped.summary["best_round"]
+    short = run(tmp_path / "short", algorithm=algorithm, rounds=best, early_stopping=None)
+    assert (outcome(stopped)[:2], stopped.results) == (outcome(short)[:2], short.results)
+    again = run(tmp_path / "stopped", algorithm=algorithm, rounds=50)
+    assert (outcome(again), again.summary["cautions"]) == (outcome(stopped), stopped.summary["cautions"])
+
+
+def test_a_divergence_before_any_evaluation_ends_the_run(tmp_path, diverging):
+    with pytest.raises(rayfl.DivergenceError):
+        run(tmp_path / "run", algorithm={"name": diverging, "at": 2})
+
+
+def test_a_scheduler_sees_the_best_score_so_far_and_never_a_trial_that_has_stopped(tmp_path):
+    prepared = prepare(small(BASE, {"early_stopping": RULE}))
+    events = TrialRun(prepared, tmp_path / "trial", tmp_path / "stage").run(LocalBackend())
+    seen = [event.row["val/loss"] for event in events if isinstance(event, Evaluated)]
+    losses = rayfl.load(tmp_path / "trial").rounds["val/loss"].drop_null().to_pylist()
+    assert seen == np.minimum.accumulate(losses[:-1]).tolist() != losses[:-1]
+
+
 def test_the_test_labels_choose_nothing(tmp_path):
     random = np.random.default_rng(0)
     x = random.normal(size=(400, 6)).astype(np.float32)
@@ -142,3 +187,9 @@ def test_a_resume_cannot_change_what_chooses_the_round(tmp_path, changes):
 def test_ray_keeps_the_same_round(tmp_path, shared_ray):
     on_ray = run(tmp_path / "ray", algorithm="ditto", **{"runtime.backend": "ray", "runtime.actors": 2})
     assert outcome(on_ray) == outcome(run(tmp_path / "local", algorithm="ditto"))
+
+
+@pytest.mark.slow
+def test_ray_keeps_the_same_round_after_a_divergence(tmp_path, shared_ray, diverging):
+    on_ray = run(tmp_path / "ray", algorithm=diverging, **{"runtime.backend": "ray", "runtime.actors": 2})
+    assert outcome(on_ray) == outcome(run(tmp_path / "local", algorithm=diverging))

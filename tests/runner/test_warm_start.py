@@ -67,11 +67,29 @@ def test_what_a_run_keeps_private_is_named(tmp_path):
     assert "only its shared weights, so these start afresh: body." in started(first.path)[1]
 
 
-def test_another_split_of_the_same_source_gets_a_caution(trained):
-    assert (
-        "may have trained on this run's validation and test rows"
-        in started(trained.path, **{"data.seed": 1})[1]
-    )
+def test_another_split_of_the_same_source_gets_a_caution(trained, tmp_path):
+    child = rayfl.run(SMALL, tmp_path, overrides={"init": trained.path, "data.seed": 1}, quiet=True)
+    for path in (trained.path, trained.path / "model.safetensors", child.path):
+        assert (
+            "may have trained on this run's validation and test rows" in started(path, **{"data.seed": 1})[1]
+        )
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "fedbn"])
+def test_a_run_keeps_its_models_when_its_start_changes(tmp_path, algorithm):
+    def run(out, **overrides):
+        return rayfl.run(SMALL, tmp_path / out, overrides=overrides, quiet=True)
+
+    child = run("child", init=run("parent", algorithm=algorithm).path, algorithm="fedper")
+    before = child.model(1).state_dict()
+    run("parent", algorithm=algorithm, rounds=SMALL["rounds"] + 1)
+    assert_same_bits(child.model(1).state_dict(), before)
+
+
+def test_a_run_that_shares_nothing_is_no_start(tmp_path):
+    alone = rayfl.run(SMALL, tmp_path, overrides={"algorithm": "local"}, quiet=True)
+    with pytest.raises(rayfl.InputError, match="has no weights"):
+        started(alone.path)
 
 
 def test_the_weights_are_part_of_the_runs_identity(trained, tmp_path):

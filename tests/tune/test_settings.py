@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import rayfl
 from rayfl.cli import app
+from rayfl.config.overrides import parse_overrides
 from rayfl.config.sweep_reading import read_sweep
 from rayfl.evaluation.jackknife import standard_error
 from tests.report.support import legend_of, lines, plots_of, points
@@ -217,9 +218,39 @@ def test_overrides_reach_the_settings():
     }
 
 
+def test_a_command_line_reaches_labels_with_an_equals_sign_and_removes_their_latex():
+    words = [
+        "settings.α = 0.3=null",
+        "settings.α = 10.5={rounds: 2}",
+        "settings.α = 10.rounds=1",
+        "methods.FT=null",
+    ]
+    table = {"latex": {"α = 0.3": "a", "α = 10": "b", "FT": "c"}}
+    sweep = read_sweep(STUDY | {"table": table}, parse_overrides(words))
+    assert sweep.settings == {"α = 10": ALPHAS["α = 10"] | {"rounds": 1}, "α = 10.5": {"rounds": 2}}
+    assert sweep.table.latex == {"α = 10": "b"}
+
+
+def test_joined_studies_say_how_their_seeds_differ(study, tmp_path):
+    study(plan(methods=["fedavg"], seeds=[1, 2, 3], repartition=True), "a")
+    study(plan(methods=["local"], seeds=[1, 2]), "b")
+    assert CliRunner().invoke(app, ["report", "a", "b", "--out", "both"]).exit_code == 0
+    table = (tmp_path / "both" / "table.md").read_text("utf-8")
+    assert table.startswith("| Method | a | b |")
+    assert table.count("(n=2)") == 1
+    assert "over 2 to 3 seeds. They have their own clients only in a." in table
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        (
+            {
+                "settings": {"a": {"algorithm.mu": 5}},
+                "methods": {"P": {"set": {"algorithm": {"name": "fedprox", "mu": 0.01}}}},
+            },
+            "both the setting a and the method P set algorithm.mu",
+        ),
         ({"settings": {"a": {"seed": 1}}}, "a: seed cannot differ between settings"),
         ({"settings": {"a": {"personalize": "lp"}}}, "both the setting a and the method FT set personalize"),
         ({"settings": {"a": {"algorithm.mu": 1}}}, "FedAvg in a .*has no option 'mu'"),
