@@ -136,6 +136,15 @@ def test_a_scheduler_sees_the_best_score_so_far_and_never_a_trial_that_has_stopp
     assert seen == np.minimum.accumulate(losses[:-1]).tolist() != losses[:-1]
 
 
+def test_the_curves_mark_the_kept_round_and_the_score_after_a_closing_phase(tmp_path):
+    result = run(tmp_path, algorithm="ccvr", rounds=4, **{"train.lr": 0.001})
+    [axes], best = result.figure("accuracy_curves").axes, result.summary["best_round"]
+    marks = {line.get_label(): line.get_xydata().tolist()[-1] for line in axes.lines}
+    assert marks["kept"] == pytest.approx([best, 100 * result.rounds["test/local"][best - 1].as_py()])
+    for label, name in (("ccvr, after its closing phase", "ccvr"), ("ft", "ft")):
+        assert marks[label] == pytest.approx([best, 100 * result.results[name]["test"]["local"]])
+
+
 def test_the_test_labels_choose_nothing(tmp_path):
     random = np.random.default_rng(0)
     x = random.normal(size=(400, 6)).astype(np.float32)

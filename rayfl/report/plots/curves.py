@@ -22,7 +22,7 @@ from rayfl.report.figures import (
     panel_legend,
     panels,
 )
-from rayfl.report.methods import ReportData, ReportedStage, float_column
+from rayfl.report.methods import ReportData, ReportedMethod, ReportedRun, ReportedStage, float_column
 from rayfl.report.number_formats import scale_of
 from rayfl.report.plots.series import BAND_NOTE, Line, Series, draw_backdrop, draw_lines
 from rayfl.report.table import capitalized, short
@@ -76,8 +76,8 @@ def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
                 [(f"target, {100 * target:g}%", _THIN | {"color": TEXT_COLOUR, "linestyle": "dotted"})], part
             )
     caption = "Each client's model on its own data, before any personalizer."
-    if any(method.is_personalizer and method.scored_runs for method in report.methods):
-        caption += " A large mark is a personalizer's final score."
+    if any(_ends_off_the_curve(report, method) for method in report.methods):
+        caption += " A large mark is the score after a personalizer or a closing phase."
     drawn_labels = [stage.label for stage, _ in shared]
     for stage, _ in own:
         of_shared = [method.label for method in stage.methods if method.is_shared_model]
@@ -93,18 +93,37 @@ def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
 
 
 def _mark_final_scores(axes: Axes, report: ReportData, stage: ReportedStage) -> Iterator[LegendEntry]:
-    """Those of the stage's personalizers, and with early stopping its own, at the round that is kept."""
-    if not (stage.methods and stage.methods[0].scored_runs):
+    """At the round that is kept. The curve of a shared model has no methods, and gets no marks."""
+    if not stage.methods:
         return
     kept = np.mean([run.kept_round for run in stage.runs])
-    before = stage.methods[0].before_personalization.values(report.metric)
-    if len(before) and any(run.result.summary["best_round"] for run in stage.runs):
-        axes.plot(kept, 100 * before.mean(), color=stage.style.colour, label="kept", **_KEPT)
+    if any(run.result.summary["best_round"] for run in stage.runs) and (
+        last := _kept_scores(report, stage.runs)
+    ):
+        axes.plot(kept, 100 * np.mean(last), color=stage.style.colour, label="kept", **_KEPT)
         yield "the round that is kept", _KEPT | {"color": GREY}
     for method in stage.methods:
-        if method.is_personalizer and len(scores := method.values(report.metric)):
-            axes.plot(kept, 100 * scores.mean(), label=method.label, **method.style.point | _FINAL)
-            yield method.label, method.style.point | _FINAL
+        if _ends_off_the_curve(report, method):
+            label = method.label if method.is_personalizer else f"{method.label}, after its closing phase"
+            axes.plot(
+                kept, 100 * method.values(report.metric).mean(), label=label, **method.style.point | _FINAL
+            )
+            yield label, method.style.point | _FINAL
+
+
+def _kept_scores(report: ReportData, runs: Sequence[ReportedRun]) -> list[float]:
+    """Of each run's curve, at the round that is kept."""
+    curves = ((run, float_column(run.result.rounds, f"{report.split}/{report.metric}")) for run in runs)
+    scores = (curve[run.kept_round - 1] for run, curve in curves if 0 < run.kept_round <= len(curve))
+    return [score for score in scores if np.isfinite(score)]
+
+
+def _ends_off_the_curve(report: ReportData, method: ReportedMethod) -> bool:
+    final = method.values(report.metric)
+    if method.is_shared_model or not len(final):
+        return False
+    last = _kept_scores(report, method.scored_runs)
+    return method.is_personalizer or (bool(last) and abs(final.mean() - np.mean(last)) > 1e-4)
 
 
 def central(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
