@@ -347,6 +347,7 @@ def test_the_tutorial_goes_from_a_csv_file_to_a_studys_table(run_examples):
     rows = dict(re.findall(r"(?m)^\| (\w+) \| ([\d.]+) ±", Path("runs/study/table.md").read_text("utf-8")))
     assert list(rows) == ["FedAvg", "Local", "Tethered"]
     assert min(map(float, rows.values())) > 60
+    assert Path("main_table.yaml").read_text("utf-8") == Path("studies/main_table.yaml").read_text("utf-8")
 
 
 def fenced(language, *lines):

@@ -145,6 +145,16 @@ def test_the_curves_mark_the_kept_round_and_the_score_after_a_closing_phase(tmp_
         assert marks[label] == pytest.approx([best, 100 * result.results[name]["test"]["local"]])
 
 
+def test_a_method_that_sends_nothing_is_drawn_at_its_kept_score(tmp_path):
+    experiment = BASE | {"early_stopping": RULE}
+    study = rayfl.study({"experiment": experiment, "methods": ["fedavg", "local"]}, tmp_path, quiet=True)
+    [axes], means = (
+        study.figure("accuracy_vs_bytes").axes,
+        study.frame().set_index("method")["test/local mean"],
+    )
+    assert axes.lines[-1].get_ydata()[0] == pytest.approx(100 * means["local"])
+
+
 def test_the_test_labels_choose_nothing(tmp_path):
     random = np.random.default_rng(0)
     x = random.normal(size=(400, 6)).astype(np.float32)

@@ -170,7 +170,10 @@ def against_bytes(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
     for part, axes in enumerate(grid):
         for stage, series in curves:
             if not series.x[-1]:
-                axes.axhline(series.mean[-1], color=stage.style.colour, **_THIN)
+                kept = _kept_scores(report, stage.runs)
+                axes.axhline(
+                    100 * np.mean(kept) if kept else series.mean[-1], color=stage.style.colour, **_THIN
+                )
                 canvas.explain(
                     [(f"{stage.label}, sending nothing", {"color": stage.style.colour} | _THIN)], part
                 )
