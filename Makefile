@@ -36,7 +36,8 @@ chaos: $(INSTALLED)
 floors:
 	test -x $(FLOORS)/bin/uv || { $(PYTHON) -m venv $(FLOORS) && $(FLOORS)/bin/python -m pip install uv; }
 	$(FLOORS)/bin/python tests/floors.py >$(FLOORS)/floors.txt
-	$(FLOORS)/bin/uv pip install --python $(FLOORS) -r $(FLOORS)/floors.txt --editable '.[dev]'
+	echo import-linter >$(FLOORS)/excluded.txt  # it needs a newer rich than rayfl does
+	$(FLOORS)/bin/uv pip install --python $(FLOORS) -r $(FLOORS)/floors.txt --excludes $(FLOORS)/excluded.txt --editable '.[dev]'
 	rm -rf $(FLOORS)/demo
 	$(FLOORS)/bin/rayfl demo --out $(FLOORS)/demo
 	$(FLOORS)/bin/pytest -m "not slow and not chaos" $(FLOOR_TESTS)

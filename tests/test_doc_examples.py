@@ -127,7 +127,7 @@ def less_data(experiment):
         return {}
     build_federation(data)
     less = {"data.subsample.train": 300, "new_clients": min(experiment.new_clients, 1)}
-    if data.partition.clients > MOST_CLIENTS:
+    if (data.partition.clients or 0) > MOST_CLIENTS:
         less["data.partition.clients"] = MOST_CLIENTS
     if experiment.clients_per_round:
         less["clients_per_round"] = min(experiment.clients_per_round, MOST_CLIENTS - 1)

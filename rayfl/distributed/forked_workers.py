@@ -23,6 +23,7 @@ _CAN_FORK = sys.platform == "linux"  # elsewhere, the system's libraries do not 
 _MODULES = ("rayfl.distributed.driver_actor", "rayfl.engine.compiled.engine")
 _SCRIPT = (sys.executable, "-P", __file__)
 _STREAMS = (0, 1, 2)
+_PR_SET_PDEATHSIG = 1  # Linux then sends this process a signal when its parent ends
 
 _early_servers: list[socket.socket] = []  # their control sockets. A server ends when its socket closes
 
@@ -136,12 +137,15 @@ def _fork_for_each_request(listener: socket.socket, control: socket.socket) -> s
 
 
 def _become_worker(connection: socket.socket) -> NoReturn:
+    import ctypes
     import runpy
 
     import numpy as np
     import torch
 
     os.setsid()  # Ray ends a worker together with its group of processes
+    # The server ends with the command, and no worker of a killed command may go on writing to its folder.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     streams, sys.argv = _receive(connection)
     _set_streams(streams)
     np.random.seed()  # noqa: NPY002 (or all the copies would draw the same numbers)

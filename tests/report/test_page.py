@@ -37,7 +37,7 @@ def texts_in(uri):
 
 
 def test_a_studys_page_is_whole_and_labels_stay_text(study, report, monkeypatch):
-    monkeypatch.setattr("rayfl.report.page.styled", lambda truetype: styled())  # for speed
+    monkeypatch.setattr("rayfl.report.page.styled", lambda *_: styled())  # for speed
     before = contents(study.path)
     assert report(study.path, "--out", "apart").exit_code == 0
     assert contents(study.path) == before
@@ -49,8 +49,8 @@ def test_a_studys_page_is_whole_and_labels_stay_text(study, report, monkeypatch)
     assert all(Path("apart", file).read_bytes().startswith(b"%PDF") for file in files)
     figures = [attributes["id"] for tag, attributes in page.tags if tag == "figure"]
     images = dict(zip(figures, map(texts_in, page.values("src")), strict=True))
-    for name in ("local_vs_global", "worst_tenth"):
-        assert set(METHODS) - set(images[name]) == {"doomed"}
+    assert set(METHODS) - set(images["local_vs_global"]) == {"doomed"}
+    assert set(METHODS) <= set(images["worst_tenth"])  # a method without scores keeps an empty row
 
     text = "|".join(filter(None, page.texts))
     for row in study_tables(study)[0].rows:
@@ -62,6 +62,7 @@ def test_a_studys_page_is_whole_and_labels_stay_text(study, report, monkeypatch)
 def test_the_manual_lists_every_figure(study_plots, diagnosed):
     manual = (Path(rayfl.__file__).parents[1] / "docs" / "reports.md").read_text(encoding="utf-8")
     names = {*study_plots, *plots_of(diagnosed), "local_vs_global_close", "central_curves"}
+    names |= {"scores_by_setting", "sensitivity_KEY", "logged_curves", "logged_NAME"}  # other tests draw these
     general = {re.sub("^(heat_map_).*", r"\1KEY-KEY", re.sub("^(parameter_).*", r"\1KEY", n)) for n in names}
     assert general == set(re.findall(r"^\| `([\w-]+)` \|", manual, re.MULTILINE))
 

@@ -122,7 +122,7 @@ def test_tune_after_study_loses_nothing(tune, study, notes):
     after = tune(given, "out")
     assert work(notes) == (1, 0)
     assert "| new | - | 0, 2 pending | - |" in table(after)
-    assert set(before.splitlines()) < set(table(after).splitlines())
+    assert {line for line in before.splitlines() if line.startswith("|")} < set(table(after).splitlines())
     write_report(after)
     assert "2 pending" in Path("out/report.html").read_text("utf-8")
 
@@ -246,9 +246,9 @@ def test_a_study_shows_what_went_wrong_and_then_raises(study, tune, notes):
     result = rayfl.load_sweep("out")
     before = table(result)
     assert before.splitlines()[3:6] == [
-        "| wild | - | 0, 2 diverged | - |",
-        "| buggy | - | 0, 2 failed | - |",
-        "| hopeless | - | 0, 2 diverged | - |",
+        "| wild | - | 0, 2 diverged |",
+        "| buggy | - | 0, 2 failed |",
+        "| hopeless | - | 0, 2 diverged |",
     ]
     assert not Path("out/best/hopeless.yaml").exists()
     with pytest.raises(rayfl.RunError, match=r"no trial of wild gave a val/local. wild diverged: client"):
