@@ -62,11 +62,11 @@ class DriverActor:
         def stop_if_asked() -> None:
             """If the caller is killed its lock goes at once, but Ray takes seconds to end this actor."""
             nonlocal looked_at
+            if was_locked and not target.is_locked():  # every time, or a short round could still be written
+                ray.actor.exit_actor()
             if time.monotonic() - looked_at < _LOOK_SECONDS:
                 return
             looked_at = time.monotonic()
-            if was_locked and not target.is_locked():
-                ray.actor.exit_actor()
             if target.stop_request.exists():
                 raise RunError("the run was asked to stop")
 
