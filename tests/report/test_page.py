@@ -62,7 +62,7 @@ def test_a_studys_page_is_whole_and_labels_stay_text(study, report, monkeypatch)
 def test_the_manual_lists_every_figure(study_plots, diagnosed):
     manual = (Path(rayfl.__file__).parents[1] / "docs" / "reports.md").read_text(encoding="utf-8")
     names = {*study_plots, *plots_of(diagnosed), "local_vs_global_close", "central_curves"}
-    names |= {"scores_by_setting", "sensitivity_KEY", "logged_curves", "logged_NAME"}  # other tests draw these
+    names |= {"scores_by_setting", "sensitivity_KEY", "logged_curves", "logged_NAME"}  # tested apart
     general = {re.sub("^(heat_map_).*", r"\1KEY-KEY", re.sub("^(parameter_).*", r"\1KEY", n)) for n in names}
     assert general == set(re.findall(r"^\| `([\w-]+)` \|", manual, re.MULTILINE))
 
