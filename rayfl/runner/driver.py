@@ -156,9 +156,8 @@ class Driver:
                 except DivergenceError:
                     if not self._best.so_far(self._log):
                         raise
-                    self._log[-1] = self._log[-1] | {
-                        NEXT_DIVERGED: True
-                    }  # a checkpoint may be reading the row
+                    # A new row, since a checkpoint may be reading the old one.
+                    self._log[-1] = self._log[-1] | {NEXT_DIVERGED: True}
                     break
                 logged: dict[str, Any] = report.row | {"elapsed": time.perf_counter() - origin}
                 logged[OWN_LOSS] = report.has_own_loss

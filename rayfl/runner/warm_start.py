@@ -35,11 +35,8 @@ class WarmStart:
             raise InputError(f"init: there is no file or run folder {path}")
         self._path = path
         home = RunFolder(path if path.is_dir() else path.parent)
-        self._run = (
-            home
-            if path.is_dir() or (path.absolute() in (home.model, home.init) and home.summary.exists())
-            else None
-        )
+        is_runs_file = path.absolute() in (home.model, home.init) and home.summary.exists()
+        self._run = home if path.is_dir() or is_runs_file else None
         self.tensors = _of_run(home) if path.is_dir() else _of_file(path)
         if not self.tensors:
             raise InputError(f"init: {path} has no weights. A run stores only those that its clients share.")

@@ -40,9 +40,7 @@ class RoundReport:
     row: dict[str, float | None]  # for rounds.parquet
     exclusions: dict[int, str]  # why each of these clients was left out
     logged: list[str]  # the columns of `row` that the method has logged
-    renamed: dict[
-        str, str
-    ]  # its entries whose names were taken, such as "server.log['round']", and their columns
+    renamed: dict[str, str]  # the entries whose names were taken, and their columns
     has_own_loss: bool  # whether `train_loss` is anything but the task's loss
 
 
