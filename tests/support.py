@@ -1,6 +1,7 @@
 """Small experiments, and quick ways to run them."""
 
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -122,6 +123,8 @@ def command(*arguments, **options):
     """Starts `rayfl ARGUMENTS` as a user would, with stderr merged into stdout."""
     return subprocess.Popen(
         [sys.executable, "-m", "rayfl", *map(str, arguments)],
+        # Tests that run as a background job ignore Ctrl-C, and the command would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **{"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         | options,
     )
