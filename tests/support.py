@@ -121,13 +121,10 @@ def assert_close(ours, theirs, tolerance=2e-5):
 
 def command(*arguments, **options):
     """Starts `rayfl ARGUMENTS` as a user would, with stderr merged into stdout."""
-    return subprocess.Popen(
-        [sys.executable, "-m", "rayfl", *map(str, arguments)],
-        # Tests that run as a background job ignore Ctrl-C, and the command would inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        **{"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        | options,
-    )
+    defaults = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    # Tests that run as a background job ignore Ctrl-C, and the command would inherit that.
+    defaults["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen([sys.executable, "-m", "rayfl", *map(str, arguments)], **defaults | options)
 
 
 def contents(folder):

@@ -241,11 +241,8 @@ def test_a_command_ended_in_the_middle_leaves_no_process_and_resumes(tune, notes
         except psutil.NoSuchProcess:
             return True
 
-    def as_in_a_terminal():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     arguments = "tune", "s.yaml", f"runtime.backend={backend}", "--out", "out"
-    with command(*arguments, process_group=0, preexec_fn=as_in_a_terminal) as process:
+    with command(*arguments, process_group=0) as process:
         try:
             wait_until(lambda: (notes.path / "hanging").exists() or process.poll() is not None)
             family = psutil.Process(process.pid).children(recursive=True)
