@@ -18,6 +18,7 @@ from rayfl.core.tensors import Role, Tensors
 from rayfl.core.user_code import is_reference, sources_of
 from rayfl.core.user_modules import Sources, own_functions, with_defining_files
 from rayfl.models.foundation.frozen import FrozenWeight
+from rayfl.models.input_adapter import unwrapped
 from rayfl.models.network import Network
 from rayfl.simulation.job import Job
 from rayfl.storage.run_state import short_hash
@@ -42,7 +43,7 @@ def model_marks(experiment: Experiment, network: Network) -> dict[str, Mark]:
     # library's layers are left out, since its next version may hold other things.
     layers = {
         f"{name}:{type(layer).__name__}": {"": 1} | _attributes(layer)
-        for name, layer in network.module.named_modules()
+        for name, layer in unwrapped(network.module).named_modules()
         if own_functions(type(layer)) or type(layer).__module__.startswith("torch.nn.")
     }
     version = f"in PyTorch {torch.__version__}"  # whose layers gain attributes too
@@ -117,7 +118,9 @@ def own_sources(experiment: Experiment, job: Job) -> Iterator[tuple[str, str, So
         for component in own_components(section):
             sources = sources_of(component.name, type(component))
             if component is experiment.model:
-                sources = with_defining_files(sources, set(map(type, job.network.module.modules())))
+                sources = with_defining_files(
+                    sources, set(map(type, unwrapped(job.network.module).modules()))
+                )
             yield topic, f"{key} {component.name.rpartition(':')[2]}", sources
 
 

@@ -32,8 +32,9 @@ class Model:
     head: str  # the name of a submodule
     shapes: Mapping[str, Shape]  # of one sample, as it enters each submodule; "" is the whole model
     layout: Layout  # as it was before this method
-    classes: int  # 0 for a regression, or for text
+    classes: int  # 0 unless each sample has one class
     groups: dict[str, list[nn.Module | Tensor]] = field(default_factory=dict)
+    has_one_logit: bool = False  # for its two classes
 
     @property
     def features(self) -> int:
@@ -59,6 +60,10 @@ class Model:
     def require_classes(self, method: str) -> None:
         if not self.classes:
             raise InputError(f"{method} is a method for classification, but the data has no classes")
+        if self.has_one_logit:
+            raise InputError(
+                f"{method} needs a logit for each class, but the model gives one. Let it give two."
+            )
 
     def require_two_parts(self, method: str) -> None:
         """A body and a head that each have parameters to train, and share none."""

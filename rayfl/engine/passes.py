@@ -22,8 +22,8 @@ def _batches(network: Network, samples: Samples, rows: Array) -> Iterator[tuple[
 
 @torch.no_grad()
 def logits_of(network: Network, samples: Samples, rows: Array) -> tuple[Tensor, Tensor]:
-    """The logits, and the labels."""
-    parts = [(network.logits(x), y) for x, y in _batches(network, samples, rows)]
+    """The logits and the labels, as the task's metrics take them."""
+    parts = [network.task.condense_output(network.logits(x), y) for x, y in _batches(network, samples, rows)]
     logits, y = (torch.cat(column) for column in zip(*parts, strict=True))
     return logits, y
 

@@ -20,7 +20,10 @@ CROSS_METRICS = ("global", "worst", "overall", "cross_std", "average", "three_wa
 METRICS = OWN_METRICS + CROSS_METRICS
 # The built-in tasks' metrics that are known to be a mean over samples, whatever the client.
 SAMPLE_MEANS = {"accuracy", "rouge1", "exact_match"}
-_TASK_SHARES = ("accuracy", "balanced_accuracy", "f1", "auroc", "r2", "client_r2", "rouge1", "exact_match")
+_TASK_SHARES = (
+    *("accuracy", "balanced_accuracy", "f1", "auroc", "auprc", "recall", "specificity", "iou", "dice"),
+    *("r2", "client_r2", "rouge1", "exact_match"),
+)
 # The metrics that are shares, and so are shown as percentages.
 SHARES = {
     *(set(METRICS) - {"loss"}),
@@ -30,7 +33,7 @@ SHARES = {
 }
 _TITLES = {
     **{"auroc": "AUROC", "f1": "F1", "r2": "R²", "client_r2": "client R²"},
-    **{"rmse": "RMSE", "mae": "MAE", "rouge1": "ROUGE-1"},
+    **{"rmse": "RMSE", "mae": "MAE", "rouge1": "ROUGE-1", "auprc": "AUPRC", "iou": "IoU", "dice": "Dice"},
 }
 
 

@@ -16,7 +16,7 @@ from rayfl.engine.passes import logits_of
 from rayfl.evaluation.jackknife import without_each_block
 from rayfl.evaluation.records import ScoreColumns, SplitScores
 from rayfl.models.network import EVALUATION, Network
-from rayfl.models.tasks import Task
+from rayfl.models.tasks.base import is_built_in
 
 
 class HeldOutRows:
@@ -50,6 +50,8 @@ class HeldOutRows:
             return np.full(len(self._sizes), np.nan)
         compared = self._arguments()
         output, y = self.outputs() if name == "losses" else compared
+        if name == "losses" and network.task.is_per_position:
+            name = "condensed_losses"
         values, is_sample_mean = by_client(getattr(network.task, name), output, y, self._sizes)
         self._all_are_sample_means &= is_sample_mean
         return values
@@ -92,7 +94,7 @@ class HeldOutRows:
     def outputs(self) -> tuple[Tensor, Tensor]:
         if self._outputs is None:
             rows = np.concatenate(self._rows)
-            if self._engine:
+            if self._engine and not self._network.task.is_per_position:
                 logits, y = self._engine.logits(rows)
             else:
                 logits, y = logits_of(
@@ -146,7 +148,7 @@ def by_client(metric: Any, output: Any, y: Any, sizes: Array) -> tuple[Array, bo
     values = torch.as_tensor(metric(output, y)).double().numpy()
     parts = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
     if values.shape == (len(y),):
-        if metric.__module__ != Task.__module__:  # the user's may weigh a sample against the others
+        if not is_built_in(metric):  # the user's may weigh a sample against the others
             own = [torch.as_tensor(metric(output[p], y[p])).flatten() for p in parts if p.stop > p.start]
             values = torch.cat(own).double().numpy()
         owner = np.repeat(np.arange(len(sizes)), sizes)

@@ -52,7 +52,11 @@ def panel_scores(
             for batch in in_order(np.concatenate([held.of(client) for client in panel[some]]), batch_size):
                 x, y = federation.samples(*batch, device)
                 run = Pass(weights, [len(y)] * len(models), ())
-                outputs.append(program(run, x.expand(len(models), *x.shape)).logits)
+                logits = program(run, x.expand(len(models), *x.shape)).logits
+                if network.task.is_per_position:
+                    condensed = [network.task.condense_output(own, y) for own in logits]
+                    logits, y = torch.stack([own for own, _ in condensed]), condensed[0][1]
+                outputs.append(logits)
                 labels.append(y)
             y = torch.cat(labels).cpu()
             for row, output in zip(scores[split], torch.cat(outputs, 1).cpu(), strict=True):

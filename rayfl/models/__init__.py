@@ -8,18 +8,22 @@ from rayfl.models.own import OwnModel as OwnModel
 from rayfl.models.own import UserModel
 from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
+from rayfl.models.sequences import LinearModel, Lstm, Transformer
 from rayfl.models.timm import Timm
 
 MODELS = Registry(
     "model",
     Architecture,
     {
+        "linear": LinearModel,
         "mlp": Mlp,
         "lenet": LeNet,
         "cnn": Cnn,
         "resnet8": ResNet8,
         "resnet10": ResNet10,
         "resnet18": ResNet18,
+        "lstm": Lstm,
+        "transformer": Transformer,
         "timm": Timm,
         "hf": HuggingFaceModel,
     },

@@ -11,6 +11,7 @@ from torch import nn
 from rayfl.core.errors import InputError
 from rayfl.core.model import Shape
 from rayfl.core.options import Component
+from rayfl.models.inputs import Inputs
 from rayfl.models.pixels import Images
 
 Norm = Literal["batch", "group"]
@@ -30,6 +31,26 @@ class Architecture(Component):
     def tokenized(self, texts: NDArray[Any], new_tokens: int) -> tuple[NDArray[Any], list[str]]:
         """Turns rows of (instruction, input, answer) into samples. Also returns notices for the user."""
         raise InputError(f"model: the data is text, which {self.name} cannot take. Set model: hf.")
+
+    def tokenized_text(
+        self, texts: NDArray[Any], length: int | None
+    ) -> tuple[NDArray[Any], list[str]] | None:
+        """Turns rows of one or two texts into samples, with notices. None if it has no tokenizer."""
+        return None
+
+    def for_inputs(self, inputs: Inputs, per_position: bool) -> Self:
+        """The architecture that builds for these inputs, and for a label at each position or for one."""
+        if inputs.vocabulary:
+            raise InputError(
+                f"model: the data is text, which {self.name} cannot take. Set model to linear, lstm, "
+                "transformer or hf, or to a model of yours."
+            )
+        return self
+
+    @property
+    def sequence_kind(self) -> Literal["ids", "numbers"] | None:
+        """If its module is known to take one sequence and `lengths`, and to ignore the padding."""
+        return None
 
     def for_data(self, images: Images) -> tuple[Self, list[str]]:
         """With the options settled that are left to the data, and notices for the user."""

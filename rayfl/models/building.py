@@ -1,9 +1,7 @@
 """Builds a run's network, and proves on a few real samples that it fits the data."""
 
 import copy
-import inspect
-import re
-import traceback
+import math
 from dataclasses import replace
 from itertools import chain
 from typing import TypeVar
@@ -16,6 +14,8 @@ from rayfl.core.methods import Algorithm, Method
 from rayfl.core.model import Model
 from rayfl.core.randomness import seeded_torch
 from rayfl.models.architecture import Architecture
+from rayfl.models.fitting import fit_to_inputs, refuse_looking_ahead
+from rayfl.models.inputs import Inputs
 from rayfl.models.network import Network, layout_of
 from rayfl.models.own import UserModel
 from rayfl.models.pixels import Images
@@ -23,10 +23,10 @@ from rayfl.models.probes import likely_slips
 from rayfl.models.size_limit import require_memory_for
 from rayfl.models.survey import survey
 from rayfl.models.tasks import Classification, Task
+from rayfl.models.tasks.positions import NextToken
 
 M = TypeVar("M", bound=Method)
-# What a wrong shape or type raises. Any other error is a slip in the model's code, and gets its traceback.
-_SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+_LOGITS_IN_A_PASS = 2**25
 
 
 def build_network(
@@ -36,15 +36,19 @@ def build_network(
     seed: int,
     task: Task | None = None,
     images: Images | None = None,
+    inputs: Inputs | None = None,
 ) -> Network:
-    """`images` is all the data, for a pretrained backbone to find the range of the pixels in."""
-    task = task or Classification()
-    outputs = task.outputs(classes)
-    shape = tuple(examples.shape[1:])
-    name = architecture.name
+    """`images` is all the data, for a pretrained backbone to find the range of the pixels in.
+
+    Without `inputs`, the examples stand for all the samples.
+    """
+    task, inputs = task or Classification(), inputs or Inputs(examples.numpy())
+    outputs, name = task.outputs(classes), architecture.name
     notices: list[str] = []
     if images is not None:
         architecture, notices = architecture.for_data(images)
+    architecture = architecture.for_inputs(inputs, task.is_per_position)
+    shape = inputs.shape_of(inputs.main) if architecture.sequence_kind else inputs.shape
     if architecture.is_built_from_sizes:
         require_memory_for("model", lambda: architecture.build(shape, outputs))
     with seeded_torch(seed, "model"):
@@ -54,37 +58,18 @@ def build_network(
                 f"model: {name} is or holds a TorchScript module, whose layers rayfl cannot reach. "
                 "Build the plain nn.Module, and load the weights into it."
             )
-        try:
-            output, found = survey(module, examples)  # this also initializes lazy layers
-        except _SHAPE_ERRORS as error:
-            raise InputError(
-                f"model: {name} does not fit the data. On float32 samples of shape {shape} it raised "
-                f"{type(error).__name__}{_place(error)}: {error}{_hint(module, error)}"
-            ) from error
-        except TypeError as error:
-            if missing := _further_inputs(module):
-                raise InputError(
-                    f"model: {name} also takes {', '.join(missing)} in forward, but a model gets one tensor. "
-                    "Compute the others from that tensor in forward, as in mask = ids != 0."
-                ) from error
-            raise
-
-    fitting: list[tuple[int, ...]] = [(len(examples), outputs)]
-    if outputs == 1:
-        fitting.append((len(examples),))
-    if not isinstance(output, Tensor) or output.shape not in fitting:
-        given = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        wanted = (
-            f"of {classes} classes it must return logits" if outputs == classes else "it must return a tensor"
-        )
-        raise InputError(
-            f"model: {name} does not fit the data. For {len(examples)} samples {wanted} of shape "
-            f"{fitting[0]}, but it returned {given}."
-        )
+        module, output, found, input_notices = fit_to_inputs(architecture, module, examples, inputs)
+    notices += input_notices
+    _check_output(name, output, len(examples), task, classes)
+    if isinstance(task, NextToken):
+        refuse_looking_ahead(name, module, task, examples, inputs)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise InputError(f"model: {name} has no parameter to train")
     head = _head(module, architecture.head_name(), found.order)
-    network = Network(module, head, layout_of(module, head, found, {}), found, task, architecture.pass_size)
+    pass_size = architecture.pass_size
+    if task.is_per_position:
+        pass_size = min(pass_size, max(_LOGITS_IN_A_PASS // math.prod(found.output_shape), 2))
+    network = Network(module, head, layout_of(module, head, found, {}), found, task, pass_size)
     if isinstance(architecture, UserModel):
         notices += likely_slips(network, examples)
     return replace(network, notices=tuple(notices))
@@ -102,6 +87,7 @@ def prepare_method(
     unprepared = copy.deepcopy(network.module, {id(tensor): tensor for tensor in old.values()})
     classes = classes if network.task.provides("classes") else 0
     model = Model(network.module, network.head, network.survey.shapes, network.layout, classes)
+    model.has_one_logit = classes == 2 and math.prod(network.survey.output_shape) == 1
     with seeded_torch(seed, "prepare", isinstance(method, Algorithm)):
         method.prepare(model)
         _, found = survey(model.module, examples)
@@ -133,32 +119,18 @@ def prepare_method(
     return method, prepared, {name: names[id(tensor)] for name, tensor in old.items() if id(tensor) in names}
 
 
-def _place(error: Exception) -> str:
-    """The last line of the user's own code that the error passed through, if any."""
-    frames = traceback.walk_tb(error.__traceback__)
-    own = [
-        (f, n) for f, n in frames if f.f_globals.get("__name__", "").split(".")[0] not in ("torch", "rayfl")
-    ]
-    return f" at {own[-1][0].f_code.co_filename}, line {own[-1][1]}" if own else ""
-
-
-def _further_inputs(module: nn.Module) -> list[str]:
-    """The arguments that `forward` requires after its first."""
-    further = list(inspect.signature(module.forward).parameters.values())[1:]
-    return [
-        p.name for p in further if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-
-
-def _hint(module: nn.Module, error: Exception) -> str:
-    if any("_orig_mod" in layer._modules for layer in module.modules()):
-        return "\nThe cause may be torch.compile. Return the module without it."
-    # PyTorch words its demand for integers in several ways.
-    if re.search(r"Long, Int|must be long|LongTensor|dtype int(32|64)", str(error)):
-        return (
-            "\nrayfl gives a model all samples as float32. If they are ids, call .long() on them in forward."
+def _check_output(name: str, output: object, samples: int, task: Task, classes: int) -> None:
+    has_rows = isinstance(output, Tensor) and output.shape[:1] == (samples,)
+    shape = tuple(output.shape) if isinstance(output, Tensor) else ()
+    # No task takes a sample's output of no numbers, so that gets each to say what it wants.
+    wanted = task.accept_output(shape[1:] if has_rows else (0,), classes)
+    if wanted or not has_rows:
+        given = f"shape {shape}" if isinstance(output, Tensor) else type(output).__name__
+        wanted = (wanted or "a tensor of shape (samples, ...)").replace("(samples,", f"({samples},")
+        raise InputError(
+            f"model: {name} does not fit the data. For {samples} samples it must return {wanted}, but it "
+            f"returned {given}."
         )
-    return ""
 
 
 def _head(module: nn.Module, named: str | None, called: tuple[str, ...]) -> str:

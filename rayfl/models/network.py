@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from rayfl.core.client import Output
 from rayfl.core.model import Shape
 from rayfl.core.tensors import Layout, Role, Tensors, is_within
+from rayfl.models.input_adapter import InputAdapter
 from rayfl.models.survey import Survey
 from rayfl.models.tasks import Classification, Task
 from rayfl.models.trials import nested_values
@@ -139,8 +140,9 @@ class Network:
 
     def first_row(self, tensor: Tensor, shape: Shape) -> Tensor:
         """A value that `logits` computed for a single sample, as a batch of one."""
-        if tensor.shape == (1, *shape):
-            return tensor  # itself, so that a gradient can be taken with respect to it
+        if tensor.dim() == 1 + len(shape) and len(tensor) == self.survey.smallest_batch:
+            # A sequence may be shorter than `shape`. The tensor itself is the one that has a gradient.
+            return tensor if len(tensor) == 1 else tensor[:1]
         return tensor.reshape(self.survey.smallest_batch, *shape)[:1]
 
     def forward(self, x: Tensor, weights: Tensors | None = None) -> Output:
@@ -149,6 +151,10 @@ class Network:
         head = self.module.get_submodule(self.head)
         with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits = self.logits(x, weights)
+        if isinstance(self.module, InputAdapter):
+            if head is self.module:
+                return Output(logits, x)
+            seen = [self.module.in_batch_order(seen, x)]
         if len(x) == 1 and self.head in self.survey.shapes:
             return Output(logits, self.first_row(seen[-1], self.survey.shapes[self.head]))
         return Output(logits, seen[-1])

@@ -3,26 +3,27 @@
 import inspect
 from typing import Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, PrivateAttr, model_validator
 from torch import nn
 
 from rayfl.core.errors import InputError, failures_as_run_errors
 from rayfl.core.model import Shape
 from rayfl.core.user_code import imports_of, load_object
 from rayfl.models.architecture import Architecture
-
-_OFFERED = ("input_shape", "classes")
+from rayfl.models.inputs import Inputs
 
 
 class UserModel(Architecture):
     """A function or class that gives an `nn.Module`.
 
-    Any other option is passed to it by keyword, as are `input_shape` and `classes` if it names them.
+    Any other option is passed to it by keyword, as are `input_shape`, `classes` and `vocabulary` if it
+    names them.
     """
 
     model_config = ConfigDict(extra="allow")
 
     head: str | None = None
+    _vocabulary: int | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _options_fit_the_function(self) -> Self:
@@ -46,10 +47,27 @@ class UserModel(Architecture):
     def head_name(self) -> str | None:
         return self.head
 
+    def for_inputs(self, inputs: Inputs, per_position: bool) -> Self:
+        wanted = inspect.signature(load_object(self.name)).parameters.get("vocabulary")
+        is_needed = wanted and (wanted.default is wanted.empty or inputs.vocabulary)
+        if not is_needed or "vocabulary" in (self.model_extra or {}):
+            return self
+        if not inputs.ids:
+            raise InputError(
+                f"model: {self.name} takes a vocabulary, but the samples are no sequences of ids"
+            )
+        settled = self.model_copy()
+        settled._vocabulary = inputs.ids
+        return settled
+
     def _arguments(self, shape: Shape, classes: int) -> dict[str, object]:
         wanted = inspect.signature(load_object(self.name)).parameters
-        offered = {key: value for key, value in zip(_OFFERED, (shape, classes), strict=True) if key in wanted}
-        return offered | (self.model_extra or {})
+        offered: dict[str, object] = {"input_shape": shape, "classes": classes}
+        if "vocabulary" in wanted and (
+            self._vocabulary or wanted["vocabulary"].default is inspect.Parameter.empty
+        ):
+            offered["vocabulary"] = self._vocabulary
+        return {key: value for key, value in offered.items() if key in wanted} | (self.model_extra or {})
 
 
 OwnModel = UserModel  # its name in release 1

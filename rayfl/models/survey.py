@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rayfl.core.model import Shape
 from rayfl.models.batches import Variation, smallest_batch, variation
 from rayfl.models.foundation.adapted import Adapted
+from rayfl.models.input_adapter import InputAdapter
 from rayfl.models.trials import without_fast_path
 
 
@@ -31,6 +32,8 @@ class Survey:
 
 def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     """The module's output in evaluation mode, and the survey."""
+    if isinstance(module, InputAdapter):
+        examples = module.at_full_length(examples)
     names = {layer: name for name, layer in module.named_modules()}
     order: list[str] = []
     shapes: dict[str, Shape] = {}
@@ -71,6 +74,10 @@ def survey(module: nn.Module, examples: Tensor) -> tuple[Any, Survey]:
     found = replace(found, output_shape=tuple(result.shape[1:]))
     if isinstance(module, Adapted):  # it is known to keep samples apart, and its passes are slow
         return result, found
+    if isinstance(module, InputAdapter) and module.binding.packing:
+        # What enters a tail is cached as one array, so it must have one shape, and come from one call.
+        is_cached = module.binding.padding != "by_length" and result.dim() <= 2
+        found = replace(found, tails=tuple(n for n in tails if is_cached and len(shapes[n]) == 1))
     found = replace(found, smallest_batch=smallest_batch(module, examples, result))
     if varies := variation(module, examples):
         found = replace(found, variation=varies, tails=())  # a tail's input could not be cached

@@ -16,6 +16,7 @@ from rayfl.core.errors import InputError, RunError, indented, suggest
 from rayfl.core.tensors import digest
 from rayfl.evaluation.labels import ScoredModel
 from rayfl.evaluation.scoring import Scoring
+from rayfl.models.input_adapter import unwrapped
 from rayfl.models.network import Network
 from rayfl.runner.preparation import Prepared, prepare
 from rayfl.runner.stored_code import has_stored_code, using_stored_code
@@ -180,6 +181,6 @@ def _personal_model(
 
 def _standalone(network: Network) -> nn.Module:
     network.set_trained(network.layout.parameters())
-    module = copy.deepcopy(network.module).cpu().eval()
+    module = copy.deepcopy(unwrapped(network.module)).cpu().eval()
     network.task.configure_export(module)
     return module

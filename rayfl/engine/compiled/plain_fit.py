@@ -26,7 +26,7 @@ from rayfl.engine.compiled.sources import Form, SampleSource
 from rayfl.engine.contract import Fit, Fitted
 from rayfl.engine.optimizer import BETAS
 from rayfl.models.network import Network
-from rayfl.models.tasks import Classification, Regression, Task
+from rayfl.models.tasks import Regression, Task
 
 # A call ends after about this many multiplications, so that a heartbeat or an interrupt never waits long.
 WORK_IN_A_CALL = 2 * 10**9
@@ -35,7 +35,7 @@ _RULES = {"sgd": Rule.SGD, "adam": Rule.ADAM, "adamw": Rule.ADAMW}
 
 
 def has_compiled_loss(task: Task) -> bool:
-    return type(task).losses is Classification.losses or type(task) is Regression
+    return task.plain_loss is not None
 
 
 def is_plain(fit: Fit) -> bool:

@@ -19,12 +19,11 @@ from rayfl.engine.loop import ModulePasses
 from rayfl.engine.optimizer import Optimizer
 from rayfl.engine.step import Forward, RequestingStep
 from rayfl.models.network import EVALUATION, Mode, Network
-from rayfl.models.tasks import Classification
 
 
 class _CompiledStep(RequestingStep):
     def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
-        if type(self._network.task).losses is Classification.losses and y is None:
+        if self._network.task.plain_loss == "cross_entropy" and y is None:
             return functional.cross_entropy(logits, self.y)  # one operation less, forwards and backwards
         return super().task_loss(logits, y)
 
