@@ -43,6 +43,9 @@ if TYPE_CHECKING:
     from rayfl.runner.result import load as load
     from rayfl.runner.sweep_result import SweepResult as SweepResult
     from rayfl.runner.sweep_result import load_sweep as load_sweep
+    from rayfl.simulation.compression import Compressor as Compressor
+    from rayfl.simulation.sampling_rules import ClientPool as ClientPool
+    from rayfl.simulation.sampling_rules import SamplingRule as SamplingRule
     from rayfl.tune.commands import study as study
     from rayfl.tune.commands import sweep as sweep
     from rayfl.tune.trainables import trainable as trainable
@@ -54,6 +57,8 @@ _MODULES = {
     "Callback": "runner.callbacks",
     "Classification": "models.tasks",
     "Client": "core.client",
+    "ClientPool": "simulation.sampling_rules",
+    "Compressor": "simulation.compression",
     "DivergenceError": "core.errors",
     "Experiment": "config.schema",
     "FedAvg": "algorithms.fedavg",
@@ -68,6 +73,7 @@ _MODULES = {
     "Regression": "models.tasks",
     "Result": "runner.result",
     "RunError": "core.errors",
+    "SamplingRule": "simulation.sampling_rules",
     "Schedule": "core.schedules",
     "Server": "core.server",
     "ServerOptimizer": "algorithms.server_optimizers",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rayfl.config.build_record import own_components
 from rayfl.config.reading import read_experiment
 from rayfl.config.schema import Experiment
 from rayfl.core.randomness import generator
@@ -43,6 +44,13 @@ class SmallExperiment:
             "clients_per_round": min(_PARTICIPANTS, federation.clients),
             "new_clients": 0,
             "conditions": None,
+            # These are rayfl's own, and are sized for the whole federation.
+            **dict.fromkeys(("privacy", "aggregation", "attack", "clock", "asynchronous")),
+            **{
+                key: None
+                for key in ("sampler", "compression")
+                if not any(own_components(getattr(self.experiment, key)))
+            },
             "train.batch_size": min(train.batch_size, _BATCH_SIZE),
             "train.epochs": min(train.epochs, 2),
             "eval": {"every": 0},

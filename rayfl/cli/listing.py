@@ -17,10 +17,16 @@ from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.models import MODELS
 from rayfl.models.tasks import TASKS
 from rayfl.personalize import PERSONALIZERS
+from rayfl.simulation.asynchronous import ASYNCHRONIES
+from rayfl.simulation.attacks import ATTACKS
+from rayfl.simulation.compression import COMPRESSORS
+from rayfl.simulation.robust_rules import AGGREGATION_RULES
+from rayfl.simulation.sampling_rules import SAMPLING_RULES
 
 REGISTRIES: tuple[Registry[Any], ...] = (
     *(ALGORITHMS, PERSONALIZERS, SOURCES, PARTITIONS, SHIFTS),
     *(AUGMENTATIONS, MODELS, TASKS, DIAGNOSTICS),
+    *(SAMPLING_RULES, COMPRESSORS, AGGREGATION_RULES, ATTACKS, ASYNCHRONIES),
 )
 
 

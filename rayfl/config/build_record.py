@@ -110,6 +110,7 @@ def own_sources(experiment: Experiment, job: Job) -> Iterator[tuple[str, str, So
         (ROUNDS, "algorithm", experiment.algorithm),
         (ROUNDS, "train.schedule", experiment.train),
         (ROUNDS, "data.augment", experiment.data.augment),
+        (ROUNDS, "the round's component", experiment.round_components),
         (SCORES, "personalize", experiment.personalize),
         (SCORES, "eval.diagnostics", experiment.eval),
     ]

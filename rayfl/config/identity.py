@@ -64,14 +64,15 @@ class Identity:
         network: Network,
         built: BuildRecord,
         init: str | None = None,
+        files: Mapping[str, str] = {},
     ) -> "Identity":
-        """`init` is a hash of the weights that the model starts from."""
-        inputs = {"data": data_digest} | ({"init": init} if init else {})
+        """`init` is a hash of the weights that the model starts from, and `files` has any others by key."""
+        inputs = {"data": data_digest} | ({"init": init} if init else {}) | dict(files)
         # No checkpoint holds a backbone, so a resumed run must meet the same one again.
         if frozen := {name: t for name, t in network.tensors().items() if isinstance(t, FrozenWeight)}:
             inputs["backbone"] = digest(dict(frozen)).hex()
-        for part in (experiment.task, experiment.model, experiment.algorithm):
-            inputs |= _code_digests(part)
+        for part in (experiment.task, experiment.model, experiment.algorithm, *experiment.round_components):
+            inputs |= _code_digests(part) if part else {}
         personalizer_code = {one.title: _code_digests(one) for one in experiment.personalize}
         return cls(experiment, inputs, personalizer_code, built)
 
@@ -257,6 +258,8 @@ def _without_folders(node: Any, key: str = "name") -> Any:
     """Settings in which each file has only its name."""
     if key == "partition" and isinstance(node, dict) and node.get("name") == "file":
         return node | {"path": Path(node["path"]).name}
+    if key == "clock" and isinstance(node, dict) and isinstance(node.get("table"), str):
+        return node | {"table": Path(node["table"]).name}
     if isinstance(node, dict):
         return {name: _without_folders(value, name) for name, value in node.items()}
     if isinstance(node, list):

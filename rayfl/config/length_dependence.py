@@ -22,6 +22,8 @@ def dependence_on_length(experiment: Experiment, fewer_rounds: int) -> str | Non
         )
     ):
         return "train.schedule depends on it"
+    if experiment.privacy and experiment.privacy.epsilon is not None:
+        return "the noise was chosen to spend privacy.epsilon in the earlier number of rounds"
     if experiment.algorithm.warmup(fewer_rounds) != experiment.algorithm.warmup(rounds):
         return "the warmup depends on it"
     if fewer_rounds:

@@ -13,7 +13,8 @@ from rayfl.storage.settings_size import MOST_LEVELS, TOO_DEEP, over_limit
 from rayfl.storage.yaml_files import parse_yaml
 
 # Setting one of each pair unsets the other.
-_ALTERNATIVES = {"clients_per_round": "participation", "participation": "clients_per_round"}
+_PAIRS = {"clients_per_round": "participation", "privacy.epsilon": "privacy.noise_multiplier"}
+_ALTERNATIVES = _PAIRS | {second: first for first, second in _PAIRS.items()}
 _REMOVE = object()  # in place of a value
 _WITH_SPACED_EQUALS = re.compile(
     r"((?:methods|settings)\.(?:[^=]| = )*?)(?<! )=(.*)", re.DOTALL
@@ -38,7 +39,7 @@ def apply_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> d
     """A changed copy of an experiment's settings."""
     for key, value in overrides.items():
         if key in _ALTERNATIVES and value is not None and _ALTERNATIVES[key] not in overrides:
-            settings = {**settings, _ALTERNATIVES[key]: None}
+            settings = _set(settings, _ALTERNATIVES[key].split("."), None, key)
         if key.startswith("personalize."):
             methods = settings.get("personalize")
             if not methods:

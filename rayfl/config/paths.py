@@ -15,7 +15,9 @@ from rayfl.data.sources.python import as_source
 
 # Where a source may stand: a member of a join is one, or has one. Positions in lists are not keys.
 _SOURCE_KEY = re.compile(r"data\.source(\.members(\.source)?)*(?P<option>\.name|\.root)?")
-_OPTION_KEY = re.compile(r"(model|algorithm|task|personalize|data\.(source|partition|shift|augment))\..+")
+_OPTION_KEY = re.compile(
+    r"(model|algorithm|task|personalize|sampler|compression|data\.(source|partition|shift|augment))\..+"
+)
 _NEVER_PATHS = ("name", "label", "head", "backbone", "dense")
 
 
@@ -27,7 +29,7 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
         return {key: _absolute(value, base) if key == "path" else value for key, value in node.items()}
     if isinstance(node, Mapping):
         return {key: anchor_paths(value, base, (*keys, key)) for key, value in node.items()}
-    if keys == ("init",):
+    if keys in (("init",), ("clock", "table")):
         return _absolute(node, base)
     if isinstance(node, list | tuple):
         return [anchor_paths(item, base, keys) for item in node]

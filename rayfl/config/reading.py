@@ -44,9 +44,7 @@ def read_for_folder(
 def read_settings(given: ExperimentLike, base: Path) -> dict[str, Any]:
     """The experiment as plain data, unchecked. A dict's paths are relative to `base`, and a file's to it."""
     if isinstance(given, Experiment):
-        settings = given.to_dict()
-        settings["data"]["source"] = given.data.source.as_written()
-        return settings
+        return given.as_written()
     if isinstance(given, Mapping):
         check_given(given, "the experiment")
         return anchor_paths(given, base)

@@ -16,6 +16,8 @@ from pydantic import (
 )
 
 from rayfl.algorithms import ALGORITHMS
+from rayfl.algorithms.fedavg import FedAvg
+from rayfl.config.combinations import check_combination
 from rayfl.config.early_stopping import EarlyStopping
 from rayfl.config.limits import check_counts
 from rayfl.core.errors import InputError, suggest
@@ -33,8 +35,15 @@ from rayfl.models import MODELS
 from rayfl.models.architecture import Architecture
 from rayfl.models.tasks import TASKS, Task
 from rayfl.personalize import PERSONALIZERS
+from rayfl.simulation.asynchronous import ASYNCHRONIES, Asynchrony
+from rayfl.simulation.attacks import ATTACKS, Attack
+from rayfl.simulation.clock import SimulatedClock
+from rayfl.simulation.compression import COMPRESSORS, Compressor
 from rayfl.simulation.conditions import Conditions
 from rayfl.simulation.job import OnDivergence
+from rayfl.simulation.privacy import Privacy
+from rayfl.simulation.robust_rules import AGGREGATION_RULES, AggregationRule, Mean
+from rayfl.simulation.sampling_rules import SAMPLING_RULES, PowerOfChoice, SamplingRule
 
 
 class Evaluation(Options):
@@ -112,6 +121,15 @@ class Experiment(Options):
     participation: float | None = Field(None, gt=0, le=1)
     new_clients: NonNegativeInt = 0
     conditions: Conditions = Conditions()
+    sampler: Annotated[SamplingRule, SAMPLING_RULES.validator()] = Field("uniform", validate_default=True)
+    privacy: Privacy | None = None
+    compression: Annotated[Compressor | None, COMPRESSORS.validator()] = None
+    aggregation: Annotated[AggregationRule, AGGREGATION_RULES.validator()] = Field(
+        "mean", validate_default=True
+    )
+    attack: Annotated[Attack | None, ATTACKS.validator()] = None
+    clock: SimulatedClock | None = None
+    asynchronous: Annotated[Asynchrony | None, ASYNCHRONIES.validator("fedbuff")] = None
     train: Training = Training()
     on_divergence: OnDivergence = "stop"
     eval: Evaluation = Evaluation()
@@ -167,6 +185,44 @@ class Experiment(Options):
             hint = suggest(name, self.round_metrics)
             raise InputError(f"early_stopping.metric: the rounds' evaluations measure no {name!r}. {hint}")
         return self
+
+    @model_validator(mode="after")
+    def _sections_fit_together(self) -> Self:
+        """The defaults of two keys follow other sections. They still count as left out."""
+        if self.has_central_privacy and "sampler" not in self.model_fields_set:
+            vars(self)["sampler"] = SAMPLING_RULES.parse("poisson")
+        if self._leaves_weighting_open:
+            algorithm, is_mean = self.algorithm.model_copy(), type(self.aggregation) is Mean
+            vars(algorithm)["weighting"] = type(algorithm).model_fields["weighting"].default
+            if self.privacy or self.asynchronous or isinstance(self.sampler, PowerOfChoice) or not is_mean:
+                vars(algorithm)["weighting"] = "uniform"
+            if algorithm != self.algorithm:
+                vars(self)["algorithm"] = algorithm
+        check_combination(self)
+        return self
+
+    @property
+    def _leaves_weighting_open(self) -> bool:
+        return isinstance(self.algorithm, FedAvg) and "weighting" not in self.algorithm.model_fields_set
+
+    def as_written(self) -> dict[str, Any]:
+        """As `to_dict`, but what follows from other sections will follow an override of those too."""
+        settings = self.to_dict()
+        settings["data"]["source"] = self.data.source.as_written()
+        if "sampler" not in self.model_fields_set:
+            del settings["sampler"]
+        if self._leaves_weighting_open:
+            del settings["algorithm"]["weighting"]
+        return settings
+
+    @property
+    def has_central_privacy(self) -> bool:
+        return self.privacy is not None and self.privacy.mode == "central"
+
+    @property
+    def round_components(self) -> tuple[Options | None, ...]:
+        """The sections of the rounds, besides the algorithm, in which the user may name a class of theirs."""
+        return self.sampler, self.compression, self.aggregation, self.attack, self.asynchronous
 
     @property
     def scored_models(self) -> list[ScoredModel]:

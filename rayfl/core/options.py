@@ -1,7 +1,7 @@
 """Strict, frozen settings, and the registries that give components their names."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -69,6 +69,13 @@ class Options(BaseModel):
         """The settings as plain data, with every default filled in."""
         _build_serializers(self)
         return self.model_dump(mode="json", by_alias=True, serialize_as_any=True)
+
+
+def refuse_unused_keys(options: Options, keys: Collection[str], reason: str) -> None:
+    """Those of `keys` that are not at their default."""
+    for key in keys:
+        if getattr(options, key) != type(options).model_fields[key].default:
+            raise InputError(f"{key} does nothing {reason}. Remove it.")
 
 
 def _build_serializers(value: Any) -> None:

@@ -36,6 +36,7 @@ class Upload:
     # Further tensors of a mean with one weight, which are still the members at `position` of these stacks.
     stacks: Mapping[str, Stack] = field(default_factory=dict)
     position: int = 0
+    declared_bytes: int | None = None  # of the message, if it is encoded in another way than the tensors
 
     def formed(self) -> Tensors:
         return {name: stack.member(self.position) for name, stack in self.stacks.items()} | self.counted()
@@ -47,6 +48,8 @@ class Upload:
         return {name: tensor.where(self.weight[name] != 0, 0) for name, tensor in self.tensors.items()}
 
     def size_in_bytes(self) -> int:
+        if self.declared_bytes is not None:
+            return self.declared_bytes
         if not isinstance(self.weight, dict):
             return size_in_bytes(self.tensors) + sum(stack.like.nbytes for stack in self.stacks.values())
         sent = (

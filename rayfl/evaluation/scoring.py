@@ -137,7 +137,7 @@ class Scoring:
                 task_metrics=self._job.network.task.metrics,
                 untrained=None if self._has_one_model else federation.train.sizes() == 0,
                 outputs=outputs if found.outputs else None,
-                share=federation.clients / self._job.federation.clients,
+                share=federation.clients / (self._job.federation.clients - len(self._job.faulty)),
                 client_replicates=found.replicates,
                 blocks=blocks[rows.numbers] if found.replicates and blocks is not None else None,
             )

@@ -245,7 +245,8 @@ class Driver:
             for split, values in of_shared_model.items():
                 found = values.metrics()
                 results[split] |= {f"shared_{name}": found[name] for name in SHARED_METRICS if name in found}
-        if of_shared_model and self._job.scored_sample is None:  # that set may have every client's rows
+        is_sample = self._experiment.eval.clients and self._job.scored_sample is not None
+        if of_shared_model and not is_sample:  # that set may have every client's rows
             self._add_central(results, of_shared_model)
         return {f"{split}/{name}": value for split, found in results.items() for name, value in found.items()}
 

@@ -37,6 +37,7 @@ class Footprint:
     states: int  # of all the clients that are expected to take part
     training: int  # of a client actor's model and cohort, on its device
     driver: int
+    collected: int  # of the driver's: the updates that it holds at once, and the models in flight
     disk: int
 
     @property
@@ -49,7 +50,11 @@ class Footprint:
         job, experiment = prepared.job, prepared.experiment
         if state is None:
             state = size_in_bytes({name: job.initial[name] for name in job.private})
+            if experiment.compression and experiment.compression.error_feedback:
+                state = size_in_bytes(job.initial)
         model = size_in_bytes(job.initial)
+        in_flight = model * job.sampler.held_models(job.rounds)
+        collected = in_flight + job.aggregator.held_bytes(job.participants)
         states = int(state * job.sampler.expected_states(job.rounds, job.algorithm.concludes))
         batch_size = min(job.training.batch_size, int(job.federation.train.sizes().max()))
         client = _CLIENT_COPIES * model + activation_bytes(job.network, batch_size)
@@ -65,8 +70,12 @@ class Footprint:
             state=state,
             states=states,
             training=size_in_bytes(job.network.tensors()) + model + cohort * client,
-            driver=_PROCESS + _SERVER_COPIES * model + min(states, int(experiment.runtime.state_memory)),
-            disk=(copies + 1) * model + min(copies * states, visits * state),
+            driver=_PROCESS
+            + _SERVER_COPIES * model
+            + collected
+            + min(states, int(experiment.runtime.state_memory)),
+            collected=collected,
+            disk=(copies + 1) * model + copies * in_flight + min(copies * states, visits * state),
         )
 
 
@@ -110,5 +119,11 @@ def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None =
             f"{decimal(usable_memory())}: {decimal(footprint.data)} for the data, "
             f"{decimal(footprint.driver)} for the driver (see runtime.state_memory_mb) and "
             f"{decimal(trains_here)} to train (see {job.engine.cohort_keys()} and train.batch_size)."
+            + (
+                f" {decimal(footprint.collected)} of the driver's is for the updates that it holds at once. "
+                "Lower clients_per_round or asynchronous.concurrency."
+                if footprint.collected
+                else ""
+            )
         )
     return footprint

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayfl.config.build_record import build_record, model_marks, own_sources
+from rayfl.config.build_record import ROUNDS, build_record, model_marks, own_sources
 from rayfl.config.identity import Identity
 from rayfl.config.messages import explained
 from rayfl.config.schema import Experiment
@@ -20,14 +20,17 @@ from rayfl.core.user_imports import Importable
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
+from rayfl.data.wording import short_list
 from rayfl.engine.choice import EngineVerdicts, choose_engine, unsupported_on
 from rayfl.evaluation.coverage import regression_cautions
 from rayfl.models.building import build_network, prepare_method
 from rayfl.models.tasks import Task
 from rayfl.runner.resources import FindsGpu, finds_gpu_here
+from rayfl.runner.round_components import with_round_components
 from rayfl.runner.stored_code import OwnCode
 from rayfl.runner.validation import check_batch_size, check_diagnostic, check_private_groups, check_task
 from rayfl.runner.warm_start import WarmStart
+from rayfl.simulation.attacks import LabelFlipAttack
 from rayfl.simulation.devices import using_threads
 from rayfl.simulation.job import Job, Personalization
 from rayfl.simulation.participation import PooledSampler, UniformSampler
@@ -80,8 +83,12 @@ def _prepare(
         raise InputError("early_stopping needs validation data. Set data.split.val, such as 0.1")
     is_new = _new_clients(experiment, federation)
     participants = experiment.participants(int(np.count_nonzero(federation.train.sizes()[~is_new])))
-    sample = _scored_sample(experiment, federation, is_new)
+    if experiment.asynchronous:
+        participants = experiment.asynchronous.arrivals
+    faulty = _faulty_clients(experiment, federation, is_new)
+    sample = _scored_sample(experiment, federation, is_new, faulty)
     federation, task, notices = _for_the_task(experiment, federation)
+    federation = _under_attack(experiment, federation, task, faulty, notices)
     rows, classes = federation.train.numbers, len(federation.classes)
     examples, y = federation.samples(
         rows[np.linspace(0, len(rows) - 1, experiment.model.examples, dtype=int)]
@@ -142,6 +149,7 @@ def _prepare(
         on_divergence=experiment.on_divergence,
         sampler=sampler(experiment.seed, federation.train, is_new, participants, experiment.conditions),
         scored_sample=sample,
+        faulty=faulty,
     )
     for method in experiment.personalize:
         algorithm.accept(method)
@@ -150,7 +158,11 @@ def _prepare(
     for _, _, sources in own_sources(experiment, job):
         job.own_modules.append(Importable(sources))
     record = build_record(experiment, job, of_model)
-    identity = Identity.of(resolved, data_digest, network, record, start.digest if start else None)
+    components = with_round_components(experiment, job)
+    job, notices = components.job, notices + components.notices
+    record[ROUNDS] |= components.marks
+    init = start.digest if start else None
+    identity = Identity.of(resolved, data_digest, network, record, init, components.inputs)
     return Prepared(
         identity, job, reason, notices, names, OwnCode.of(experiment, job), start.tensors if start else None
     )
@@ -187,15 +199,52 @@ def _new_clients(experiment: Experiment, federation: Federation) -> Array:
     return is_new
 
 
-def _scored_sample(experiment: Experiment, federation: Federation, is_new: Array) -> Array | None:
+def _faulty_clients(experiment: Experiment, federation: Federation, is_new: Array) -> Array:
+    """They follow `data.seed`, so that every `seed` is scored on the same clients."""
+    if experiment.attack is None:
+        return np.zeros(0, np.int64)
+    eligible = np.flatnonzero((federation.train.sizes() > 0) & ~is_new)
+    return experiment.attack.choose_faulty(eligible, experiment.data.seed)
+
+
+def _under_attack(
+    experiment: Experiment, federation: Federation, task: Task, faulty: Array, notices: list[str]
+) -> Federation:
+    if (attack := experiment.attack) is None:
+        return federation
+    notices.append(
+        f"{len(faulty):,} of the {federation.clients:,} clients are faulty, and are left out of the scores: "
+        f"{short_list(federation.names[faulty].tolist())}."
+    )
+    if not isinstance(attack, LabelFlipAttack):
+        return federation
+    if not task.provides("classes"):
+        raise InputError(
+            f"attack: label_flip needs one class for each sample, which the task {task.title} lacks. "
+            "Use another attack, such as sign_flip."
+        )
+    return attack.poisoned(federation, faulty)
+
+
+def _scored_sample(
+    experiment: Experiment, federation: Federation, is_new: Array, faulty: Array
+) -> Array | None:
     """New clients have results of their own, and so a sample of their own. None stands for all clients."""
-    if (size := experiment.eval.clients) is None:
+    if experiment.eval.clients is None and not len(faulty):
         return None
-    random, groups = generator(experiment.data.seed, "scored clients"), map(np.flatnonzero, (~is_new, is_new))
+    size, is_honest = experiment.eval.clients or federation.clients, ~is_new
+    is_honest[faulty] = False
+    random, groups = (
+        generator(experiment.data.seed, "scored clients"),
+        map(np.flatnonzero, (is_honest, is_new)),
+    )
     sample = np.sort(np.concatenate([random.choice(g, min(size, len(g)), replace=False) for g in groups]))
     for split in federation.held_out:
         if not federation.splits[split].sizes(sample).any():
-            raise InputError(f"eval.clients: none of the {len(sample):,} clients has {split} data. Raise it.")
+            key, fix = (
+                ("eval.clients", "Raise it") if experiment.eval.clients else ("attack.share", "Lower it")
+            )
+            raise InputError(f"{key}: none of the {len(sample):,} clients has {split} data. {fix}.")
     return sample if len(sample) < federation.clients else None
 
 

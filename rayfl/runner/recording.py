@@ -12,6 +12,7 @@ from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.records import ScoreColumns
 from rayfl.evaluation.scoring import Scoring
 from rayfl.evaluation.tables import clients_table, labels_table, matrix_table
+from rayfl.runner.round_log import is_built_in
 from rayfl.simulation.job import Job
 from rayfl.storage.checkpoints import Log
 from rayfl.storage.folder import RunFolder
@@ -20,11 +21,14 @@ from rayfl.storage.summary import Results
 from rayfl.storage.tables import write_table
 
 _TOTALS = ("seconds", "bytes_up", "bytes_down")
+_LATEST = ("epsilon", "noise_multiplier", "simulated_seconds")
 _OBSERVED = [name for diagnostic in DIAGNOSTICS.entries.values() for name in diagnostic.round_metrics]
 TRAINING_MEASURES = (
     *_TOTALS,
+    *_LATEST,
     *(name + summary for name in _OBSERVED for summary in ("", "_min", "_max")),
     *("rounds_to_val_target", "rounds_to_test_target", "best_round"),
+    *("simulated_seconds_to_val_target", "simulated_seconds_to_test_target"),
 )
 
 
@@ -82,6 +86,9 @@ class Recorder:
 def training_measures(log: Log) -> dict[str, float]:
     """What the rounds add up to."""
     measures = {name: float(sum(row[name] for row in log)) for name in _TOTALS}
+    for name in _LATEST:
+        if log and is_built_in(name, log[-1]):
+            measures[name] = log[-1][name]
     for name in _OBSERVED:
         if values := [row[name] for row in log if name in row]:
             measures |= {name: float(np.mean(values)), f"{name}_min": min(values), f"{name}_max": max(values)}

@@ -56,7 +56,8 @@ def rehearse(prepared: Prepared) -> Prepared:
         return prepared
     if failure is None:
         return prepared
-    rounds_have_own_code = any(own_components((experiment.algorithm, experiment.task, experiment.train)))
+    of_rounds = experiment.algorithm, experiment.task, experiment.train, experiment.round_components
+    rounds_have_own_code = any(own_components(of_rounds))
     if failure.is_in_rounds and rounds_have_own_code:
         return prepared  # round 1 will show at once whether it is real
     if not (rounds_have_own_code or any(own_components((experiment.personalize, experiment.eval)))):

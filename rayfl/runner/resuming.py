@@ -77,6 +77,7 @@ def begin_run(folder: RunFolder, prepared: Prepared) -> None:
     summary = Summary(
         engine=prepared.job.engine.name,
         clients=federation.clients,
+        faulty_clients=len(prepared.job.faulty),
         classes=list(federation.classes),
         inputs=prepared.identity.inputs,
         built=merged(built, prepared.identity.built),

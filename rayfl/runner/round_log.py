@@ -27,6 +27,11 @@ def numbers_of(row: dict[str, Any]) -> dict[str, float | None]:
     return {name: value for name, value in row.items() if not isinstance(value, list | bool)}
 
 
+def is_built_in(column: str, row: dict[str, Any]) -> bool:
+    """Whether the row has the column from rayfl. A method may log its own `epsilon`, say."""
+    return column in row and column not in row.get(LOGGED, ())
+
+
 def score_columns(experiment: Experiment) -> set[str]:
     """Those that an evaluation may fill."""
     further = (f"central_{name}" for name in experiment.task.metrics[1:])
@@ -82,5 +87,7 @@ def rounds_to_target(
                 break
             if row.get(f"{split}/pooled", -1) >= target:
                 measures[f"rounds_to_{split}_target"] = float(row["round"])
+                if is_built_in("simulated_seconds", row):
+                    measures[f"simulated_seconds_to_{split}_target"] = row["simulated_seconds"]
                 break
     return measures, cautions

@@ -8,10 +8,13 @@ Steps and aggregators keep nothing on themselves. What must last goes into `clie
 `server.broadcast`, which are committed and checkpointed with the round.
 """
 
+from typing import ClassVar
+
 from rayfl.core.client import Client
 from rayfl.core.server import Server
 from rayfl.core.tensors import Tensors
 from rayfl.core.uploads import Totals, Upload
+from rayfl.storage.run_state import RunState
 
 
 class UpdateStep:
@@ -19,6 +22,9 @@ class UpdateStep:
 
     The client halves run in the order of the steps, and the server halves in the reverse order.
     """
+
+    acts_in_closing_phase: ClassVar[bool] = True
+    acts_without_updates: ClassVar[bool] = False  # whether the server steps in a round in which none arrives
 
     def start(self, server: Server) -> None:
         """Fill in what the step needs in the server's first `state` and `broadcast`."""
@@ -30,6 +36,10 @@ class UpdateStep:
     def on_server(self, server: Server) -> None:
         """Change `server.received` before the algorithm sees it."""
 
+    def columns(self, state: RunState) -> dict[str, float]:
+        """Further columns for rounds.parquet, once a round is committed."""
+        return {}
+
 
 class Aggregator:
     """Combines the clients' uploads. This one adds them up the round's fixed tree, and takes their mean."""
@@ -38,6 +48,10 @@ class Aggregator:
         """Fold one upload into its cohort's totals, where the client has trained."""
         totals.add(client, key, upload)
 
-    def combine(self, totals: Totals, weights: Tensors) -> dict[str, Tensors]:
+    def combine(self, totals: Totals, server: Server) -> dict[str, Tensors]:
         """`server.received`, from the whole round's totals. What stays in `totals.each` is `collected`."""
-        return totals.results(weights)
+        return totals.results(server.weights)
+
+    def held_bytes(self, participants: int) -> int:
+        """The memory that it takes on the driver, beyond that of a few models."""
+        return 0

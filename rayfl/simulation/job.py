@@ -50,7 +50,8 @@ class Job:
     update_steps: tuple[UpdateStep, ...] = ()
     aggregator: Aggregator = field(default_factory=Aggregator)
     personalizations: dict[str, Personalization] = field(default_factory=dict)  # by label
-    scored_sample: Array | None = None  # sorted; with `eval.clients`, the only clients that are scored
+    scored_sample: Array | None = None  # sorted; the only clients that are scored, if not all are
+    faulty: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # sorted; under an `attack`
     step_limit: int | None = None  # the most steps that a fit takes, in a rehearsal
     own_modules: list[Importable] = field(default_factory=list)  # for imports inside the user's functions
 
@@ -63,6 +64,12 @@ class Job:
     def is_new(self) -> Array:
         """Whether each client is held out of the rounds."""
         return self.sampler.is_new
+
+    def steps_of(self, concludes: bool) -> tuple[UpdateStep, ...]:
+        """Those of a round, or of the algorithm's closing phase."""
+        if concludes:
+            return tuple(step for step in self.update_steps if step.acts_in_closing_phase)
+        return self.update_steps
 
     @cached_property
     def scored(self) -> Array:

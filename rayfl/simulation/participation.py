@@ -1,16 +1,21 @@
 """The first seam of a round: who takes part, and from which version of the model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from rayfl.core.randomness import generator
+from rayfl.core.tensors import Tensors
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Rows
 from rayfl.simulation.conditions import Conditions
 from rayfl.storage.run_state import Broadcast, RunState
+
+# From clients, and the most samples to use of each, to their training losses under the newest model.
+LossMeter = Callable[[Array, int | None], Array]
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Group:
     broadcast: Broadcast
     stragglers: dict[int, float] = field(default_factory=dict)  # the share of its steps that each takes
     rows: dict[int, Array] = field(default_factory=dict)  # to train on, in place of a client's own
+    earlier_visits: int = 0  # that each of them has made in this round, in the groups before
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,15 @@ class Selection:
     downloads: int  # how many clients are sent the model
     communicates: bool = True  # whether any bytes travel
     columns: dict[str, float] = field(default_factory=dict)  # further ones, for rounds.parquet
+    schedule: Tensors = field(default_factory=dict)  # the state's, once the round is committed
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The clients that are asked to train, in order."""
+
+    sampled: Array
+    polled: dict[int, int] = field(default_factory=dict)  # those asked for a loss first, on so many samples
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ class Sampler(ABC):
         return clients
 
     @abstractmethod
-    def select(self, state: RunState) -> Selection:
+    def select(self, state: RunState, meter: LossMeter) -> Selection:
         """The clients of the round that follows `state`."""
 
     def selection_of(self, clients: Array, state: RunState) -> Selection:
@@ -64,16 +79,25 @@ class Sampler(ABC):
     def expected_states(self, rounds: int, concludes: bool) -> float:
         """How many clients are expected to have a state at the end of the run."""
         clients = len(self.eligible)
-        return clients if concludes else clients * (1 - (1 - self.count / clients) ** rounds)
+        return clients if concludes else clients * (1 - (1 - min(self.count / clients, 1)) ** rounds)
+
+    def held_models(self, rounds: int) -> int:
+        """The most earlier versions of the model that its schedule holds."""
+        return 0
 
 
 class UniformSampler(Sampler):
     """A uniform sample of the clients that are online. Some of them may then drop out or straggle."""
 
-    def select(self, state: RunState) -> Selection:
-        round, conditions = state.round + 1, self.conditions
-        online = conditions.online(len(self.eligible), round)
-        sampled = sample_participants(self.eligible, self.count, self.seed, round, online)
+    def select(self, state: RunState, meter: LossMeter) -> Selection:
+        online = self.conditions.online(len(self.eligible), state.round + 1)
+        return self.selection_from(self.draw(state, online, self.count, meter), online, state)
+
+    def draw(self, state: RunState, online: range, count: int, meter: LossMeter) -> Draw:
+        return Draw(sample_participants(self.eligible, count, self.seed, state.round + 1, online))
+
+    def selection_from(self, draw: Draw, online: range, state: RunState) -> Selection:
+        round, conditions, sampled = state.round + 1, self.conditions, draw.sampled
         participants = conditions.reporting(sampled, self.seed, round)
         slow = self._straggling(sampled, round)
         stragglers = {client: slow[client] for client in participants.tolist() if client in slow}
@@ -84,7 +108,8 @@ class UniformSampler(Sampler):
             columns = {"available": len(online), "dropped": dropped, "stragglers": len(stragglers)}
         selection = self.selection_of(participants, state)
         groups = [replace(group, stragglers=stragglers) for group in selection.groups]
-        return replace(selection, groups=groups, downloads=len(sampled), columns=columns)
+        downloads = len(draw.polled.keys() | set(sampled.tolist()))
+        return replace(selection, groups=groups, downloads=downloads, columns=columns)
 
     def _straggling(self, sampled: Array, round: int) -> dict[int, float]:
         return self.conditions.straggling(sampled, self.seed, round)

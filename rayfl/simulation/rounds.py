@@ -10,9 +10,9 @@ commit
 """
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ from rayfl.core.tensors import Tensors, copied, first_not_finite, flatten, size_
 from rayfl.core.uploads import Totals
 from rayfl.data.dataset import Array
 from rayfl.engine.client import RoundObserver
+from rayfl.simulation.client_losses import measure_losses
 from rayfl.simulation.executor import Executor
 from rayfl.simulation.job import Job
 from rayfl.simulation.participation import Group, Selection
@@ -86,17 +87,16 @@ def run_round(
     `reserved` has the columns that the caller may add to the row.
     """
     started, round = time.perf_counter(), state.round + 1
-    selection = job.sampler.select(state)
-    broadcast_bytes = size_in_bytes(state.broadcast.weights) + size_in_bytes(state.broadcast.extras)
+    selection = job.sampler.select(state, partial(measure_losses, state, executor))
+    broadcast_bytes = state.broadcast.nbytes
     outcome = _exchange(job, state, executor, selection, observers, concludes=False)
     total, included = outcome.total, outcome.included
 
     returning = included[state.visits[included] > 0]
     staleness = float(np.mean(round - state.last_visit[returning])) if len(returning) else None
     state.round = round  # first, so that an interrupt among these lines leaves the log a round behind
-    state.broadcast, state.server = outcome.broadcast, outcome.server
-    state.visits[included] += 1
-    state.last_visit[included] = round
+    state.broadcast, state.server, state.schedule = outcome.broadcast, outcome.server, selection.schedule
+    state.note_visits(included)
     state.clients.commit()
     state.note_logged(total.logged)
 
@@ -115,6 +115,8 @@ def run_round(
     for observer in observers:
         row |= observer.round_columns(total.observations)
     row |= selection.columns
+    for step in job.update_steps:
+        row |= step.columns(state)
     logged, renamed = [], {}
     for side, values in (("server", outcome.log), ("client", _means(total.logged))):
         for name, value in values.items():
@@ -155,20 +157,20 @@ def _exchange(
 ) -> _Outcome:
     """The selected clients train, and the server updates. Nothing is committed."""
     state.clients.discard_drafts()
-    if not selection.groups:  # all have dropped out, so the round passes and nothing changes
+    needs_updates = not any(step.acts_without_updates for step in job.steps_of(concludes))
+    if needs_updates and not selection.groups:  # no one has come, so the round passes and nothing changes
         return _Outcome(state.broadcast, state.server, selection.participants)
 
     sums = (_train(job, state, executor, group, observers, concludes) for group in selection.groups)
-    total = reduce(PartialSum.add, sums)
+    total = reduce(PartialSum.add, sums) if selection.groups else PartialSum()
     included = selection.participants
     if total.excluded:
-        included = np.setdiff1d(included, list(total.excluded))
-    if not len(included):
+        included = included[~np.isin(included, list(total.excluded))]
+    if needs_updates and not len(included):
         first = total.excluded[min(total.excluded)]
         raise DivergenceError(f"every participant diverged; {first}. Lower train.lr.")
 
-    update = job.algorithm.conclude_server if concludes else job.algorithm.update
-    server = _update_server(job, state, total.totals, included, update)
+    server = _update_server(job, state, total.totals, included, concludes)
     broadcast, kept = Broadcast(server.weights, flatten(server.broadcast)), flatten(server.state)
     replies = {client: flatten({"state": flatten(reply)}) for client, reply in server.replies.items()}
     for tensors in (broadcast.weights, broadcast.extras, kept, *replies.values()):
@@ -193,16 +195,19 @@ def _train(
     """The sum of a group's uploads. The clients' new states become drafts as they arrive."""
     # Before any client has trained, a state is taken to be as large as the model.
     state_bytes = state.clients.largest if state.round and not concludes else size_in_bytes(job.initial)
+    # Taken now, since a task that runs again must not meet the drafts that it has made itself.
+    drafted = {c: state.clients.drafted(c) for c in group.clients.tolist()} if group.earlier_visits else None
 
     def task(part: Tree) -> TrainTask:
         return TrainTask(
             round=state.round + 1,
             tree=part,
-            saved=state.saved_by(part.clients),
+            saved=state.saved_by(part.clients) if drafted is None else {**_only(part.clients, drafted)},
             stragglers=_only(part.clients, group.stragglers),
             rows=_only(part.clients, group.rows),
             observers=observers,
             concludes=concludes,
+            earlier_visits=group.earlier_visits,
         )
 
     return executor.train(
@@ -221,12 +226,9 @@ def _plan(job: Job, group: Group) -> Tree:
     return Tree({cohort: sum(map(size_of.__getitem__, cohort)) for cohort in cohorts})
 
 
-def _update_server(
-    job: Job, state: RunState, totals: Totals, participants: Array, update: Callable[[Server], None]
-) -> Server:
+def _update_server(job: Job, state: RunState, totals: Totals, participants: Array, concludes: bool) -> Server:
     """Combine the uploads, take the server-side steps, and make the algorithm's update, all on copies."""
     weights, round = copied(state.broadcast.weights), state.round + 1
-    received = job.aggregator.combine(totals, weights)
     server = Server(
         layout=job.network.layout,
         clients=job.federation.clients,
@@ -236,13 +238,14 @@ def _update_server(
         participants=participants.tolist(),
         state=unflatten(copied(state.server)),
         broadcast=unflatten(copied(state.broadcast.extras)),
-        received=received,
-        collected={key: dict(sorted(values.items())) for key, values in totals.each.items()},
     )
+    server.received = job.aggregator.combine(totals, server)
+    server.collected = {key: dict(sorted(values.items())) for key, values in totals.each.items()}
     seed_torch(seed_of(job.seed, round, "server"))
     seed_python(seed_of(job.seed, round, "server"))
-    for step in reversed(job.update_steps):
+    for step in reversed(job.steps_of(concludes)):
         step.on_server(server)
+    update = job.algorithm.conclude_server if concludes else job.algorithm.update
     update(server)
     if {n: t.shape for n, t in server.weights.items()} != {n: t.shape for n, t in weights.items()}:
         raise RunError(f"{job.algorithm.name} changed the names or shapes of the server's weights")

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from rayfl.core.errors import DivergenceError
+from rayfl.core.randomness import seed_of
 from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
 from rayfl.core.transfers import download_in_place
 from rayfl.core.uploads import Totals
@@ -15,7 +16,9 @@ from rayfl.data.dataset import Array
 from rayfl.engine.client import EngineClient, RoundContext, RoundObserver
 from rayfl.simulation.aggregation import Aggregator
 from rayfl.simulation.common_fit import suits_common_fit, sum_of_common_fit
+from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort, Tree
+from rayfl.simulation.updates import UPDATE
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import SavedState
@@ -89,12 +92,15 @@ class TrainTask:
     rows: dict[int, Array] = field(default_factory=dict)
     observers: Sequence[RoundObserver] = ()
     concludes: bool = False  # whether this is the algorithm's closing phase, and not a round
+    earlier_visits: int = 0  # of these clients in this round
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
         training = job.training if self.concludes else job.training.in_round(self.round, job.rounds)
         context = worker.context(broadcast, self.round, training)
         context = replace(context, observers=self.observers, stragglers=self.stragglers)
+        if self.earlier_visits:
+            context = replace(context, seed=seed_of(job.seed, "visit", self.earlier_visits))
         # Checking each of many single clients would take as long as adding it. A GPU would be waited for.
         depth = 0 if job.keeps_clients_apart or worker.device.type != "cpu" else math.inf
         return self.tree.fold(partial(self._checked, worker, context), PartialSum.add, depth)
@@ -128,10 +134,7 @@ class TrainTask:
         result = PartialSum(Totals(borrows=job.keeps_clients_apart))
 
         def upload(client: EngineClient) -> None:
-            if not self.concludes and "weights" not in client.uploads:
-                client.send_weights(weight=algorithm.weight(client))
-            for step in job.update_steps:
-                client.uploads = step.on_client(client, client.uploads, context.weights)
+            finish_uploads(job, client, context, self.concludes)
             if checks_each and (fault := _first_not_finite(client)):
                 who = f"client {job.federation.names[client.index]}"
                 result.excluded[client.index] = f"{who} diverged in round {self.round}: {fault} is not finite"
@@ -160,9 +163,19 @@ class TreeWork:
     state_bytes: int  # expected of one client
 
 
+def finish_uploads(job: Job, client: EngineClient, context: RoundContext, concludes: bool = False) -> None:
+    """Once the client has trained: its weights, unless it has sent them, and then the client-side steps."""
+    if not concludes and "weights" not in client.uploads:
+        client.send_weights(weight=job.algorithm.weight(client))
+    for step in job.steps_of(concludes):
+        client.uploads = step.on_client(client, client.uploads, context.weights)
+
+
 def _first_not_finite(client: EngineClient) -> str | None:
     for key, upload in client.uploads.items():
         if name := first_not_finite(upload.formed()):
+            if key == UPDATE:
+                return "its update"
             return f"tensor {name}" if key == "weights" else f"tensor {name} of the upload {key!r}"
     if name := first_not_finite(client.to_save()):
         return f"its saved tensor {name}"

@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from rayfl.core.errors import InputError
-from rayfl.core.tensors import Tensors, copied, digest, unflatten
+from rayfl.core.tensors import Tensors, copied, digest, flatten, unflatten
 from rayfl.data.dataset import Array
 from rayfl.storage.client_store import ClientStore
 from rayfl.storage.files import FORMAT, PARTIAL_SUFFIX, DamagedFileError, atomically
@@ -107,6 +107,7 @@ class Checkpoints:
         if state.round < len(log):
             arrays["round"] = np.array(state.round)
         tensors = state.server_tensors() | {name: torch.from_numpy(a) for name, a in arrays.items()}
+        tensors |= flatten({"schedule": state.schedule})
 
         def record(index: Array) -> None:
             save_tensors(path, tensors | {"clients": torch.from_numpy(index)})
@@ -203,6 +204,7 @@ class Checkpoints:
             clients=clients,
             is_concluded=_is_concluded(path),
             logged={name: values.numpy() for name, values in parts.get("logged", {}).items()},
+            schedule=parts.get("schedule", {}),
         )
 
     def _damaged(self, problem: str) -> DamagedCheckpointsError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rayfl.core.tensors import Tensors, digest, flatten
+from rayfl.core.tensors import Tensors, digest, flatten, size_in_bytes
 from rayfl.data.dataset import Array
 from rayfl.storage.client_store import ClientStore
 from rayfl.storage.saved_states import SavedState
@@ -17,6 +17,10 @@ class Broadcast:
 
     weights: Tensors
     extras: Tensors  # the algorithm's `broadcast`, flattened
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes(self.weights) + size_in_bytes(self.extras)
 
 
 @dataclass
@@ -30,6 +34,13 @@ class RunState:
     is_concluded: bool = False  # whether the algorithm's `conclude` has followed the last round
     # By name, what each client last put into its `log`, or NaN. It changes no result.
     logged: dict[str, Array] = field(default_factory=dict)
+    # The sampler's own: the simulated time, and the updates in flight. It is no part of the fingerprint.
+    schedule: Tensors = field(default_factory=dict)
+
+    def note_visits(self, clients: Array) -> None:
+        """Of the last round. A client may be listed more than once."""
+        np.add.at(self.visits, clients, 1)
+        self.last_visit[clients] = self.round
 
     def note_logged(self, by_client: dict[int, dict[str, float]]) -> None:
         for client, values in by_client.items():

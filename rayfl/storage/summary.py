@@ -34,6 +34,7 @@ class Summary(BaseModel):
     test_errors: dict[str, dict[str, float]] = {}  # standard errors of the test scores, by label and metric
     logged: dict[str, dict[str, float | None]] = {}  # the last values that each method has logged, by label
     clients: int
+    faulty_clients: int = 0  # under an `attack`. They are left out of the scores
     classes: list[str]
     notices: list[str] = []
     cautions: list[str] = []  # those of the notices that report something suspect

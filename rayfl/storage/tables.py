@@ -16,6 +16,7 @@ _COUNTS = (
     "available",
     "dropped",
     "stragglers",
+    "late",
     "bytes_up",
     "bytes_down",
 )

@@ -74,6 +74,7 @@ class Trial:
             return None
         experiment = self.identity.experiment
         sample = f" {experiment.eval.clients}" if experiment.eval.clients else ""
+        sample += f" faulty {experiment.attack.share}" if experiment.attack else ""
         return short_hash(f"{self.identity.inputs['data']} {experiment.new_clients}{sample}".encode())
 
     @property

@@ -20,7 +20,10 @@ from rayfl.tune.moving import with_paths_of
 from rayfl.tune.planning import Planner, Trial
 from rayfl.tune.searches import SEARCHES, random_points
 
-_ROUND_KEYS = ("train", "clients_per_round", "participation")
+_ROUND_KEYS = (
+    *("train", "clients_per_round", "participation", "sampler"),
+    *("privacy", "compression", "aggregation", "clock", "asynchronous"),
+)
 _ALSO_PERSONAL = ("train.batch_size", "train.max_grad_norm")
 
 

@@ -58,10 +58,10 @@ class Median(Aggregator):
     def add(self, totals, client, key, upload):
         totals.add(client, key, Upload("each", upload.formed()))
 
-    def combine(self, totals, weights):
+    def combine(self, totals, server):
         sent = list(totals.each.pop("weights").values())
         return {
-            "weights": {name: torch.stack([one[name] for one in sent]).median(0).values for name in weights}
+            "weights": {name: torch.stack([one[name] for one in sent]).median(0).values for name in sent[0]}
         }
 
 
@@ -110,7 +110,7 @@ def test_a_sampler_chooses_the_clients_and_the_model_that_each_starts_from():
     oldest = plain.state.broadcast
 
     class Lagging(Sampler):
-        def select(self, state):
+        def select(self, state, meter):
             groups = [Group(np.array([1, 2]), state.broadcast), Group(np.array([5]), oldest)]
             return Selection(np.array([1, 2, 5]), groups, downloads=2, columns={"late": 1})
 
