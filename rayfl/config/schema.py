@@ -192,18 +192,21 @@ class Experiment(Options):
         if self.has_central_privacy and "sampler" not in self.model_fields_set:
             vars(self)["sampler"] = SAMPLING_RULES.parse("poisson")
         if self._leaves_weighting_open:
-            algorithm, is_mean = self.algorithm.model_copy(), type(self.aggregation) is Mean
-            vars(algorithm)["weighting"] = type(algorithm).model_fields["weighting"].default
+            weighting = type(self.algorithm).model_fields["weighting"].default
+            is_mean = type(self.aggregation) is Mean
             if self.privacy or self.asynchronous or isinstance(self.sampler, PowerOfChoice) or not is_mean:
-                vars(algorithm)["weighting"] = "uniform"
-            if algorithm != self.algorithm:
-                vars(self)["algorithm"] = algorithm
+                weighting = "uniform"
+            if weighting != vars(self.algorithm)["weighting"]:
+                vars(self)["algorithm"] = self.algorithm.model_copy()
+                vars(self.algorithm)["weighting"] = weighting
         check_combination(self)
         return self
 
     @property
     def _leaves_weighting_open(self) -> bool:
-        return isinstance(self.algorithm, FedAvg) and "weighting" not in self.algorithm.model_fields_set
+        algorithm = self.algorithm
+        is_left_out = isinstance(algorithm, FedAvg) and "weighting" not in algorithm.model_fields_set
+        return is_left_out and type(algorithm).model_fields["weighting"].default in ("samples", "uniform")
 
     def as_written(self) -> dict[str, Any]:
         """As `to_dict`, but what follows from other sections will follow an override of those too."""

@@ -20,7 +20,7 @@ _FORM = "clock.table needs the columns client, sample_seconds and bandwidth_mb, 
 
 
 def read_speeds(path: Path, names: Array, needed: Array) -> tuple[Array, Array, list[str]]:
-    """`sample_seconds` and `bandwidth_mb` by client, and notices. Only the `needed` clients must have a row."""
+    """`sample_seconds` and `bandwidth_mb` by client, and notices. The `needed` clients must have a row."""
     part = _read(path)
     ids = checked_column(part, "client").astype(str).tolist()
     if repeated := [name for name, count in Counter(ids).items() if count > 1]:

@@ -17,8 +17,8 @@ def check_private_uploads(job: Job, uploads: dict[str, Upload]) -> None:
     algorithm, weights = job.algorithm, uploads["weights"]
     if further := [key for key in uploads if key != "weights"]:
         raise InputError(
-            f"privacy: {algorithm.title} also uploads {' and '.join(map(repr, further))}, with no clipping or "
-            f"noise, so ε would not cover it. {_OTHER_ALGORITHM}"
+            f"privacy: {algorithm.title} also uploads {' and '.join(map(repr, further))}, with no clipping "
+            f"or noise, so ε would not cover it. {_OTHER_ALGORITHM}"
         )
     if algorithm.has_hook("conclude_server"):
         raise InputError(
@@ -52,8 +52,8 @@ def privacy_notices(experiment: Experiment, job: Job, noise: PrivacyNoise) -> It
         return
     yield (
         f"The noise multiplier is {noise.multiplier:g}, which spends ε = {noise.spending.epsilons[-1]:.3g} "
-        f"at δ = {privacy.delta:g} by round {max(job.rounds, 1)}. The noise is seeded, so it protects no real "
-        "data."
+        f"at δ = {privacy.delta:g} by round {max(job.rounds, 1)}. The noise is seeded, so it protects no "
+        "real data."
     )
     clients = privacy.population or len(job.sampler.eligible)
     if privacy.delta * clients >= 1:

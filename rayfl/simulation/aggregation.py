@@ -25,6 +25,9 @@ class UpdateStep:
 
     acts_in_closing_phase: ClassVar[bool] = True
     acts_without_updates: ClassVar[bool] = False  # whether the server steps in a round in which none arrives
+    # Whether it uses more of a client than `round`, `device`, `layout` and `received`. If no step does,
+    # one client may stand in for all.
+    tells_clients_apart: ClassVar[bool] = True
 
     def start(self, server: Server) -> None:
         """Fill in what the step needs in the server's first `state` and `broadcast`."""

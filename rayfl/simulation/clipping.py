@@ -35,12 +35,15 @@ ClipSetting = Annotated[PositiveFloat | Literal["adaptive"], BeforeValidator(_no
 def clip_in_place(vector: Tensor, bound: float) -> Tensor:
     """It gives the norm that the vector had."""
     norm = torch.dot(vector, vector).sqrt()
-    vector.mul_((bound / norm).clamp(max=1))
+    if not vector.is_cpu or float(norm) > bound:  # a GPU would be waited for
+        vector.mul_((bound / norm).clamp(max=1))
     return norm
 
 
 @dataclass(frozen=True)
 class Clipping(RoundStep):
+    tells_clients_apart = False
+
     section: str  # of the experiment. It names the step's entries in the uploads and the broadcast
     first_bound: float
     quantile: float | None = None  # None for a fixed bound

@@ -7,12 +7,13 @@ only once, and each client brings only its batches. The sum has the same bits as
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from rayfl.core.methods import has_common_fit
-from rayfl.core.uploads import Total, Totals
+from rayfl.core.tensors import size_in_bytes
+from rayfl.core.uploads import Total, Totals, Upload
 from rayfl.data.dataset import Array
 from rayfl.engine.batching import batch_sizes, keyed_order, model_seed
 from rayfl.engine.client import EngineClient, RoundContext
@@ -40,7 +41,8 @@ class _Sum:
 
 
 def suits_common_fit(job: Job, context: RoundContext) -> bool:
-    has_usual_uploads = not (job.update_steps or job.private) and type(job.aggregator) is Aggregator
+    tells_apart = any(step.tells_clients_apart for step in job.update_steps)
+    has_usual_uploads = not (tells_apart or job.private) and type(job.aggregator) is Aggregator
     is_undisturbed = not (context.observers or context.stragglers) and context.step_limit is None
     has_steps = context.training.epochs > 0 and context.training.batch_size >= _FEWEST_SAMPLES
     is_compiled = job.engine.name == "compiled"
@@ -49,10 +51,15 @@ def suits_common_fit(job: Job, context: RoundContext) -> bool:
     )
 
 
-def sum_of_common_fit(
-    worker: Worker, context: RoundContext, tree: Tree
-) -> tuple[Totals, float, float] | None:
-    """The uploads, losses and hits of a tree of single clients. None if any needs the usual path."""
+class CommonSum(NamedTuple):
+    totals: Totals
+    bytes_up: int  # of each client
+    loss_sum: float
+    hits: float
+
+
+def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> CommonSum | None:
+    """Of a tree of single clients. None if any needs the usual path."""
     job, training = worker.job, context.training
     rows = {client: job.federation.train.of(client) for client in tree.clients}
     if not all(_FEWEST_SAMPLES <= len(own) <= _MOST_SAMPLES for own in rows.values()):
@@ -94,15 +101,37 @@ def sum_of_common_fit(
         spare.append(right.weights)
         return _Sum(left.weights, left.factor, left.weight + right.weight)
 
-    whole = tree.fold(train, add)
-    for call in calls:
-        call()
-    sums = {
-        ("weights", name): Total(tensor, whole.weight, tensor.dtype, whole.factor)
-        for name, tensor in zip(fit.trained, whole.weights.tensors, strict=True)
-    }
+    def train_through_steps(leaf: Tree) -> Totals:
+        nonlocal bytes_up
+        trained, totals = train(leaf), Totals(borrows=True)
+        calls.pop()()
+        tensors = dict(zip(fit.trained, trained.weights.tensors, strict=True))
+        uploads = {"weights": Upload("mean", tensors, trained.weight)}
+        for step in job.update_steps:
+            uploads = step.on_client(stand_in, uploads, context.weights)
+        if not uploads["weights"].tensors:  # or the sum would borrow them
+            spare.append(trained.weights)
+        for key, upload in uploads.items():
+            totals.add(leaf.clients[0], key, upload)
+        bytes_up = sum(upload.size_in_bytes() for upload in uploads.values())
+        return totals
+
+    bytes_up = size_in_bytes(context.weights)
+    if job.update_steps:
+        totals = tree.fold(train_through_steps, _merged)
+    else:
+        whole, totals = tree.fold(train, add), Totals(borrows=True)
+        for call in calls:
+            call()
+        for name, tensor in zip(fit.trained, whole.weights.tensors, strict=True):
+            totals.sums["weights", name] = Total(tensor, whole.weight, tensor.dtype, whole.factor)
     loss_sum = tree.fold(lambda leaf: losses[leaf.clients].item(0), float.__add__)
-    return Totals(sums, borrows=True), loss_sum, sum(one.item(1) for one in losses.values())
+    return CommonSum(totals, bytes_up, loss_sum, sum(one.item(1) for one in losses.values()))
+
+
+def _merged(left: Totals, right: Totals) -> Totals:
+    left.merge(right)
+    return left
 
 
 def _fit_of(job: Job, client: EngineClient) -> Fit:

@@ -133,6 +133,7 @@ class PrivacyNoise(RoundStep):
 @dataclass(frozen=True)
 class CentralNoise(PrivacyNoise):
     acts_without_updates = True  # or an unchanged model would show that no one came
+    tells_clients_apart = False
 
     layout: VectorLayout
     seed: int

@@ -9,7 +9,7 @@ import numpy as np
 
 from rayfl.core.errors import DivergenceError
 from rayfl.core.randomness import seed_of
-from rayfl.core.tensors import Tensors, copied, first_not_finite, size_in_bytes
+from rayfl.core.tensors import Tensors, copied, first_not_finite
 from rayfl.core.transfers import download_in_place
 from rayfl.core.uploads import Totals
 from rayfl.data.dataset import Array
@@ -121,12 +121,11 @@ class TrainTask:
         if not found:
             return None
         samples = context.training.epochs * int(job.federation.train.sizes(np.array(part.clients)).sum())
-        totals, loss_sum, hits = found
-        result = PartialSum(totals, loss_sum=loss_sum, samples_seen=samples)
-        result.bytes_up = part.size * size_in_bytes(context.weights)
+        result = PartialSum(found.totals, loss_sum=found.loss_sum, samples_seen=samples)
+        result.bytes_up = part.size * found.bytes_up
         result.has_own_loss = context.training.flooding is not None
         if job.network.predicts_classes:
-            result.hits, result.predicted = hits, samples
+            result.hits, result.predicted = found.hits, samples
         return result
 
     def _train(self, worker: Worker, context: RoundContext, cohort: Cohort, checks_each: bool) -> PartialSum:

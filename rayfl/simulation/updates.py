@@ -69,6 +69,8 @@ def with_update(uploads: Uploads, vector: Tensor) -> Uploads:
 class Differences(RoundStep):
     """The first step. Clients send the vector in place of their parameters, and the server adds it on."""
 
+    tells_clients_apart = False
+
     layout: VectorLayout
     parameters: frozenset[str]  # all of the model's
     weighs_equally: bool

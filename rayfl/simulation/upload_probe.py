@@ -1,4 +1,4 @@
-"""Finds out what an algorithm uploads, and how much it trains, from one client that takes a step in each fit."""
+"""Finds out what an algorithm uploads, and how much it trains, from one step in each of a client's fits."""
 
 from dataclasses import dataclass, replace
 
