@@ -18,6 +18,7 @@ settings:
   "ε = 1": {privacy.epsilon: 1}
   "ε = 4": {privacy.epsilon: 4}
   "ε = 16": {privacy.epsilon: 16}
+  No noise: {privacy.noise_multiplier: 0}
 space:
-  privacy.clip: {grid: [0.1, 0.3, 1]}
+  privacy.clip: {grid: [0.03, 0.1, 0.3, 1]}
 columns: [test/local]

@@ -20,7 +20,14 @@ from rayfl.evaluation.metrics import METRICS
 from rayfl.models import MODELS
 from rayfl.models.tasks import TASKS
 from rayfl.personalize import PERSONALIZERS
+from rayfl.simulation.asynchronous import ASYNCHRONIES
+from rayfl.simulation.attacks import ATTACKS
+from rayfl.simulation.clock import SimulatedClock
+from rayfl.simulation.compression import COMPRESSORS
 from rayfl.simulation.conditions import Conditions
+from rayfl.simulation.privacy import Privacy
+from rayfl.simulation.robust_rules import AGGREGATION_RULES
+from rayfl.simulation.sampling_rules import SAMPLING_RULES
 from tests.doc_pages import PAGES, ROOT, parse, quoted, read_page, section
 
 LONGEST_LINE = 120
@@ -46,6 +53,20 @@ def test_every_key_method_and_option_is_documented():
         "methods", "fedpft", "fedpews", "feddpa"
     )
     assert names(DIAGNOSTICS) | set(METRICS) <= named_in("metrics")
+
+
+@pytest.mark.parametrize(
+    ("page", "known"),
+    [
+        ("privacy", set(Privacy.model_fields)),
+        ("compression", names(COMPRESSORS)),
+        ("robustness", names(AGGREGATION_RULES, ATTACKS)),
+        ("time", names(ASYNCHRONIES) | set(SimulatedClock.model_fields)),
+        ("sampling", names(SAMPLING_RULES)),
+    ],
+)
+def test_every_option_of_the_rounds_is_on_its_page(page, known):
+    assert known <= named_in(page)
 
 
 def flags_of(command):

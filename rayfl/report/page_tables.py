@@ -13,7 +13,7 @@ from rayfl.report.number_formats import ColumnFormat, format_value
 from rayfl.report.plots.search_space import space_of, value_text
 from rayfl.report.study_settings import by_setting
 from rayfl.report.study_table import format_statuses
-from rayfl.report.table import CENTRAL, ResultTable, score_columns
+from rayfl.report.table import CENTRAL, COSTS, ResultTable, score_columns
 from rayfl.report.titles import SPLIT_NAMES
 from rayfl.runner.sweep_result import SweepResult
 
@@ -68,7 +68,9 @@ def logged_table(report: ReportData) -> Iterator[ResultTable]:
 def training_table(report: ReportData) -> Iterator[ResultTable]:
     has_target = any(run.target for run in report.runs)
     stops_early = any(run.result.summary["best_round"] for run in report.runs)
-    rows = []
+    measured = {name for run in report.runs for name in run.result.summary["training"]}
+    costs = [name for name in ("epsilon", "simulated_seconds") if name in measured]
+    has_clock, rows = "simulated_seconds" in costs, []
     for stage in report.stages:
         seeds = [run.result.summary["training"] for run in stage.runs if run.result.summary["training"]]
         if not seeds:
@@ -78,31 +80,41 @@ def training_table(report: ReportData) -> Iterator[ResultTable]:
         )
         played = [run.result.summary["rounds"] for run in stage.runs if run.result.summary["training"]]
         row = [stage.label, f"{sum(played) / len(played):,.0f}", _bytes(up), _bytes(down), f"{seconds:,.1f}"]
+        row += [_mean_of(seeds, name) for name in costs]
         if stops_early:
             kept = [best for run in stage.runs if (best := run.result.summary["best_round"])]
             row.append(f"{sum(kept) / len(kept):,.0f}" if kept else "-")
         if has_target:
-            row.append(_rounds_to_target(seeds, report.split) if stage.runs[0].target else "-")
+            row.append(_to_target(seeds, f"rounds_to_{report.split}_target") if stage.runs[0].target else "-")
+        if has_target and has_clock:
+            is_timed = stage.runs[0].target and "simulated_seconds" in seeds[0]
+            row.append(_to_target(seeds, f"simulated_seconds_to_{report.split}_target") if is_timed else "-")
         rows.append(row)
     if not rows:
         return
     title = "What the rounds cost"
     if report.has_seeds:
         title += ", as means over seeds"
-    headings = ["Method", "Rounds", "Sent up", "Sent down", "Seconds"]
+    headings = ["Method", "Rounds", "Sent up", "Sent down", "Seconds", *(COSTS[name] for name in costs)]
     if stops_early:
         headings.append("Best round")
     if has_target:
         headings.append("Rounds to target")
+    if has_target and has_clock:
+        headings.append("Simulated seconds to target")
     yield ResultTable(title, headings, rows)
 
 
-def _rounds_to_target(seeds: list[dict[str, float]], split: str) -> str:
-    key = f"rounds_to_{split}_target"
+def _mean_of(seeds: list[dict[str, float]], key: str) -> str:
+    values = [seed[key] for seed in seeds if key in seed]
+    return format_value(key, sum(values) / len(values)) if values else "-"
+
+
+def _to_target(seeds: list[dict[str, float]], key: str) -> str:
     reached = [seed[key] for seed in seeds if key in seed]
     if not reached:
         return "not reached"
-    text = f"{sum(reached) / len(reached):,.0f}"
+    text = f"{sum(reached) / len(reached):,.0f}" if key.startswith("rounds") else _mean_of(seeds, key)
     if len(reached) < len(seeds):
         text += f" ({len(reached)} of {len(seeds)} seeds)"
     return text

@@ -48,7 +48,8 @@ class MethodRow:
 def study_columns(result: SweepResult) -> list[str]:
     """The sweep's `columns`, or else the objective, on test data if any.
 
-    Without settings, Local, Global, Worst and Central follow the objective.
+    Without settings, Local, Global, Worst and Central follow the objective. Last come ε and the simulated
+    time, if the runs have them.
     """
     if result.config["columns"]:
         return list(result.config["columns"])
@@ -57,7 +58,12 @@ def study_columns(result: SweepResult) -> list[str]:
     columns = [f"{split}/{name}" for name in names]
     if "test/central" in result.results.column_names:
         columns.append("test/central")
-    return columns[:1] if result.config.get("settings") else columns
+    known = set(result.results.column_names)
+    times = [f"training/simulated_seconds_to_{split}_target", "training/simulated_seconds"]
+    costs = [
+        name for name in ("training/epsilon", next(filter(known.__contains__, times), "")) if name in known
+    ]
+    return (columns[:1] if result.config.get("settings") else columns) + costs
 
 
 def baseline_of(result: SweepResult) -> str:

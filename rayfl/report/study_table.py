@@ -23,6 +23,7 @@ from rayfl.runner.result import Result, load
 from rayfl.runner.sweep_result import SweepResult
 
 Rows = dict[str, list[MethodRow]]  # by setting
+_WITH_NO_BETTER_END = ("best_round", "own_activation", "own_neurons", "epsilon", "noise_multiplier")
 
 
 def study_rows(result: SweepResult) -> Rows:
@@ -111,7 +112,7 @@ def _cells(
 def _mode_of(result: SweepResult, column: str) -> str | None:
     """Which end is better, where that is known."""
     group, _, name = column.rpartition("/")
-    if column.startswith("log/") or name in ("best_round", "own_activation", "own_neurons"):
+    if column.startswith("log/") or name in _WITH_NO_BETTER_END:
         return None
     if group == "training":
         return "min"

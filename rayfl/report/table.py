@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayfl.evaluation.metrics import SAMPLE_MEANS, SHARES, metric_title
+from rayfl.report.number_formats import format_value
 from rayfl.runner.result import Result
 from rayfl.storage.summary import Results
 
@@ -24,6 +25,13 @@ ADAPTER_COLUMNS = {
     "local": ("Personalization", "Local, each client's model on its own task"),
     "overall": ("Test-time", "test-time personalization, or Overall: each client's model on all the tasks"),
     "global": ("Other tasks", "Global, each client's model on the other clients' tasks"),
+}
+# The measures of the rounds that stand beside the scores wherever a run has them, and their headings.
+COSTS = {
+    "epsilon": "ε",
+    "simulated_seconds": "Simulated seconds",
+    "simulated_seconds_to_test_target": "Seconds to target",
+    "simulated_seconds_to_val_target": "Seconds to target (val)",
 }
 _SPLIT_TITLES = {"test": "Test", "val": "Validation"}
 _MATRIX_CLIENTS = 10  # the most for which the cross-client matrix is shown as a table
@@ -81,9 +89,23 @@ def result_table(run: Result, split: str) -> ResultTable:
     columns = score_columns(run.config)
     if any("central" in splits.get(split, ()) for splits in run.results.values()):
         columns = {"central": CENTRAL[0]} | columns
-    rows = [[label, *_cells(splits.get(split, {}), columns)] for label, splits in run.results.items()]
+    costs = _costs(run, split)
+    rows = [
+        [label, *_cells(splits.get(split, {}), columns), *costs.values()]
+        for label, splits in run.results.items()
+    ]
     title = f"{_SPLIT_TITLES[split]} {score_title(run.config)} (%)"
-    return ResultTable(title, ["Method", *columns.values()], rows)
+    return ResultTable(title, ["Method", *columns.values(), *costs], rows)
+
+
+def _costs(run: Result, split: str) -> dict[str, str]:
+    """By heading."""
+    training, to_target = run.summary["training"], f"simulated_seconds_to_{split}_target"
+    costs = {COSTS["epsilon"]: format_value("epsilon", training["epsilon"])} if "epsilon" in training else {}
+    if "simulated_seconds" in training:
+        name = "simulated_seconds" if run.config["eval"]["target"] is None else to_target
+        costs[COSTS[name]] = format_value(name, training[name]) if name in training else "-"
+    return costs
 
 
 def pooled_table(run: Result, split: str) -> Iterator[ResultTable]:
@@ -105,14 +127,31 @@ def table_notes(run: Result) -> Iterator[str]:
     """What a heading does not say."""
     if run.config["task"]["name"] == "regression" and "r2" in run.config["task"]["metrics"]:
         yield "R² is against the variance of all the training labels, not against each client's own."
-    if (scored := scored_clients(run)) < run.summary["clients"]:
+    if faulty := run.summary["faulty_clients"]:
+        yield f"Under an attack, the faulty clients are not scored: {faulty:,} of {run.summary['clients']:,}."
+    if (scored := scored_clients(run)) < run.summary["clients"] - faulty:
         yield f"The scores are those of a fixed sample: {scored:,} of the {run.summary['clients']:,} clients."
+    if "epsilon" in run.summary["training"]:
+        yield _about_epsilon(run.config["privacy"])
+
+
+def _about_epsilon(privacy: dict[str, Any]) -> str:
+    covered = "what the server makes of one client's updates"
+    if privacy["mode"] == "local":
+        covered = "the uploads of the client that took part most often"
+    text = f"ε is at δ = {privacy['delta']:g}, and covers {covered}. It does not cover scores or tuning."
+    if privacy["noise_cohort"]:
+        text += (
+            f" It is not the run's own ε, but that of a deployment with {privacy['noise_cohort']:,} of "
+            f"{privacy['population']:,} clients in a round."
+        )
+    return text
 
 
 def scored_clients(run: Result) -> int:
     clients, new = int(run.summary["clients"]), int(run.config["new_clients"])
     size = run.config["eval"].get("clients") or clients
-    return min(size, clients - new) + min(size, new)
+    return min(size, clients - new - run.summary["faulty_clients"]) + min(size, new)
 
 
 def _cells(scores: dict[str, float], names: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from rayfl.evaluation.metrics import METRICS, metric_title
 from rayfl.report.number_formats import scale_of
-from rayfl.report.table import COLUMNS, capitalized
+from rayfl.report.table import COLUMNS, COSTS, capitalized
 
 SPLIT_NAMES = {"val": "validation", "test": "test"}
 _KEYS = {
@@ -15,6 +15,9 @@ _KEYS = {
     "data.max_samples.train": "Training samples for each client",
     "data.partition.samples": "Samples for each client",
     "algorithm.server.lr": "Server learning rate",
+    "privacy.epsilon": "Privacy budget ε",
+    "privacy.clip": "Clipping norm",
+    "attack.share": "Share of faulty clients",
 }
 _WORDS = {"lr": "learning rate", "lp": "LP", "mu": "μ", "alpha": "α", "beta": "β", "tau": "τ", "sigma": "σ"}
 
@@ -24,6 +27,8 @@ def heading_of(column: str) -> str:
     if column.startswith("log/"):
         return column.removeprefix("log/")
     *groups, name = column.split("/")
+    if groups == ["training"] and name in COSTS:
+        return COSTS[name]
     heading = COLUMNS[name][0] if name in COLUMNS else capitalized(metric_title(name))
     rows, _, further = name.partition("_")
     if rows in ("pooled", "central") and further:

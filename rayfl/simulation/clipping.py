@@ -68,7 +68,8 @@ class Clipping(RoundStep):
         if self.quantile is None:
             return uploads
         # Centred, so that one client more or less moves the sum by only a half.
-        return uploads | {self.key: Upload("sum", {"within": (norm <= bound) - 0.5}, declared_bytes=1)}
+        centred = (norm <= bound).float() - 0.5
+        return uploads | {self.key: Upload("sum", {"within": centred}, declared_bytes=1)}
 
     def on_server(self, server: Server) -> None:
         if self.quantile is None:

@@ -83,6 +83,7 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> Comm
     calls: list[Callable[[], object]] = []
     spare: list[NewWeights] = []  # the memory that was freed last is the likeliest to be in cache
     losses: dict[Cohort, Array] = {}
+    bytes_up = size_in_bytes(context.weights)
 
     def train(leaf: Tree) -> _Sum:
         [(client,)] = leaf.work
@@ -116,7 +117,6 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> Comm
         bytes_up = sum(upload.size_in_bytes() for upload in uploads.values())
         return totals
 
-    bytes_up = size_in_bytes(context.weights)
     if job.update_steps:
         totals = tree.fold(train_through_steps, _merged)
     else:

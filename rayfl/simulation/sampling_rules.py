@@ -114,7 +114,9 @@ class RuleSampler(UniformSampler):
             count,
             _read_only(self.online_clients(online)),
             len(self.eligible),
-            *map(_read_only, (self._sizes, state.visits, state.last_visit)),
+            _read_only(self._sizes),
+            _read_only(state.visits),
+            _read_only(state.last_visit),
             generator(self.seed, "participants", round),
             measure,
         )

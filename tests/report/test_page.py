@@ -63,6 +63,7 @@ def test_the_manual_lists_every_figure(study_plots, diagnosed):
     manual = (Path(rayfl.__file__).parents[1] / "docs" / "reports.md").read_text(encoding="utf-8")
     names = {*study_plots, *plots_of(diagnosed), "local_vs_global_close", "central_curves"}
     names |= {"scores_by_setting", "sensitivity_KEY", "logged_curves", "logged_NAME"}  # tested apart
+    names |= {"accuracy_vs_uploads", "accuracy_vs_time", "accuracy_vs_epsilon"}  # in test_costs.py
     general = {re.sub("^(heat_map_).*", r"\1KEY-KEY", re.sub("^(parameter_).*", r"\1KEY", n)) for n in names}
     assert general == set(re.findall(r"^\| `([\w-]+)` \|", manual, re.MULTILINE))
 

@@ -18,6 +18,8 @@ QUICK = {
     "dropout and equal weights": {"model.dropout": 0.3, "algorithm.weighting": "uniform"},
     "a convolution, clipped": {"model": {"name": "cnn", "channels": [4]}, "train.max_grad_norm": 0.1},
     "a server optimizer and a schedule": {"algorithm.server": "adam", "train.schedule": "cosine"},
+    "central privacy": {"privacy": {"clip": 0.1, "noise_multiplier": 0.5}},
+    "an adaptive clip": {"aggregation": {"name": "clipped_mean", "first_clip": 0.1}},
 }
 USUAL = {
     "statistics": {"model.norm": "batch"},
@@ -25,6 +27,8 @@ USUAL = {
     "private weights": {"algorithm": "fedper"},
     "batches of one": {"train.batch_size": 1},
     "stragglers": {"conditions.stragglers": 1.0},
+    "compression": {"compression": "quantize"},
+    "local privacy": {"privacy": {"mode": "local", "noise_multiplier": 0.01}},
 }
 
 

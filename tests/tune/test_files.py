@@ -21,6 +21,7 @@ SMALL |= {"report": False}
 DIGITS = {"data.partition.clients": 3, "train.batch_size": 256}
 CLUSTERS = {"data.source.samples": 160, "algorithm.warmup_rounds": 1}
 SMALLER = {
+    "clipping_norm": {},
     "fedpft": DIGITS,
     "learning_rate": DIGITS | {"scheduler": None},
     "mask_threshold": CLUSTERS,

@@ -23,6 +23,9 @@ TRAINING_PANELS: tuple[PanelFunction, ...] = (
     curves.train_accuracy,
     curves.loss,
     curves.against_bytes,
+    curves.against_uploads,
+    curves.against_time,
+    curves.against_epsilon,
 )
 OWN_SCALES = (curves.loss,)  # two settings' losses need not be comparable
 CLIENT_PANELS: tuple[PanelFunction, ...] = (clients.ranked,)

@@ -1,12 +1,15 @@
 """What happened over the rounds, with one curve for each federated stage."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 from matplotlib.axes import Axes
 
+from rayfl.data.dataset import Array
 from rayfl.report.canvas import Canvas, in_parts, parts_for
 from rayfl.report.figures import (
     GREY,
@@ -68,13 +71,7 @@ def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
             for stage, series in _curves(report, f"val/{report.metric}"):
                 axes.plot(series.x, series.mean, color=stage.style.colour, **_THIN)
                 canvas.explain([("on validation data", {"color": stage.style.colour} | _THIN)])
-        for target in (
-            sorted({run.target for run in report.runs} - {None}) if report.metric == "pooled" else ()
-        ):
-            axes.axhline(100 * target, color=TEXT_COLOUR, linestyle="dotted", linewidth=1)
-            canvas.explain(
-                [(f"target, {100 * target:g}%", _THIN | {"color": TEXT_COLOUR, "linestyle": "dotted"})], part
-            )
+        _mark_targets(report, canvas, axes, part)
     caption = "Each client's model on its own data, before any personalizer."
     if any(_ends_off_the_curve(report, method) for method in report.methods):
         caption += " A large mark is the score after a personalizer or a closing phase."
@@ -90,6 +87,14 @@ def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
             caption += f" It does not show {', '.join(missing)}."
     title = f"{capitalized(report.score_name)} over the rounds"
     yield Plot("accuracy_curves", title, caption + _band_note(curves), canvas.finish())
+
+
+def _mark_targets(report: ReportData, canvas: Canvas, axes: Axes, part: int) -> None:
+    for target in sorted({run.target for run in report.runs} - {None}) if report.metric == "pooled" else ():
+        axes.axhline(100 * target, color=TEXT_COLOUR, linestyle="dotted", linewidth=1)
+        canvas.explain(
+            [(f"target, {100 * target:g}%", _THIN | {"color": TEXT_COLOUR, "linestyle": "dotted"})], part
+        )
 
 
 def _mark_final_scores(axes: Axes, report: ReportData, stage: ReportedStage) -> Iterator[LegendEntry]:
@@ -142,21 +147,67 @@ def _as_shared_model(stage: ReportedStage) -> ReportedStage:
 
 
 def against_bytes(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
+    score = capitalized(report.score_name)
+    if curves := _draw_against_bytes(report, canvas, ("bytes_up", "bytes_down"), "Sent so far, up and down"):
+        caption = f"{score} against all that the server and the participants have sent each other."
+        title = f"{score} against communication"
+        yield Plot("accuracy_vs_bytes", title, caption + _band_note(curves), canvas.finish())
+
+
+def against_uploads(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
+    if not any(run.result.config.get("compression") for run in report.runs):
+        return
+    score = capitalized(report.score_name)
+    if curves := _draw_against_bytes(report, canvas, ("bytes_up",), "Uploaded so far"):
+        caption = f"{score} against all that the participants have sent to the server." + _band_note(curves)
+        yield Plot("accuracy_vs_uploads", f"{score} against uploads", caption, canvas.finish())
+
+
+def against_time(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
+    if curves := _draw_against_measure(report, canvas, "simulated_seconds", "Simulated time (s)"):
+        score = capitalized(report.score_name)
+        caption = f"{score} against the time on the simulated clock. A round stands at its mean time."
+        title = f"{score} against simulated time"
+        yield Plot("accuracy_vs_time", title, caption + _band_note(curves), canvas.finish())
+
+
+def against_epsilon(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
+    if curves := _draw_against_measure(report, canvas, "epsilon", "ε spent so far"):
+        score = capitalized(report.score_name)
+        caption = f"{score} against the privacy budget that the rounds have spent." + _band_note(curves)
+        yield Plot("accuracy_vs_epsilon", f"{score} against ε", caption, canvas.finish())
+
+
+def _scores_against(report: ReportData, spent: Callable[[pa.Table], Array]) -> Curves:
+    """Each evaluated round stands at the seeds' mean of what `spent` gives for it."""
     curves = []
     for stage, series in _curves(report, f"{report.split}/{report.metric}"):
         logs = [run.result.rounds for run in stage.runs]
-        sent = Series.of(
-            (
-                float_column(log, "round"),
-                np.cumsum(float_column(log, "bytes_up") + float_column(log, "bytes_down")),
-            )
-            for log in logs
-        )
-        assert sent
-        curves.append((stage, replace(series, x=np.interp(series.x, sent.x, sent.mean))))
+        if so_far := Series.of((float_column(log, "round"), spent(log)) for log in logs):
+            curves.append((stage, replace(series, x=np.interp(series.x, so_far.x, so_far.mean))))
+    return curves
+
+
+def _draw_against_measure(report: ReportData, canvas: Canvas, column: str, xlabel: str) -> Curves:
+    """A method may log a column of the same name. That is no measure of the rounds."""
+    curves = [
+        (stage, series)
+        for stage, series in _scores_against(report, partial(float_column, column=column))
+        if not any(column in logged for run in stage.runs for logged in run.result.summary["logged"].values())
+    ]
+    if curves:
+        grid = canvas.panels(parts_for(len(curves)), xlabel=xlabel, ylabel=report.score_label(report.metric))
+        draw_lines(canvas, grid, [Line(stage.label, stage.style, series) for stage, series in curves])
+        for part, axes in enumerate(grid):
+            _mark_targets(report, canvas, axes, part)
+    return curves
+
+
+def _draw_against_bytes(report: ReportData, canvas: Canvas, columns: Sequence[str], xlabel: str) -> Curves:
+    curves = _scores_against(report, lambda log: np.cumsum(sum(float_column(log, one) for one in columns)))
     totals = [series.x[-1] for _, series in curves if series.x[-1]]
     if not totals:
-        return
+        return []
     power = int(np.clip(np.log10(max(totals) / 3) // 3, 1, 4))
     unit = ("B", "kB", "MB", "GB", "TB")[power]
     lines = [
@@ -164,7 +215,7 @@ def against_bytes(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
         for stage, series in curves
         if series.x[-1]
     ]
-    xlabel = f"Sent so far, up and down ({unit})"
+    xlabel = f"{xlabel} ({unit})"
     grid = canvas.panels(parts_for(len(lines)), xlabel=xlabel, ylabel=report.score_label(report.metric))
     draw_lines(canvas, grid, lines)
     for part, axes in enumerate(grid):
@@ -180,11 +231,7 @@ def against_bytes(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
         if max(totals) > 20 * min(totals):
             axes.set_xscale("log")
             log_ticks(axes.xaxis)
-    score = capitalized(report.score_name)
-    caption = f"{score} against all that the server and the participants have sent each other."
-    yield Plot(
-        "accuracy_vs_bytes", f"{score} against communication", caption + _band_note(curves), canvas.finish()
-    )
+    return curves
 
 
 def train_accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
