@@ -131,7 +131,7 @@ def table_notes(run: Result) -> Iterator[str]:
         yield f"Under an attack, the faulty clients are not scored: {faulty:,} of {run.summary['clients']:,}."
     if (scored := scored_clients(run)) < run.summary["clients"] - faulty:
         yield f"The scores are those of a fixed sample: {scored:,} of the {run.summary['clients']:,} clients."
-    if "epsilon" in run.summary["training"]:
+    if "epsilon" in run.summary["training"] and run.config.get("privacy"):
         yield _about_epsilon(run.config["privacy"])
 
 

@@ -210,7 +210,7 @@ def _faulty_clients(experiment: Experiment, federation: Federation, is_new: Arra
 def _under_attack(
     experiment: Experiment, federation: Federation, task: Task, faulty: Array, notices: list[str]
 ) -> Federation:
-    if (attack := experiment.attack) is None:
+    if (attack := experiment.attack) is None or not len(faulty):
         return federation
     notices.append(
         f"{len(faulty):,} of the {federation.clients:,} clients are faulty, and are left out of the scores: "

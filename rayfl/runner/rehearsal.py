@@ -7,25 +7,24 @@ fail in it, such as too few clients or rounds. So its failure counts only if a f
 import copy
 import io
 import time
-import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 import numpy as np
 
 from rayfl.config.build_record import own_components
 from rayfl.config.schema import Experiment
-from rayfl.core.errors import DivergenceError, InputError, RunError
+from rayfl.core.errors import DivergenceError
 from rayfl.core.heartbeat import listening
 from rayfl.core.notices import Caution
-from rayfl.core.user_modules import is_own_file
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation, Rows
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.score_task import ScoreTask
 from rayfl.runner.preparation import Prepared
+from rayfl.runner.stage_errors import StageError, as_error, describe_failure, rehearsed_stage
 from rayfl.simulation.conditions import Conditions
 from rayfl.simulation.devices import gpu_count, repeatable
 from rayfl.simulation.executor import LocalExecutor
@@ -39,11 +38,6 @@ _FAITHFUL_SECONDS = 20
 
 class _OutOfTime(BaseException):
     """Not an `Exception`, so that the user's code does not catch it."""
-
-
-class _StageError(Exception):
-    def __init__(self, stage: str, error: Exception, is_in_rounds: bool) -> None:
-        self.stage, self.error, self.is_in_rounds = stage, error, is_in_rounds
 
 
 def rehearse(prepared: Prepared) -> Prepared:
@@ -61,7 +55,7 @@ def rehearse(prepared: Prepared) -> Prepared:
     if failure.is_in_rounds and rounds_have_own_code:
         return prepared  # round 1 will show at once whether it is real
     if not (rounds_have_own_code or any(own_components((experiment.personalize, experiment.eval)))):
-        raise _as_error(failure) from failure.error
+        raise as_error(failure) from failure.error
 
     try:
         confirmed = _attempt(experiment, job, clients, is_quick=False)
@@ -71,12 +65,10 @@ def rehearse(prepared: Prepared) -> Prepared:
             experiment.runtime.gpus_per_actor != 0 and gpu_count()
         )
         if not (confirmed.is_in_rounds or may_run_elsewhere):
-            raise _as_error(confirmed) from confirmed.error
+            raise as_error(confirmed) from confirmed.error
     except _OutOfTime:
         pass
-    caution = (
-        f"{failure.stage} may fail after the rounds. In a short rehearsal it raised {_describe(failure)}"
-    )
+    caution = f"{failure.stage} may fail after the rounds. In a short rehearsal it raised {describe_failure(failure)}"
     return replace(prepared, notices=[*prepared.notices, Caution(caution)])
 
 
@@ -112,7 +104,7 @@ def _few_rows(federation: Federation, rows: Rows, clients: Array, count: int) ->
     return Rows(np.concatenate(kept), np.concatenate([[0], sizes.cumsum()]))
 
 
-def _attempt(experiment: Experiment, job: Job, clients: Array, is_quick: bool) -> _StageError | None:
+def _attempt(experiment: Experiment, job: Job, clients: Array, is_quick: bool) -> StageError | None:
     """Each fit of the rounds takes one step. A quick attempt has one round, and later fits as short."""
     try:
         job = copy.deepcopy(job, {id(part): part for part in (job.federation, job.sampler, job.own_modules)})
@@ -132,13 +124,13 @@ def _attempt(experiment: Experiment, job: Job, clients: Array, is_quick: bool) -
             _finish(experiment, short if is_quick else job, state, clients)
         except DivergenceError:
             return None  # it says nothing about the real run
-        except _StageError as failure:
+        except StageError as failure:
             return failure
     return None
 
 
 def _play_rounds(experiment: Experiment, job: Job, rounds: int) -> RunState:
-    with _stage(job.algorithm.title, is_in_rounds=True):
+    with rehearsed_stage(job.algorithm.title, is_in_rounds=True):
         executor, state = LocalExecutor(job, use_gpu=False), first_state(job)
         while state.round < rounds:
             run_round(job, state, executor, experiment.eval.observers)
@@ -149,7 +141,7 @@ def _finish(experiment: Experiment, job: Job, state: RunState, clients: Array) -
     """All that follows the rounds."""
     executor, cohort = LocalExecutor(job, use_gpu=False), tuple(clients.tolist())
     if job.algorithm.concludes:
-        with _stage(job.algorithm.title):
+        with rehearsed_stage(job.algorithm.title):
             conclude(job, state, executor)
 
     for model in experiment.scored_models:
@@ -157,47 +149,13 @@ def _finish(experiment: Experiment, job: Job, state: RunState, clients: Array) -
         task = ScoreTask([cohort], state.saved_by(cohort), model.personalizer, clients, (), has_one_model)
         diagnostics: Sequence[Diagnostic] = () if model.is_shared else experiment.eval.diagnostics
         try:
-            with _stage(model.label):
+            with rehearsed_stage(model.label):
                 list(executor.map([replace(task, diagnostics=diagnostics)], state.broadcast))
-        except _StageError:
+        except StageError:
             # Find the part that fails.
             for part in ((), *((diagnostic,) for diagnostic in diagnostics)):
-                with _stage(f"the diagnostic {part[0].title} after {model.label}" if part else model.label):
+                with rehearsed_stage(
+                    f"the diagnostic {part[0].title} after {model.label}" if part else model.label
+                ):
                     list(executor.map([replace(task, diagnostics=part)], state.broadcast))
             raise
-
-
-@contextmanager
-def _stage(name: str, is_in_rounds: bool = False) -> Iterator[None]:
-    try:
-        yield
-    except DivergenceError:
-        raise
-    except Exception as error:
-        raise _StageError(name, error, is_in_rounds) from error
-
-
-def _as_error(failure: _StageError) -> Exception:
-    """A slip in the user's method gets its traceback. Anything else is a combination that cannot run."""
-    error = failure.error
-    if isinstance(error, InputError | RunError):
-        return type(error)(str(error))
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("torch.nn.modules"):
-            break  # from here on it is the model's code
-        if module == "__main__" or is_own_file(frame.f_code.co_filename):
-            told = "".join(traceback.format_exception(error)).rstrip()
-            return RunError(f"{failure.stage} failed in a rehearsal, so nothing was trained.\n{told}")
-    return InputError(
-        f"{failure.stage} cannot run with this model and data. In a rehearsal on a few samples it raised "
-        f"{_describe(failure)}\nChange the model, or run without it."
-    )
-
-
-def _describe(failure: _StageError) -> str:
-    """The error, with the last line of the user's own code that it passed through."""
-    error = failure.error
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_own_file(frame.filename)]
-    place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    return f"{type(error).__name__}{place}: {error}"

@@ -21,6 +21,7 @@ from rayfl.core.uploads import Upload
 from rayfl.data.dataset import Array
 from rayfl.data.speed_table import read_speeds
 from rayfl.runner.privacy_checks import check_private_uploads, privacy_notices
+from rayfl.runner.stage_errors import StageError, as_error, rehearsed_stage
 from rayfl.simulation.aggregation import UpdateStep
 from rayfl.simulation.asynchronous import AsynchronousSampler
 from rayfl.simulation.attacks import Fault, InformedAttack, UpdateAttack
@@ -34,7 +35,7 @@ from rayfl.simulation.robust_rules import ClippedMean, RobustRule
 from rayfl.simulation.rounds import first_state
 from rayfl.simulation.sampling_rules import PowerOfChoice, RuleSampler
 from rayfl.simulation.updates import Differences, VectorLayout
-from rayfl.simulation.upload_probe import probe_round
+from rayfl.simulation.upload_probe import ProbedRound, probe_round
 
 _MOST_SECONDS = 2**62 / TICKS
 
@@ -74,12 +75,20 @@ def with_round_components(experiment: Experiment, job: Job) -> RoundComponents:
     return built
 
 
+def _probed(job: Job) -> ProbedRound:
+    try:
+        with rehearsed_stage(job.algorithm.title):
+            return probe_round(job)
+    except StageError as failure:
+        raise as_error(failure) from failure.error
+
+
 def _vector_layout(
     experiment: Experiment, built: RoundComponents, sections: list[str]
 ) -> VectorLayout | None:
     """None for an algorithm that uploads nothing."""
     job, title = built.job, built.job.algorithm.title
-    uploads = probe_round(job).uploads
+    uploads = _probed(job).uploads
     sent = uploads["weights"].formed()
     further = [key for key in uploads if key != "weights"]
     if not (sent or further or job.algorithm.has_hook("conclude_server")):
@@ -231,7 +240,7 @@ def _timing(clock: SimulatedClock, built: RoundComponents) -> ClientTiming:
         used = np.stack([seconds, bandwidth])[:, np.sort(eligible)]
         built.inputs["clock.table"] = hashlib.sha256(used.tobytes()).hexdigest()
         built.notices += notices
-    probed = probe_round(job)
+    probed = _probed(job)
     bytes_up = sum(upload.size_in_bytes() for upload in probed.uploads.values())
     timing = ClientTiming(seconds, bandwidth, probed.passes, bytes_up)
 

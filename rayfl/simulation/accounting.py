@@ -92,6 +92,9 @@ def noise_for(epsilon: float, rate: float, rounds: int, delta: float) -> float:
 class Spending:
     """ε after any number of rounds. The accountant is too slow to ask in each, so most are interpolated."""
 
+    noise: float
+    rate: float
+    delta: float
     rounds: tuple[int, ...]
     epsilons: tuple[float, ...]
 
@@ -102,11 +105,14 @@ class Spending:
         rounds = sorted({max(most_rounds, 1), *(one for one in powers if one < most_rounds)})
         epsilons = np.array([epsilon_of(noise, rate, one, delta) for one in rounds])
         # A bound for more rounds holds for fewer too.
-        return cls(tuple(rounds), tuple(np.minimum.accumulate(epsilons[::-1])[::-1].tolist()))
+        rising = np.minimum.accumulate(epsilons[::-1])[::-1]
+        return cls(noise, rate, delta, tuple(rounds), tuple(rising.tolist()))
 
     def after(self, rounds: int) -> float:
         if not rounds:
             return 0.0
+        if rounds > self.rounds[-1]:  # a user's sampler may make up for the visits of excluded clients
+            return epsilon_of(self.noise, self.rate, rounds, self.delta)
         if rounds in self.rounds:
             return self.epsilons[self.rounds.index(rounds)]
         logs = np.log(self.rounds), np.log(np.maximum(self.epsilons, 1e-12))

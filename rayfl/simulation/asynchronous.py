@@ -153,7 +153,7 @@ class AsynchronousSampler(Sampler):
         stored = unflatten(state.schedule)
         now, downloads, waves = int(stored.pop("now", 0)), 0, count()
         flights = [_Flight(*row) for row in stored.pop("flights", torch.zeros(0, 3)).tolist()]
-        versions = {int(version): _as_broadcast(tensors) for version, tensors in stored.items()}
+        versions = {one.version: _as_broadcast(stored.get(str(one.version), {})) for one in flights}
         versions[state.round] = state.broadcast
         arrived: list[_Flight] = []
         while len(arrived) < self.count:

@@ -20,12 +20,12 @@ from rayfl.simulation.updates import RoundStep, Uploads, update_of, with_update
 
 
 class Attack(Component):
-    share: float = Field(0.2, gt=0, lt=1)  # of the clients that take part in the rounds
+    share: float = Field(0.2, ge=0, lt=1)  # of the clients that take part in the rounds
 
     def choose_faulty(self, eligible: Array, seed: int) -> Array:
         """In order. A larger share keeps the faulty clients of a smaller one."""
         count = int(self.share * len(eligible) + 0.5)
-        if not 0 < count < len(eligible):
+        if self.share and not 0 < count < len(eligible):
             raise InputError(
                 f"attack.share is {self.share:g}, so {count} of the {len(eligible)} clients would be faulty. "
                 "Choose a share that leaves at least one faulty client and one honest client."

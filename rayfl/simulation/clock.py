@@ -21,7 +21,7 @@ from rayfl.storage.run_state import RunState
 
 TICKS = 1_000_000  # in a second
 _MEGABYTE = 1e6
-_FORWARD_SHARE = 1 / 3  # of a sample's training
+FORWARD_SHARE = 1 / 3  # of a sample's training
 
 
 class SimulatedClock(Options):
@@ -109,5 +109,5 @@ class TimedSampler(RuleSampler):
             return 0
         clients, samples = np.array(list(draw.polled.items())).T
         return int(
-            in_ticks(self.timing.seconds(clients, _FORWARD_SHARE * samples, state.broadcast.nbytes)).max()
+            in_ticks(self.timing.seconds(clients, FORWARD_SHARE * samples, state.broadcast.nbytes)).max()
         )

@@ -74,7 +74,8 @@ class Trial:
             return None
         experiment = self.identity.experiment
         sample = f" {experiment.eval.clients}" if experiment.eval.clients else ""
-        sample += f" faulty {experiment.attack.share}" if experiment.attack else ""
+        if experiment.attack and experiment.attack.share:
+            sample += f" faulty {experiment.attack.share}"
         return short_hash(f"{self.identity.inputs['data']} {experiment.new_clients}{sample}".encode())
 
     @property

@@ -146,3 +146,18 @@ def test_adaptive_pooling_has_a_deterministic_gradient(sides, size):
 
     with computing(EngineSettings(), device := pick_device(use_gpu=True)):
         assert_close(passes(x.to(device)), passes(x))
+
+
+NOISE = {"clip": 0.2, "noise_multiplier": 0.3}
+ROUND_COMPONENTS = {
+    "central privacy": MLP | {"privacy": NOISE | {"clip": "adaptive"}},
+    "local privacy, quantized": MLP | {"privacy": NOISE | {"mode": "local"}, "compression.name": "quantize"},
+    "top-k and a robust rule": {"compression": "top_k", "aggregation": "median", "attack": "noise"},
+    "a sampler that asks for losses": {"sampler": "power_of_choice", "algorithm": "fedper", "attack": "ipm"},
+    "fedasync": {"asynchronous": "fedasync"},
+}
+
+
+@pytest.mark.parametrize("name", ROUND_COMPONENTS)
+def test_a_component_of_the_round(name):
+    assert_agree(ROUND_COMPONENTS[name])

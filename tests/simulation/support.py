@@ -17,6 +17,7 @@ class Shifting(rayfl.FedAvg):
 
     def train(self, client):
         client.state["visits"] = client.state.get("visits", 0) + 1
+        client.gradient()  # one pass, for the clock
         weights = client.weights
         client.load({name: weights[name] + self.shifts[client.index] for name in client.layout.parameters()})
 

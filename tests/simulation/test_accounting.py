@@ -38,7 +38,7 @@ def test_the_noise_for_a_target_spends_nearly_all_of_it(epsilon, rate, rounds, d
 def test_the_rounds_in_between_are_within_a_percent(noise, rate):
     spending = Spending.of(noise, rate, 60, 1e-5)
     assert (spending.after(0), spending.after(60)) == (0, epsilon_of(noise, rate, 60, 1e-5))
-    for rounds in (5, 9, 19, 38, 53):
+    for rounds in (5, 9, 19, 38, 53, 90):
         assert spending.after(rounds) == pytest.approx(epsilon_of(noise, rate, rounds, 1e-5), rel=1e-2)
 
 

@@ -134,6 +134,10 @@ def test_a_label_flip_changes_only_the_faulty_clients_training_labels():
     assert job.federation.y.tolist() == expected.tolist()
 
 
+def test_a_share_of_zero_is_no_attack():
+    assert_close(simulate(attack={"name": "sign_flip", "share": 0}).weights, simulate().weights)
+
+
 def test_a_label_flip_needs_classes():
     numbers = {"data.source": {"x": np.eye(140, 3), "y": np.arange(140) / 3}}
     numbers["data.partition"] = {"name": "iid", "clients": 7}
