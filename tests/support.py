@@ -98,7 +98,7 @@ class Simulation:
         return unflatten(self.state.clients.get(client, {})).get("weights", {})
 
     def score(self, label=None, diagnostics=()):
-        panel = torch.arange(self.job.federation.clients).numpy()
+        panel = torch.arange(len(self.job.scored)).numpy()
         scoring = Scoring(self.job, label, panel, [DIAGNOSTICS.parse(one) for one in diagnostics])
         with repeatable(self.job):
             list(scoring.advance(self.state, self.executor))

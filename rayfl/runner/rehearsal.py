@@ -68,7 +68,8 @@ def rehearse(prepared: Prepared) -> Prepared:
             raise as_error(confirmed) from confirmed.error
     except _OutOfTime:
         pass
-    caution = f"{failure.stage} may fail after the rounds. In a short rehearsal it raised {describe_failure(failure)}"
+    raised = describe_failure(failure)
+    caution = f"{failure.stage} may fail after the rounds. In a short rehearsal it raised {raised}"
     return replace(prepared, notices=[*prepared.notices, Caution(caution)])
 
 

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import rayfl
 from rayfl.algorithms import ALGORITHMS
@@ -133,16 +132,25 @@ def test_every_algorithm_runs_with_them_or_is_refused_before_the_run(name):
             assert name not in ("fedavg", "fedprox", "fedadam", "fedper", "fedrep", "fedbn", "ditto", "local")
 
 
-def test_a_model_that_cannot_train_is_refused_as_in_a_rehearsal():
-    class Failing(torch.nn.Linear):
-        def forward(self, x):
-            if len(x) == 7:
-                raise RuntimeError("no batches of 7")
-            return super().forward(x)
+FAILING = """
+import torch
 
-    model = torch.nn.Sequential(torch.nn.Flatten(), Failing(36, 4))
+class Failing(torch.nn.Linear):
+    def forward(self, x):
+        if len(x) == 7:
+            raise RuntimeError("no batches of 7")
+        return super().forward(x)
+
+def build():
+    return torch.nn.Sequential(torch.nn.Flatten(), Failing(36, 4))
+"""
+
+
+def test_a_model_that_cannot_train_is_refused_as_in_a_rehearsal(tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING)
+    changes = {"model": f"{tmp_path}/failing.py:build", "train.batch_size": 7, "engine": "loop"}
     with pytest.raises(InputError, match=r"fedavg cannot run with this model.*no batches of 7"):
-        prepare(small({"train.batch_size": 7}, model=lambda: model, engine="loop", compression="top_k"))
+        prepare(small(changes, compression="top_k"))
 
 
 def test_while_they_are_off_they_are_no_part_of_the_identity_or_the_job():
