@@ -1,5 +1,6 @@
 """Reads the table of `clock.table`: each client's speed and bandwidth."""
 
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -17,6 +18,13 @@ from rayfl.data.wording import short_list
 
 _COLUMNS = Columns(input=("bandwidth_mb",), label="sample_seconds", client="client", targets=True)
 _FORM = "clock.table needs the columns client, sample_seconds and bandwidth_mb, with a row for each client."
+# The readers' messages speak of the samples' table, and of the keys under `data`.
+_REWORDINGS = {
+    r" for data\.\w+": "",
+    r", or list the column in data\..*| List it in data\..*": ".",
+    r"regression needs numbers as labels": "it must be a number",
+    r"and so no label": "and so no number",
+}
 
 
 def read_speeds(path: Path, names: Array, needed: Array) -> tuple[Array, Array, list[str]]:
@@ -53,7 +61,10 @@ def _read(path: Path) -> Part:
             return read_csv(path, _COLUMNS)
         return read_workbook(path, _COLUMNS) if suffix in WORKBOOK_SUFFIXES else read_parquet(path, _COLUMNS)
     except InputError as error:
-        raise InputError(f"{error}\n{_FORM}") from error
+        message = str(error)
+        for about_samples, plain in _REWORDINGS.items():
+            message = re.sub(about_samples, plain, message)
+        raise InputError(f"{message}\n{_FORM}") from error
 
 
 def _positive(part: Part, values: Array, role: str) -> Array:

@@ -1,7 +1,7 @@
 """An experiment's `sampler`: the rules that choose a round's clients."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,8 +16,7 @@ from rayfl.simulation.participation import Draw, LossMeter, UniformSampler
 from rayfl.storage.run_state import RunState
 
 
-@dataclass(frozen=True)
-class ClientPool:
+class ClientPool(ABC):
     """What a sampling rule sees of one round. The arrays are read-only."""
 
     round: int
@@ -28,14 +27,13 @@ class ClientPool:
     visits: Array  # by index, the rounds that each has taken part in
     last_visit: Array  # by index, the last of them, or 0
     random: np.random.Generator  # depends only on the seed and the round
-    _measure: Callable[[Array, int | None], Array]
 
+    @abstractmethod
     def losses(self, clients: Sequence[int] | Array, samples: int | None = None) -> Array:
         """Each client's mean training loss under the newest model, on at most `samples` of its samples.
 
         Each of these clients is sent the model, which counts in the bytes and on the clock.
         """
-        return self._measure(np.asarray(clients), samples)
 
 
 class SamplingRule(Component):
@@ -93,34 +91,8 @@ class RuleSampler(UniformSampler):
     hides_losses: bool  # under privacy
 
     def draw(self, state: RunState, online: range, count: int, meter: LossMeter) -> Draw:
-        round, polled = state.round + 1, dict[int, int]()
-
-        def measure(clients: Array, samples: int | None) -> Array:
-            if self.hides_losses:
-                raise InputError(
-                    f"sampler: {self.rule.title} asks for the clients' losses, which privacy does not cover. "
-                    "Use sampler: poisson."
-                )
-            if samples is not None and samples < 1:
-                raise InputError(f"sampler: {self.rule.title} asks for losses on {samples} samples")
-            clients = self._checked(clients, online, "asks for the loss of")
-            sizes = self.train.sizes(clients).clip(0, samples)
-            for client, size in zip(clients.tolist(), sizes.tolist(), strict=True):
-                polled[client] = polled.get(client, 0) + size
-            return meter(clients, samples)
-
-        pool = ClientPool(
-            round,
-            count,
-            _read_only(self.online_clients(online)),
-            len(self.eligible),
-            _read_only(self._sizes),
-            _read_only(state.visits),
-            _read_only(state.last_visit),
-            generator(self.seed, "participants", round),
-            measure,
-        )
-        return Draw(np.sort(self._checked(self.rule.choose(pool), online, "chose")), polled)
+        pool = _RoundPool(self, state, online, count, meter)
+        return Draw(np.sort(self.checked(self.rule.choose(pool), online, "chose")), pool.polled)
 
     def online_clients(self, online: range) -> Array:
         head = self.eligible[online.start : online.stop]
@@ -128,7 +100,7 @@ class RuleSampler(UniformSampler):
         return np.concatenate([head, self.eligible[:wrapped]]) if wrapped > 0 else head
 
     @cached_property
-    def _sizes(self) -> Array:
+    def sizes(self) -> Array:
         return self.train.sizes()
 
     @cached_property
@@ -138,7 +110,7 @@ class RuleSampler(UniformSampler):
         positions[self.eligible] = np.arange(len(self.eligible))
         return positions
 
-    def _checked(self, given: Sequence[int] | Array, online: range, verb: str) -> Array:
+    def checked(self, given: Sequence[int] | Array, online: range, verb: str) -> Array:
         who, clients = f"sampler: {self.rule.title} {verb}", np.asarray(given)
         if clients.ndim != 1 or (len(clients) and clients.dtype.kind not in "iu"):
             raise InputError(f"{who} {given!r:.80}, which is not a list of clients' indices")
@@ -151,6 +123,31 @@ class RuleSampler(UniformSampler):
         if len(np.unique(clients)) < len(clients):
             raise InputError(f"{who} a client twice. Draw without replacement.")
         return clients
+
+
+class _RoundPool(ClientPool):
+    def __init__(
+        self, sampler: RuleSampler, state: RunState, online: range, count: int, meter: LossMeter
+    ) -> None:
+        self.round, self.count, self.population = state.round + 1, count, len(sampler.eligible)
+        self.clients, self.samples = _read_only(sampler.online_clients(online)), _read_only(sampler.sizes)
+        self.visits, self.last_visit = _read_only(state.visits), _read_only(state.last_visit)
+        self.random = generator(sampler.seed, "participants", self.round)
+        self.polled: dict[int, int] = {}  # as in a `Draw`
+        self._sampler, self._online, self._meter = sampler, online, meter
+
+    def losses(self, clients: Sequence[int] | Array, samples: int | None = None) -> Array:
+        who = f"sampler: {self._sampler.rule.title}"
+        if self._sampler.hides_losses:
+            raise InputError(
+                f"{who} asks for the clients' losses, which privacy does not cover. Use sampler: poisson."
+            )
+        if samples is not None and samples < 1:
+            raise InputError(f"{who} asks for losses on {samples} samples")
+        asked = self._sampler.checked(clients, self._online, "asks for the loss of")
+        for client, size in zip(asked.tolist(), self.samples[asked].clip(0, samples).tolist(), strict=True):
+            self.polled[client] = self.polled.get(client, 0) + size
+        return self._meter(asked, samples)
 
 
 def _read_only(array: Array) -> Array:

@@ -8,6 +8,7 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import typer
 from pydantic import BaseModel
@@ -79,6 +80,8 @@ def dotted_keys(kind):
             yield from (f"{key}.{inner}" for inner in dotted_keys(type(field.default)))
         elif key == "data":
             yield from (f"{key}.{inner}" for inner in dotted_keys(field.annotation))
+        elif key in ("privacy", "clock", "early_stopping"):  # these are off by default
+            yield from (f"{key}.{inner}" for inner in dotted_keys(get_args(field.annotation)[0]))
 
 
 def flags():

@@ -135,7 +135,8 @@ def test_each_kind_of_table_gives_the_same_speeds(tmp_path):
         ("7,1,1\n8,-1,1", "row 3, column 'sample_seconds' needs a number above 0"),
         ("7,1,1\n8,1,", "row 3, column 'bandwidth_mb' needs a number above 0"),
         ("7,1,fast\n8,1,slow", "column 'bandwidth_mb' does not hold a number"),
-        ("7,1,1\n8,slow,1", "row 3, column 'sample_seconds'"),
+        ("7,1,1\n8,slow,1", "row 3, column 'sample_seconds' has 'slow', but it must be a number"),
+        ("7,1,1\n8,1,1\n9,1,slow", "row 4, column 'bandwidth_mb' .* among numbers. Correct it.\n"),
     ],
 )
 def test_a_wrong_table_is_refused_with_the_place(rows, message, tmp_path):
