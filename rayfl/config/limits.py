@@ -22,6 +22,7 @@ _LIMITS = {
     "threads": 1_024,
     **dict.fromkeys(("epochs", "inner_steps", "alternations", "vertices", "draws", "models"), _MOST_REPEATS),
     "virtual_samples": 1_000_000,
+    "buffer": 1_000_000,
     "max_epochs": LARGEST_INTEGER,  # it only caps a loop that ends by itself
 }
 

@@ -248,7 +248,8 @@ def _timing(clock: SimulatedClock, built: RoundComponents) -> ClientTiming:
         probed.passes * job.federation.train.sizes(eligible),
         first_state(job).broadcast.nbytes,
     )
-    visits = timing.seconds(eligible, samples, bytes_down + bytes_up)
+    with np.errstate(over="ignore"):
+        visits = timing.seconds(eligible, samples, bytes_down + bytes_up)
     if visits.max() * max(job.rounds, 1) * job.participants > _MOST_SECONDS:
         raise InputError(
             f"clock: the slowest client would take {visits.max():.3g} s for a round. Check the units."

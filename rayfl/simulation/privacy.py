@@ -33,7 +33,7 @@ class Privacy(Options):
     clip: ClipSetting = 1.0
     epsilon: PositiveFloat | None = None
     noise_multiplier: NonNegativeFloat | None = None
-    delta: float = Field(1e-5, ge=1e-30, lt=1)
+    delta: float = Field(1e-5, gt=0, lt=1)
     quantile: float = Field(0.5, gt=0, lt=1)  # of the updates' norms, that an adaptive bound follows
     first_clip: PositiveFloat = 0.1  # where it starts
     # A larger deployment, whose noise the run imitates: its clients in a round, and in all.
@@ -44,6 +44,8 @@ class Privacy(Options):
     def _is_unambiguous(self) -> Self:
         if (self.epsilon is None) == (self.noise_multiplier is None):
             raise InputError("give either epsilon or noise_multiplier, as in {clip: 1.0, epsilon: 4}")
+        if self.delta < 1e-30:
+            raise InputError("delta is below 1e-30, which the accountant cannot resolve")
         if self.noise_multiplier and self.noise_multiplier < 1e-6:
             raise InputError("noise_multiplier is below 1e-6. For no noise, set it to 0.")
         if self.clip != "adaptive":

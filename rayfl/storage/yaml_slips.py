@@ -27,7 +27,8 @@ def slip(problem: str, mark: yaml.Mark) -> yaml.MarkedYAMLError:
 
 
 def is_indented_by_tab(mark: yaml.Mark) -> bool:
-    before = (mark.buffer or "")[max(mark.pointer - mark.column, 0) : mark.pointer]
+    end = mark.pointer or 0
+    before = (mark.buffer or "")[max(end - mark.column, 0) : end]
     return "\t" in before.removesuffix(before.lstrip())
 
 
