@@ -68,8 +68,10 @@ class Comparison(ABC, Generic[E]):
         if x.dtype == torch.float64:
             network.module.double()
         for layer in network.module.modules():
-            if type(layer) in (nn.Dropout, nn.Dropout2d):
+            if type(layer) in (nn.Dropout, nn.Dropout1d, nn.Dropout2d):
                 layer.p = 0.0  # type: ignore[assignment]
+            elif type(layer) in (nn.LSTM, nn.GRU, nn.MultiheadAttention):
+                layer.dropout = 0.0  # type: ignore[assignment]
         self._x, self._y = x, y.to(x.dtype) if y.is_floating_point() else y
         self._sizes = [len(x) * 2 // 3, len(x)]
         self._engine = engine(network, federation, x.device)
@@ -121,8 +123,13 @@ def _gaps(fit: Fit, ours: Fitted, theirs: Fitted) -> Iterator[Gap]:
 
 class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (functional.dropout, functional.dropout2d):  # they pass on all their options by keyword
-            kwargs = kwargs | {"p": 0.0}
+        if func in (functional.dropout, functional.dropout1d, functional.dropout2d):
+            kwargs = kwargs | {"p": 0.0}  # they pass on all their options by keyword
+        elif func is functional.scaled_dot_product_attention:
+            if len(args) > 4:
+                args = *args[:4], 0.0, *args[5:]
+            else:
+                kwargs = (kwargs or {}) | {"dropout_p": 0.0}
         return func(*args, **(kwargs or {}))
 
 

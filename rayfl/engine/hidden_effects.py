@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx.proxy import Attribute
 from torch.overrides import TorchFunctionMode
 
-from rayfl.engine.tracing import UnsupportedModelError
+from rayfl.engine.tracing import ModelTracer, UnsupportedModelError
 from rayfl.models.network import EVALUATION, TRAINING, Network
 from rayfl.models.python_state import first_change, python_state
 from rayfl.models.trials import HOOKS, backward_steps, has_global_hooks, nested_values
@@ -125,9 +125,7 @@ class _MarkingAttribute(Attribute, _MarkingProxy):
     pass
 
 
-class _MarkingTracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
+class _MarkingTracer(ModelTracer):
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _MarkingProxy(node, self)
 

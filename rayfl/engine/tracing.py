@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
 
+from rayfl.engine.transformer_layers import TRACEABLE_FORWARDS
 from rayfl.models.network import Mode, Network
 
 
@@ -20,9 +22,21 @@ class Trace(NamedTuple):
     features: fx.Node | None  # the head's input; None if the whole model is the head
 
 
-class _Tracer(fx.Tracer):
+class ModelTracer(fx.Tracer):
+    """It also goes into torch's transformer encoder, down to the attention layers."""
+
     proxy_buffer_attributes = True  # or their values at the time of tracing would be baked in
 
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return type(m) not in TRACEABLE_FORWARDS and super().is_leaf_module(m, module_qualified_name)
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if type(m) in TRACEABLE_FORWARDS:
+            forward = partial(TRACEABLE_FORWARDS[type(m)], m)
+        return super().call_module(m, forward, args, kwargs)
+
+
+class _Tracer(ModelTracer):
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
         self._head = head

@@ -75,10 +75,13 @@ class Bench:
     training: dict = field(default_factory=dict)
     context: dict = field(default_factory=dict)
     task: object = None
+    inputs: object = None  # a function of a generator and a count, in place of normal numbers of `shape`
 
     def __post_init__(self):
         random, total = np.random.default_rng(0), sum(self.sizes) + 9
         x, y = random.standard_normal((total, *self.shape), np.float32), random.integers(CLASSES, size=total)
+        if self.inputs:
+            x = self.inputs(random, total)
         rows = Rows(np.arange(sum(self.sizes)), np.cumsum([0, *self.sizes]))
         names = np.arange(len(self.sizes)).astype(str)
         self.federation = InDefaultType(x, y, {"train": rows}, names, ("a", "b", "c"))

@@ -84,11 +84,14 @@ STOPS_GRADIENTS = "it stops gradients in a way that tracing does not see"
 
 # Each model, and a pattern for the whole of its reason.
 FALLBACKS = {
-    "conv1d": (sequence(lambda: nn.Conv1d(1, 2, 3)), r"layer 1 \(Conv1d\) has no cohort rule"),
+    "transposed": (
+        sequence(lambda: nn.ConvTranspose1d(1, 2, 3)),
+        r"layer 1 \(ConvTranspose1d\) has no cohort rule",
+    ),
     "prelu": (lambda: chain(nn.Linear(5, 5), nn.PReLU()), r"layer 1 \(PReLU\) has no cohort rule"),
     "recurrent": (
-        lambda: Net(lambda net, x: net.fc(net.rnn(x[None])[0][0]), rnn=nn.GRU(5, 4), fc=nn.Linear(4, 3)),
-        r"layer rnn \(GRU\) has no cohort rule",
+        lambda: Net(lambda net, x: net.fc(net.rnn(x[None])[0][0]), rnn=nn.RNN(5, 4), fc=nn.Linear(4, 3)),
+        r"layer rnn \(RNN\) has no cohort rule",
     ),
     "reflection": (
         lambda: chain(

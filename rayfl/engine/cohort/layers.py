@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from rayfl.core.tensors import Tensors
 from rayfl.engine.cohort.colour_inputs import input_is_colour, with_fourth_channel
-from rayfl.engine.cohort.product import matmul
+from rayfl.engine.cohort.product import is_shared, matmul
 from rayfl.engine.cohort.small_maps import as_linear, map_is_small
 
 
@@ -76,6 +76,30 @@ def linear(run: Pass, layer: nn.Linear, prefix: str, x: Tensor) -> Tensor:
     if layer.bias is not None:
         out = out + run.weights[prefix + "bias"].unsqueeze(1)
     return out if x.dim() == 3 else out.view(*x.shape[:-1], -1)
+
+
+def embedding(run: Pass, layer: nn.Embedding, prefix: str, ids: Tensor) -> Tensor:
+    """The clients' tables lie end to end."""
+    table, rows = run.weights[prefix + "weight"], layer.num_embeddings
+    if is_shared(table):
+        return functional.embedding(ids, table[0])
+    firsts = torch.arange(0, len(table) * rows, rows, device=ids.device).view(-1, *[1] * (ids.dim() - 1))
+    # An id outside its table must fail, and not read another client's.
+    places = (ids + firsts).masked_fill_(ids.clamp(0, rows - 1) != ids, -1)
+    out = functional.embedding(places, table.flatten(0, 1))
+    if layer.padding_idx is None or not out.requires_grad:
+        return out
+    return torch.where((ids == layer.padding_idx).unsqueeze(-1), out.detach(), out)
+
+
+def conv1d(run: Pass, layer: nn.Conv1d, prefix: str, x: Tensor) -> Tensor:
+    if x.dim() == 3:  # a sample with no batch axis
+        return conv1d(run, layer, prefix, x.unsqueeze(1)).squeeze(1)
+    weight, bias = run.weights[prefix + "weight"].flatten(0, 1), _flat(run, prefix + "bias")
+    # A copy, since odd strides would choose the channels-last kernels that `conv2d` has to steer around.
+    channels = x.transpose(0, 1).clone(memory_format=torch.contiguous_format).flatten(1, 2)
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups * len(x)
+    return as_clients(functional.conv1d(channels, weight, bias, *geometry), len(x))
 
 
 def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool = True) -> Tensor:
@@ -148,19 +172,37 @@ def layer_norm(run: Pass, layer: nn.LayerNorm, prefix: str, x: Tensor) -> Tensor
     return out if layer.bias is None else out + run.weights[prefix + "bias"].view(shape)
 
 
-def dropout(run: Pass, x: Tensor, p: float, training: bool, whole_channels: bool = False) -> Tensor:
-    """On a CPU each client draws from its own generator, for its real samples. A GPU draws just once."""
+def dropout(run: Pass, x: Tensor, p: float, training: bool, drawn_axes: int | None = None) -> Tensor:
+    """On a CPU each client draws from its own generator, for its real samples. A GPU draws just once.
+
+    The mask varies along the axes `x.shape[:drawn_axes]`.
+    """
     if not training or not p:
         return x
-    keep = x.new_ones((*x.shape[:3], *[1] * (x.dim() - 3)) if whole_channels else x.shape)
+    drawn = x.shape[:drawn_axes]
+    keep = x.new_ones((*drawn, *[1] * (x.dim() - len(drawn))))
     if x.is_cpu:
         for rows, size, generator in zip(keep, run.sizes, run.generators, strict=True):
             # A model may have reshaped its batch, and then the rows are not samples.
             real = rows[:size] if len(rows) == max(run.sizes) else rows
             real.bernoulli_(1 - p, generator=generator)
+            if len(real) < len(rows):  # they may also be positions, as many as the batch has samples
+                rows[size:] = real[torch.arange(size, len(rows)) % size]
     else:
         keep.bernoulli_(1 - p, generator=run.generators[0])
     return x * (keep if p == 1 else keep.div_(1 - p))
+
+
+def row_wise(function: Callable[..., Tensor], run: Pass, *arguments: Any) -> Tensor:
+    """For a function that treats each sample by itself, the clients are one large batch."""
+    stacks = [one for one in arguments if isinstance(one, Tensor)]
+    clients = 1 if all(map(is_shared, stacks)) else len(run.sizes)
+    result = function(*(one[:clients].flatten(0, 1) if isinstance(one, Tensor) else one for one in arguments))
+    return result.unflatten(0, (clients, stacks[0].shape[1])).expand(len(run.sizes), -1, *result.shape[1:])
+
+
+def pool1d(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return function(x.flatten(0, -3), *args, **kwargs).unflatten(0, x.shape[:-2])
 
 
 def pool(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

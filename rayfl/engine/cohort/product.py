@@ -12,9 +12,20 @@ from torch import Tensor
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """(clients, rows, inputs) by (clients, outputs, inputs)."""
-    if weight.stride(0) == 0 and not weight.requires_grad:  # one weight for all: one large product
+    if is_shared(weight):  # one large product
         return x @ weight[0].T
     return _Product.apply(x, weight) if weight.requires_grad else torch.bmm(x, weight.mT)
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As a Linear layer, on (clients, ..., inputs)."""
+    out = matmul(x.reshape(len(x), -1, x.shape[-1]), weight)
+    return (out if bias is None else out + bias.unsqueeze(1)).view(*x.shape[:-1], -1)
+
+
+def is_shared(stack: Tensor) -> bool:
+    """Whether all the clients have one tensor, and none needs a gradient for it."""
+    return stack.stride(0) == 0 and not stack.requires_grad
 
 
 class _Product(torch.autograd.Function):

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from rayfl.core.client import Output
+from rayfl.core.model import Shape
 from rayfl.core.tensors import Tensors
 from rayfl.engine.cohort.early_pooling import pool_early
 from rayfl.engine.cohort.layers import Pass
@@ -34,9 +36,7 @@ class Program:
         self._precision = precision
         self._survey, self._head = network.survey, network.head
         # Whether a sample's output can depend on chance or on its batch, even in evaluation mode.
-        self.varies_with_batches = any(node.kwargs.get("training") for node in nodes) or any(
-            map(_varies_with_batches, root.modules())
-        )
+        self.varies_with_batches = any(map(_draws, nodes)) or any(map(_varies_with_batches, root.modules()))
         # The weights that a `SelfTrainingLinear` may train. Its steps are in float32, so none under bfloat16.
         self.linear_weights = (
             frozenset() if precision == "bfloat16" else self._used_once_by_linear(nodes, root)
@@ -49,8 +49,8 @@ class Program:
         survey, copies = self._survey, self._survey.smallest_batch
         logits, features = self._run(run, torch.cat([x, x], 1) if copies > 1 else x)
         if self._head in survey.shapes:
-            features = features.reshape(len(x), copies, *survey.shapes[self._head])[:, :1]
-        return Output(logits.reshape(len(x), copies, *survey.output_shape)[:, :1], features)
+            features = _first_rows(features, copies, survey.shapes[self._head])
+        return Output(_first_rows(logits, copies, survey.output_shape), features)
 
     def _run(self, run: Pass, x: Tensor) -> Output:
         run.weights = {name: run.weights[first] for name, first in self._aliases.items()}
@@ -77,17 +77,37 @@ class Program:
     def _used_once_by_linear(self, nodes: list[fx.Node], root: nn.Module) -> frozenset[str]:
         """The weights that the forward pass reads just once, in a Linear layer."""
         uses = [str(node.target) for node in nodes if node.op == "get_attr"]
-        uses += [f"{node.target}.weight" for node in nodes if node.op == "call_module"]
+        for name in (str(node.target) for node in nodes if node.op == "call_module"):
+            uses += dict(root.get_submodule(name).named_parameters(name, remove_duplicate=False))
         tensors = [self._aliases.get(name) for name in uses]
         linear = (f"{node.target}.weight" for node in nodes if kind_of(node, root) is nn.Linear)
         return frozenset(name for name in linear if tensors.count(name) == 1 and self._aliases[name] == name)
+
+
+def _first_rows(stack: Tensor, copies: int, shape: Shape) -> Tensor:
+    """Of a pass on one sample, whose batch axis the model may have squeezed away.
+
+    `shape` is that of another sample, which may have had another length.
+    """
+    if stack.dim() != 2 + len(shape) or stack.shape[1] != copies:
+        stack = stack.reshape(len(stack), copies, *([-1, *shape[1:]] if shape else []))
+    return stack[:, :1]
+
+
+def _draws(node: fx.Node) -> bool:
+    """Whether it is a function with its dropout switched on."""
+    if node.target is functional.scaled_dot_product_attention:
+        return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+    return bool(node.kwargs.get("training"))
 
 
 def _varies_with_batches(layer: nn.Module) -> bool:
     """A model may keep a layer in training mode for good."""
     if isinstance(layer, _BatchNorm):
         return layer.training or not layer.track_running_stats
-    return isinstance(layer, nn.Dropout | nn.Dropout2d) and layer.training
+    if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
+        return layer.training and layer.dropout > 0
+    return isinstance(layer, nn.Dropout | nn.Dropout1d | nn.Dropout2d) and layer.training
 
 
 def stacked(tensors: Tensors, clients: int) -> Tensors:

@@ -92,7 +92,7 @@ class StackedFit:
             run = Pass(
                 weights, own_sizes, self._generators[:active], dict(self._self_training_layers), own_counts
             )
-            y = y.view(active, -1)
+            y = y.unflatten(0, (active, -1))
             losses, batch_logits = self._losses(run, x.unflatten(0, (active, -1)), y)
             if self._network.predicts_classes:
                 hits.add(run, y, batch_logits)
@@ -167,7 +167,7 @@ class StackedFit:
             return custom.compute(functions, x, y, self._drawing), custom.batch_logits
         logits = self._program(mode)(run, x).logits
         if self._joins_losses:
-            each = network.losses(logits.flatten(0, 1), y.flatten()).view_as(y)
+            each = network.losses(logits.flatten(0, 1), y.flatten(0, 1)).view(y.shape[:2])
             losses = (each * run.shares).sum(1) if run.is_padded else each.mean(1)
         else:
             losses = self._separate_losses(logits, y, run.sizes)

@@ -7,7 +7,7 @@ then a real training step and a scoring pass are compared with the loop engine's
 import copy
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rayfl.core.randomness import global_states
 from rayfl.data.federation import Federation
@@ -17,7 +17,7 @@ from rayfl.engine.hidden_effects import refuse_hidden_effects, refuse_hooks
 from rayfl.engine.tracing import UnsupportedModelError
 from rayfl.models.network import Network
 from rayfl.models.python_state import first_change, python_state
-from rayfl.models.trials import left_unchanged
+from rayfl.models.trials import left_unchanged, relative_gap, with_perturbed_weights, without_fast_path
 
 _TOLERANCE = 1e-4
 _TIPPED = 2e-2
@@ -61,8 +61,25 @@ def _first_gaps(network: Network, federation: Federation, x: Tensor, y: Tensor) 
     if sees_padding:
         raise UnsupportedModelError("its output for a sample depends on the rest of the batch")
     _refuse_task_with_memory(network, x, y)
+    _refuse_other_output_on_fast_path(network, x)
     with without_dropout(x.dtype):
         return comparison.gaps()
+
+
+@torch.no_grad()
+def _refuse_other_output_on_fast_path(network: Network, x: Tensor) -> None:
+    """In scoring, torch's encoder may give zeros at masked positions. A cohort computes them as in training."""
+    if not any(isinstance(layer, nn.TransformerEncoder) for layer in network.module.modules()):
+        return
+    with left_unchanged(network.module), with_perturbed_weights(network.module):
+        fast = network.module.eval()(x.clone())
+    with left_unchanged(network.module), with_perturbed_weights(network.module), without_fast_path():
+        plain = network.module.eval()(x.clone())
+    if relative_gap(fast, plain) > _TOLERANCE:
+        raise UnsupportedModelError(
+            "its output changes on PyTorch's fast path for TransformerEncoder, which skips masked positions "
+            "(enable_nested_tensor=False turns that off)"
+        )
 
 
 @torch.no_grad()
