@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, Literal
 
 from pydantic import PositiveInt, model_validator
+from torch import nn
 
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm
@@ -22,6 +23,7 @@ from rayfl.engine.cohort.support import unsupported_reason
 from rayfl.engine.engine import Engine
 from rayfl.engine.loop import LoopEngine
 from rayfl.engine.precision import Precision
+from rayfl.engine.sequence_costs import has_layer, inner_activation_bytes, takes_sequences
 from rayfl.models.network import Network
 
 EngineName = Literal["auto", "compiled", "cohort", "loop"]
@@ -198,20 +200,37 @@ def _fastest(
         not_compiled = f"not compiled, since {problem}"
     else:
         return "compiled", "the fastest for this model on a CPU"
+    if not has_gpu() and (slower := _slower_in_cohorts_reason(network, federation, batch_size)):
+        return "loop", slower
     if cohort_problem := problem_on("cohort"):
         return "loop", f"the model cannot run in cohorts: {cohort_problem}"
     return "cohort", not_compiled
 
 
+def _slower_in_cohorts_reason(network: Network, federation: Federation, batch_size: int) -> str | None:
+    """On a CPU. docs/engines.md has the measurements."""
+    if has_layer(network, nn.LSTM):
+        return "PyTorch's own LSTM is faster on a CPU"
+    largest_batch = min(batch_size, int(federation.train.sizes().max()))
+    if takes_sequences(network) and _fitting_the_cache(network, largest_batch) < 2:
+        return "two clients of this model do not fit a CPU's cache, so cohorts would gain nothing"
+    return None
+
+
 def activation_bytes(network: Network, batch_size: int) -> int:
     """Of one client's training step."""
-    return _ACTIVATION_COPIES * batch_size * network.survey.activation_bytes
+    of_sample = network.survey.activation_bytes + inner_activation_bytes(network)
+    return _ACTIVATION_COPIES * batch_size * of_sample
+
+
+def _fitting_the_cache(network: Network, batch_size: int) -> int:
+    """How many clients' weights and activations do."""
+    return _COHORT_BYTES // (size_in_bytes(network.read()) + activation_bytes(network, batch_size))
 
 
 def _cohort_size(network: Network, clients: int, batch_size: int) -> int:
     """The largest size that fits the cache and cuts `clients` into 2, 4, 8, ... cohorts, to share out."""
-    per_client = size_in_bytes(network.read()) + activation_bytes(network, batch_size)
-    fitting = min(max(_COHORT_BYTES // per_client, 1), _LARGEST_COHORT)
+    fitting = min(max(_fitting_the_cache(network, batch_size), 1), _LARGEST_COHORT)
     cohorts = 2 ** max(math.ceil(math.log2(clients / fitting)), 1)
     return math.ceil(clients / cohorts)
 

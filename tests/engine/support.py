@@ -1,5 +1,6 @@
 """Runs a method on a few made-up clients, with nothing above the engine."""
 
+import copy
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -109,11 +110,16 @@ class Bench:
         with self.typed():
             return self.federation.samples(self.federation.train.of(client))
 
-    def run(self, name, method=lambda client: client.fit(), only=None):
+    def run(self, name, method=lambda client: client.fit(), only=None, device=None):
         """The clients, after `method`."""
-        engine = ENGINES[name](self.network, self.federation, torch.device("cpu"))
+        network, start = self.network, self.start
+        if device:
+            network = copy.deepcopy(network)
+            network.module.to(device)
+            start = {name: tensor.to(device) for name, tensor in start.items()}
+        engine = ENGINES[name](network, self.federation, device or torch.device("cpu"))
         training = Training(**{"epochs": 2, "batch_size": 4, "lr": 0.1} | self.training)
-        context = RoundContext(0, 1, 1, training, self.start, frozenset(), {}, **self.context)
+        context = RoundContext(0, 1, 1, training, start, frozenset(), {}, **self.context)
         clients = [
             EngineClient(engine, context, index, self.federation.train.of(index), {})
             for index in only or range(len(self.sizes))

@@ -68,7 +68,7 @@ def _first_gaps(network: Network, federation: Federation, x: Tensor, y: Tensor) 
 
 @torch.no_grad()
 def _refuse_other_output_on_fast_path(network: Network, x: Tensor) -> None:
-    """In scoring, torch's encoder may give zeros at masked positions. A cohort computes them as in training."""
+    """In scoring, torch's encoder may give zeros at masked positions, which a cohort computes."""
     if not any(isinstance(layer, nn.TransformerEncoder) for layer in network.module.modules()):
         return
     with left_unchanged(network.module), with_perturbed_weights(network.module):
