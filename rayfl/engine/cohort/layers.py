@@ -98,8 +98,9 @@ def conv1d(run: Pass, layer: nn.Conv1d, prefix: str, x: Tensor) -> Tensor:
     weight, bias = run.weights[prefix + "weight"].flatten(0, 1), _flat(run, prefix + "bias")
     # A copy, since odd strides would choose the channels-last kernels that `conv2d` has to steer around.
     channels = x.transpose(0, 1).clone(memory_format=torch.contiguous_format).flatten(1, 2)
-    geometry = layer.stride, layer.padding, layer.dilation, layer.groups * len(x)
-    return as_clients(functional.conv1d(channels, weight, bias, *geometry), len(x))
+    groups = layer.groups * len(x)
+    out = functional.conv1d(channels, weight, bias, layer.stride, layer.padding, layer.dilation, groups)
+    return as_clients(out, len(x))
 
 
 def conv2d(run: Pass, layer: nn.Conv2d, prefix: str, x: Tensor, with_bias: bool = True) -> Tensor:

@@ -48,7 +48,7 @@ def _one_layer(run: Pass, names: list[str], x: Tensor, starts: list[Tensor]) -> 
     for direction, name in enumerate(names):
         input_bias, own_bias = (run.weights.get(name.format(kind)) for kind in ("bias_ih", "bias_hh"))
         weight = run.weights[name.format("weight_hh")]
-        if is_lstm and input_bias is not None:
+        if is_lstm and input_bias is not None and own_bias is not None:
             input_bias = input_bias + own_bias
         inputs.append(
             affine(x.flip(2) if direction else x, run.weights[name.format("weight_ih")], input_bias)
