@@ -1,5 +1,6 @@
 """Runs a method on a few made-up clients, with nothing above the engine."""
 
+import copy
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -75,10 +76,13 @@ class Bench:
     training: dict = field(default_factory=dict)
     context: dict = field(default_factory=dict)
     task: object = None
+    inputs: object = None  # a function of a generator and a count, in place of normal numbers of `shape`
 
     def __post_init__(self):
         random, total = np.random.default_rng(0), sum(self.sizes) + 9
         x, y = random.standard_normal((total, *self.shape), np.float32), random.integers(CLASSES, size=total)
+        if self.inputs:
+            x = self.inputs(random, total)
         rows = Rows(np.arange(sum(self.sizes)), np.cumsum([0, *self.sizes]))
         names = np.arange(len(self.sizes)).astype(str)
         self.federation = InDefaultType(x, y, {"train": rows}, names, ("a", "b", "c"))
@@ -106,11 +110,16 @@ class Bench:
         with self.typed():
             return self.federation.samples(self.federation.train.of(client))
 
-    def run(self, name, method=lambda client: client.fit(), only=None):
+    def run(self, name, method=lambda client: client.fit(), only=None, device=None):
         """The clients, after `method`."""
-        engine = ENGINES[name](self.network, self.federation, torch.device("cpu"))
+        network, start = self.network, self.start
+        if device:
+            network = copy.deepcopy(network)
+            network.module.to(device)
+            start = {name: tensor.to(device) for name, tensor in start.items()}
+        engine = ENGINES[name](network, self.federation, device or torch.device("cpu"))
         training = Training(**{"epochs": 2, "batch_size": 4, "lr": 0.1} | self.training)
-        context = RoundContext(0, 1, 1, training, self.start, frozenset(), {}, **self.context)
+        context = RoundContext(0, 1, 1, training, start, frozenset(), {}, **self.context)
         clients = [
             EngineClient(engine, context, index, self.federation.train.of(index), {})
             for index in only or range(len(self.sizes))
