@@ -2,7 +2,8 @@
 
 A residual bottleneck follows each block of a transformer (the numbered children of `blocks` or
 `layers`, that take a sequence of tokens and keep their width). Any other network gets one, on the
-head's input. The body is frozen, and the adapters and the head train.
+head's input. A bottleneck takes each position by itself. The body is frozen, and the adapters and the
+head train.
 """
 
 import re
@@ -18,7 +19,7 @@ from rayfl.core.client import Client
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Personalizer
 from rayfl.core.model import Model
-from rayfl.models.adapters import AdaptedBlock, Bottleneck
+from rayfl.models.adapters import AdaptedBlock, Bottleneck, ChannelBottleneck, Convolution
 from rayfl.models.foundation.adapted import Adapted
 from rayfl.models.size_limit import require_memory_for
 from rayfl.models.trials import left_unchanged, nested_values, without_fast_path
@@ -37,10 +38,10 @@ class AdapterTune(Personalizer):
             raise InputError("the model hf has adapters already. To tune them, use ft in place of adapter.")
         dtype = next(model.module.get_submodule(model.head).parameters()).dtype
 
-        def adapter(features: int) -> Bottleneck:
+        def adapter(features: int, kind: type[Bottleneck] = Bottleneck) -> Bottleneck:
             width = max(1, features // self.reduction)
-            require_memory_for(f"personalize.{self.title}", lambda: Bottleneck(features, width))
-            made = Bottleneck(features, width).to(dtype)
+            require_memory_for(f"personalize.{self.title}", lambda: kind(features, width))
+            made = kind(features, width).to(dtype)
             model.group("adapters", made)
             return made
 
@@ -49,16 +50,42 @@ class AdapterTune(Personalizer):
             block = model.module.get_submodule(name)
             model.replace(name, AdaptedBlock(block, adapter(features)))
         if not blocks:
-            model.before_head(adapter(model.features))
+            model.before_head(adapter(*_input_of_head(model)))
 
     def personalize(self, client: Client) -> None:
         client.fit("adapters", "head")
+
+
+def _input_of_head(model: Model) -> tuple[int, type[Bottleneck]]:
+    """How many features the head takes at each position, and the bottleneck that finds them."""
+    head, shape = model.module.get_submodule(model.head), model.shapes.get(model.head, ())
+    if len(shape) == 1:
+        return shape[0], Bottleneck
+    first = _first_map(head)
+    if isinstance(first, nn.Linear) and (first is head or shape[-1:] == (first.in_features,)):
+        return first.in_features, Bottleneck
+    if isinstance(first, Convolution) and (first is head or shape[:1] == (first.in_channels,)):
+        return first.in_channels, ChannelBottleneck
+    raise InputError(
+        f"adapter cannot tell which axis of the input of {model.head!r} holds the features. "
+        "Name the last Linear layer or convolution in model.head."
+    )
+
+
+def _first_map(module: nn.Module) -> nn.Module | None:
+    """Its first layer that has a matrix or a kernel."""
+    owners = (one for one in module.modules() if any(p.dim() > 1 for p in one.parameters(recurse=False)))
+    return next(owners, None)
 
 
 def _transformer_blocks(model: Model) -> dict[str, int]:
     """Each block's width. Empty if one changes it, as the `layers` of a plain stack do."""
     shapes = {name: shape for name, shape in model.shapes.items() if _BLOCK.fullmatch(name)}
     widths = {name: shape[1] for name, shape in shapes.items() if len(shape) == 2}
+    for name in widths:
+        first = _first_map(model.module.get_submodule(name))
+        if isinstance(first, nn.Conv1d) and first.in_channels == shapes[name][0]:
+            return {}  # the last axis holds the positions, which an adapter must not mix
     if not widths:
         return {}
     given: list[tuple[str, int]] = []

@@ -132,7 +132,7 @@ def test_lora_says_which_layers_it_takes():
 
 
 def test_lora_names_a_layer_that_is_not_there():
-    with pytest.raises(rayfl.InputError, match=r"no linear or conv layer 'body.55'. Did you mean 'body.5'"):
+    with pytest.raises(rayfl.InputError, match=r"'body.55' that lora can change. Did you mean 'body.5'"):
         Simulation.of(small(personalize={"name": "lora", "layers": "body.55"}))
 
 
