@@ -114,6 +114,7 @@ def needs_a_download_or_gpu(experiment):
     return (
         any(isinstance(one, Published | HuggingFace) for one in sources)
         or experiment.model.name == "timm"
+        or (experiment.model.name == "torchvision" and experiment.model.pretrained)
         or bool(experiment.runtime.gpus_per_actor)
     )
 

@@ -9,6 +9,7 @@ from rayfl.models.own import UserModel
 from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
 from rayfl.models.timm import Timm
+from rayfl.models.torchvision import Torchvision
 
 MODELS = Registry(
     "model",
@@ -21,6 +22,7 @@ MODELS = Registry(
         "resnet10": ResNet10,
         "resnet18": ResNet18,
         "timm": Timm,
+        "torchvision": Torchvision,
         "hf": HuggingFaceModel,
     },
     other=lambda name: UserModel if is_reference(name) else None,

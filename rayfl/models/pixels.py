@@ -1,6 +1,9 @@
 """Takes images from the range that the data has them in, to the one that a pretrained backbone expects."""
 
 import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
@@ -94,3 +97,18 @@ class Normalize(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.gain + self.shift
+
+
+def with_normalization(
+    module: nn.Module, pixels: Pixels, mean: Sequence[float], std: Sequence[float], channels: int
+) -> nn.Module:
+    """A sequence of layers, behind its backbone's normalization unless that would change nothing."""
+    if not isinstance(pixels, tuple):
+        return module
+    if len(mean) == channels:
+        gain, shift = gain_and_shift(pixels, mean, std)
+    else:  # the first layer's channels have been merged or repeated
+        gain, shift = gain_and_shift(pixels, fmean(mean), fmean(std))
+    if (gain == 1).all() and (shift == 0).all():
+        return module
+    return nn.Sequential(OrderedDict([("normalize", Normalize(gain, shift)), *module.named_children()]))

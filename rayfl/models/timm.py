@@ -1,8 +1,6 @@
 """Pretrained backbones from the timm library, under a new linear head."""
 
-from collections import OrderedDict
-from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 import torch
 from pydantic import PositiveInt
@@ -11,7 +9,7 @@ from torch import nn
 from rayfl.core.errors import InputError
 from rayfl.core.model import Shape
 from rayfl.models.architecture import Architecture, classifier
-from rayfl.models.pixels import Images, Normalize, Pixels, find_range, gain_and_shift
+from rayfl.models.pixels import Images, Pixels, find_range, with_normalization
 from rayfl.models.size_limit import require_memory
 
 
@@ -54,16 +52,5 @@ class Timm(Architecture):
                 f"model: {self.backbone} cannot take images of shape {shape}. Set model.size. ({error})"
             ) from error
         module = classifier([*scaling, backbone], features, classes)
-        if normalize := self._normalization(backbone.pretrained_cfg, shape[0]):
-            return nn.Sequential(OrderedDict([("normalize", normalize), *module.named_children()]))
-        return module
-
-    def _normalization(self, expected: Any, channels: int) -> Normalize | None:
-        """None where it would change nothing."""
-        if not isinstance(self.pixels, tuple):
-            return None
-        mean, std = expected["mean"], expected["std"]
-        if len(mean) != channels:  # timm has merged or repeated the first layer's channels
-            mean, std = fmean(mean), fmean(std)
-        gain, shift = gain_and_shift(self.pixels, mean, std)
-        return None if (gain == 1).all() and (shift == 0).all() else Normalize(gain, shift)
+        expected = backbone.pretrained_cfg
+        return with_normalization(module, self.pixels, expected["mean"], expected["std"], shape[0])
