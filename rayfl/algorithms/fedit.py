@@ -24,6 +24,7 @@ class FedIT(FedAvg):
     def adapted(self, model: Model) -> Adapted:
         if not isinstance(model.module, Adapted):
             raise InputError(
-                f"{self.title} trains the adapters of a foundation model. Set model: hf, with a backbone."
+                f"{self.title} trains the adapters of a foundation model. Set model: hf, with a backbone "
+                "and without train: whole."
             )
         return model.module

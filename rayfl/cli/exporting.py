@@ -18,6 +18,8 @@ from rayfl.core.errors import InputError, RunError, failures_as_run_errors
 from rayfl.core.tensors import Tensors, copied
 from rayfl.data.wording import short_list
 from rayfl.models.foundation.adapted import Adapted
+from rayfl.models.foundation.encoder import TextEncoder, WholeEncoder
+from rayfl.models.foundation.loading import save_pretrained
 from rayfl.models.foundation.peft_format import write_adapter
 from rayfl.models.foundation.weighting import Weigher
 from rayfl.runner.description import describe_model
@@ -42,11 +44,13 @@ def export(
     """Lines for the user. Nothing that exists is replaced."""
     folder, notes, suffix = RunFolder(run), out.with_name(out.name + ".json"), out.suffix.lower()
     folder.read_summary()
-    is_adapter = folder.read_config()["model"]["name"] == "hf"
+    model = folder.read_config()["model"]
+    is_adapter = model["name"] == "hf" and model.get("train") != "whole"
+    is_folder = model["name"] == "hf" and suffix not in _SUFFIXES
     is_plain_request = not (client or method or overrides or stored_code)
     if shared and not (is_plain_request and suffix in _STATE_DICTS):
         raise InputError(f"--shared takes only an --out that ends in {', '.join(_STATE_DICTS)}")
-    if is_adapter == (suffix in _SUFFIXES) and not shared:
+    if is_adapter == (suffix in _SUFFIXES) and not (shared or is_folder):
         wanted = "name a folder, for the adapter" if is_adapter else f"end in {', '.join(_SUFFIXES)}"
         raise InputError(f"--out must {wanted}, and {out} does not")
     for path in (out, notes):
@@ -66,9 +70,9 @@ def export(
         return [*lines, f"These are the stored weights, since the model cannot be built again: {error}"]
 
     with failures_as_run_errors(), writing(out.absolute().parent), _staging(out) as scratch:
-        description = _as_json(describe_model(restored.prepared, restored.label, client))
-        if isinstance(restored.module, Adapted):
-            lines = _write_adapters(restored, restored.module, scratch / out.name)
+        description = _as_json(_description(restored, client))
+        if is_folder:
+            lines = _write_folder(restored, scratch / out.name)
             notes = out / "rayfl.json"
             (scratch / out.name / notes.name).write_text(description, encoding="utf-8")
         else:
@@ -99,6 +103,13 @@ def _export_shared_weights(folder: RunFolder, out: Path, notes: Path) -> list[st
             f"The file lacks the private or frozen {short_list(missing)}, so load with strict=False."
         )
     return [f"{'Model':<10}{out}: the weights that all clients share", f"{'Inputs':<10}{notes}", *lines]
+
+
+def _description(restored: Restored, client: str | None) -> dict[str, Any]:
+    described = describe_model(restored.prepared, restored.label, client)
+    if isinstance(module := restored.module, TextEncoder):
+        described |= {"max_length": module.tokens.most_tokens, "pooling": module.pooling}
+    return described
 
 
 def _as_json(description: dict[str, Any]) -> str:
@@ -156,6 +167,21 @@ def _program(module: nn.Module, restored: Restored) -> torch.export.ExportedProg
         raise InputError(
             f"torch.export cannot trace this model ({cause}). Export its weights, as .pt."
         ) from error
+
+
+def _write_folder(restored: Restored, folder: Path) -> list[str]:
+    module = restored.module
+    if isinstance(module, Adapted):
+        return _write_adapters(restored, module, folder)
+    added = [name for name, _ in module.named_parameters() if name not in restored.prepared.tensor_names]
+    if added or not isinstance(module, WholeEncoder):
+        raise InputError(
+            f"{restored.label} has added or renamed layers, which a Hugging Face folder cannot hold. "
+            "Export a .pt2 file, or use rayfl.load(DIR).model()."
+        )
+    save_pretrained(folder, module.backbone, module.tokens.tokenizer)
+    save_file(copied(dict(module.head.state_dict())), folder / "head.safetensors")
+    return [f"{'Load':<10}transformers.AutoModel.from_pretrained(FOLDER), and head.safetensors"]
 
 
 def _write_adapters(restored: Restored, model: Adapted, folder: Path) -> list[str]:

@@ -41,15 +41,11 @@ def _transformers(origin: Origin) -> Iterator[Any]:
         raise InputError(
             "model: hf needs the transformers library. In rayfl's folder: pip install '.[llm]'"
         ) from error
-    logging = transformers.logging
-    level = logging.get_verbosity()
-    had_bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     conversion = os.environ.get(_NO_CONVERSION)
     os.environ[_NO_CONVERSION] = "1"
     try:
-        yield transformers
+        with _quietly():
+            yield transformers
     except InputError:
         raise
     except Exception as error:
@@ -71,9 +67,28 @@ def _transformers(origin: Origin) -> Iterator[Any]:
             del os.environ[_NO_CONVERSION]
         else:
             os.environ[_NO_CONVERSION] = conversion
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    from transformers import logging
+
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
         logging.set_verbosity(level)
         if had_bars:
             logging.enable_progress_bar()
+
+
+def save_pretrained(folder: Path, backbone: Any, tokenizer: Any) -> None:
+    """Writes a folder that `model.backbone` can name."""
+    with _quietly():
+        backbone.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
 
 
 @lru_cache(maxsize=1)
@@ -85,7 +100,11 @@ def load_config(origin: Origin) -> Any:
 @lru_cache(maxsize=1)
 def load_tokenizer(origin: Origin) -> Any:
     with _transformers(origin) as library:
-        tokenizer = library.AutoTokenizer.from_pretrained(origin.name, trust_remote_code=origin.trusts_code)
+        return library.AutoTokenizer.from_pretrained(origin.name, trust_remote_code=origin.trusts_code)
+
+
+def load_writing_tokenizer(origin: Origin) -> Any:
+    tokenizer = load_tokenizer(origin)
     if tokenizer.eos_token_id is None:
         raise InputError(f"model.backbone: {origin.name} cannot write text: it has no end-of-sequence token")
     return tokenizer
@@ -124,21 +143,26 @@ def _backbone(origin: Origin, dtype: str, is_text: bool) -> Any:
             loader = library.AutoModelForSeq2SeqLM
         else:
             loader = library.AutoModelForCausalLM
-        backbone, report = loader.from_pretrained(
-            origin.name,
-            dtype=getattr(torch, dtype),
-            trust_remote_code=origin.trusts_code,
-            use_safetensors=True,  # never a pickle
-            output_loading_info=True,
-        )
-        if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
-            raise InputError(f"model.backbone: {origin.name} has no weights for {missing[0]}")
+        backbone = _pretrained(loader, origin, dtype)
         if is_text:  # drop the backbone's own settings for sampling and penalties
-            tokens = _special_tokens(backbone, load_tokenizer(origin))
+            tokens = _special_tokens(backbone, load_writing_tokenizer(origin))
             backbone.generation_config = library.GenerationConfig(**tokens)
         if problem := _unsupported_reason(backbone.eval(), is_text):
             raise InputError(f"model.backbone: {origin.name} {problem}")
     freeze(backbone)
+    return backbone
+
+
+def _pretrained(loader: Any, origin: Origin, dtype: str) -> Any:
+    backbone, report = loader.from_pretrained(
+        origin.name,
+        dtype=getattr(torch, dtype),
+        trust_remote_code=origin.trusts_code,
+        use_safetensors=True,  # never a pickle
+        output_loading_info=True,
+    )
+    if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+        raise InputError(f"model.backbone: {origin.name} has no weights for {missing[0]}")
     return backbone
 
 
@@ -173,4 +197,51 @@ def _unsupported_reason(backbone: Any, is_text: bool) -> str | None:
     first, second = (backbone(input_ids=torch.tensor([[3, 4, last]])).logits[0, 0].float() for last in (5, 6))
     if (first - second).norm() > 1e-3 * first.norm():
         return "is an encoder, which sees the tokens that it should predict"
+    return None
+
+
+def load_encoder(origin: Origin, dtype: str, is_frozen: bool) -> Any:
+    """A copy of a text encoder, whose layers may be replaced."""
+    return copy.deepcopy(_encoder(origin, dtype, is_frozen))
+
+
+@lru_cache(maxsize=1)
+def _encoder(origin: Origin, dtype: str, is_frozen: bool) -> Any:
+    with _transformers(origin) as library, seeded_torch(0, "backbone"):
+        is_seq2seq = load_config(origin).is_encoder_decoder
+        encoder = None if is_seq2seq else _pretrained(library.AutoModel, origin, dtype).eval()
+        if problem := _unfit_encoder_reason(encoder, load_tokenizer(origin)):
+            raise InputError(f"model.backbone: {origin.name} {problem}")
+    assert encoder is not None
+    for name, parameter in encoder.named_parameters():
+        parameter.requires_grad_(not name.startswith("pooler"))  # the head does not use it
+    if is_frozen:
+        freeze(encoder)
+    return encoder
+
+
+@torch.no_grad()
+def _unfit_encoder_reason(encoder: Any, tokenizer: Any) -> str | None:
+    """Why it could not classify text, or would give misleading scores. None if neither holds."""
+    no_encoder = "is no encoder. To classify text, name one, such as sentence-transformers/all-MiniLM-L6-v2."
+    if encoder is None:
+        return no_encoder
+    words = sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids))
+    if len(words) < 2:
+        return "has no tokenizer. Write one to its folder with save_pretrained."
+    if len(tokenizer) > encoder.config.vocab_size:
+        return f"has {encoder.config.vocab_size} embeddings, but its tokenizer has {len(tokenizer)} tokens"
+
+    def states(ids: list[int], padding: int = 0) -> torch.Tensor:
+        padded = torch.tensor([ids + [tokenizer.pad_token_id or 0] * padding])
+        mask = torch.tensor([[1] * len(ids) + [0] * padding])
+        return encoder(input_ids=padded, attention_mask=mask).last_hidden_state[0, : len(ids)].float()
+
+    text = [words[0], words[-1]] * 3
+    plain = states(text)
+    if torch.allclose(plain[0], states([*text[:-1], words[0]])[0], rtol=1e-6, atol=1e-7):
+        return no_encoder  # its first position does not see the last
+    rounding = 1e-3 if encoder.dtype == torch.float32 else 5e-2
+    if (states(text, padding=6) - plain).norm() > rounding * plain.norm():
+        return "lets padding change its states, so a text's score would depend on the rest of its batch"
     return None

@@ -12,7 +12,6 @@ from rayfl.core.errors import InputError
 from rayfl.models.foundation.adapted import Adapted
 from rayfl.models.foundation.language import LanguageModel
 from rayfl.models.foundation.layers import AdaptedLinear, Mixed
-from rayfl.models.foundation.vision import VisionModel
 
 
 def write_adapter(model: Adapted, backbone: str, share: float, folder: Path) -> None:
@@ -20,6 +19,9 @@ def write_adapter(model: Adapted, backbone: str, share: float, folder: Path) -> 
     layers = {name: m for name, m in model.backbone.named_modules() if isinstance(m, AdaptedLinear)}
     inside = tuple(f"{name}." for name in model.mixed_layers())
     added = [name for name, p in model.named_parameters() if p.requires_grad and not name.startswith(inside)]
+    head = getattr(model, "head", None)
+    if not (head is None or isinstance(head, Mixed)):
+        added.append("layers at the head")
     if added:
         raise InputError(
             f"a method has added {added[0]}, which peft cannot hold. Use rayfl.load(DIR).model()."
@@ -51,8 +53,8 @@ def write_adapter(model: Adapted, backbone: str, share: float, folder: Path) -> 
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     _save(tensors, folder / "adapter_model.safetensors")
-    if isinstance(model, VisionModel):
-        heads = _branches(model.head, share)
+    if head is not None:
+        heads = _branches(head, share)
         mixed = {
             n: torch.stack([w * h.get_parameter(n) for w, h in heads]).sum(0) for n in ("weight", "bias")
         }
