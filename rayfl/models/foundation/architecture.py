@@ -30,7 +30,6 @@ from rayfl.models.foundation.loading import (
 )
 from rayfl.models.foundation.prompts import PADDING, TEMPLATE, Prompter, checked_template
 from rayfl.models.foundation.vision import VisionModel
-from rayfl.models.inputs import Inputs
 from rayfl.models.pixels import Images, Pixels, find_range
 from rayfl.models.size_limit import require_memory
 
@@ -73,7 +72,7 @@ class HuggingFaceModel(Architecture):
     def head_name(self) -> str | None:
         return "head" if self._classifies_text or self._takes_images() else None
 
-    def for_inputs(self, inputs: Inputs, per_position: bool) -> Self:
+    def for_inputs(self, inputs: Any, per_position: bool) -> Self:
         if per_position:
             raise InputError("model: hf gives one output for each sample, not for each position. Try lstm.")
         settled = self.model_copy()
