@@ -10,6 +10,7 @@ from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
 from rayfl.models.sequences import LinearModel, Lstm, Transformer
 from rayfl.models.timm import Timm
+from rayfl.models.torchvision import Torchvision
 
 MODELS = Registry(
     "model",
@@ -25,6 +26,7 @@ MODELS = Registry(
         "lstm": Lstm,
         "transformer": Transformer,
         "timm": Timm,
+        "torchvision": Torchvision,
         "hf": HuggingFaceModel,
     },
     other=lambda name: UserModel if is_reference(name) else None,
