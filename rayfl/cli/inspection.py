@@ -77,7 +77,7 @@ def inspect(
 
 def _write_split(prepared: Prepared, path: Path) -> None:
     with failures_as_run_errors():
-        text = split_as_text(prepared.experiment.data, prepared.experiment.task.numeric)
+        text = split_as_text(prepared.experiment.data, prepared.experiment.task.label_kind)
     try:
         write_text(path, text)
     except DiskFullError:

@@ -60,7 +60,7 @@ def build_record(experiment: Experiment, job: Job, of_model: dict[str, Mark]) ->
     for topic, key, sources in own_sources(experiment, job):
         for name, source in sources.items():
             record[topic][f"{key}: {f'the module {name}' if name else 'its file'}"] = short_hash(source.text)
-    if federation.answers is not None:
+    if federation.answers is not None or federation.has_pretrained_tokens:
         record[ROUNDS]["model: the tokens that it makes of the data"] = short_hash(federation.x.tobytes())
     for method in own_components((job.algorithm, job.network.task)):
         record[ROUNDS][f"{method.title}: the values that it holds"] = sketch(_held(method))

@@ -66,10 +66,12 @@ def _kept_inside(value: Any, recorded: ChangedDefaults, prefix: str) -> tuple[An
     return tuple(item for item, _ in found), {key: old for _, kept in found for key, old in kept.items()}
 
 
-def describe_kept(kept: Mapping[str, Any]) -> list[str]:
+def describe_kept(kept: Mapping[str, Any], new_clients: int) -> list[str]:
+    """Without new clients, the two defaults of `data.scaling` do the same."""
     return [
         f"{key} stays {json.dumps(value)}, which was its default when this folder was made."
         for key, value in kept.items()
+        if key != "data.scaling" or new_clients
     ]
 
 

@@ -27,9 +27,15 @@ def anchor_paths(node: Any, base: Path, keys: tuple[str, ...] = ()) -> Any:
         node = as_source(node)  # so that arrays are not taken for settings
     if keys == ("data", "partition") and isinstance(node, Mapping) and node.get("name") == "file":
         return {key: _absolute(value, base) if key == "path" else value for key, value in node.items()}
+    if (
+        isinstance(node, Mapping)
+        and node.get("name") == "text"
+        and _SOURCE_KEY.fullmatch(".".join(map(str, keys)))
+    ):
+        return {key: _absolute(value, base) if key == "path" else value for key, value in node.items()}
     if isinstance(node, Mapping):
         return {key: anchor_paths(value, base, (*keys, key)) for key, value in node.items()}
-    if keys in (("init",), ("clock", "table")):
+    if keys in (("init",), ("clock", "table"), ("data", "source", "path")):
         return _absolute(node, base)
     if isinstance(node, list | tuple):
         return [anchor_paths(item, base, keys) for item in node]

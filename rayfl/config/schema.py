@@ -150,7 +150,7 @@ class Experiment(Options):
     @field_validator("task", mode="before")
     @classmethod
     def _task_follows_the_data(cls, given: Any, info: ValidationInfo) -> Any:
-        usual = "generation" if "data" in info.data and info.data["data"].source.is_text else "classification"
+        usual = info.data["data"].usual_task if "data" in info.data else "classification"
         return {"name": usual, **(given or {})} if given is None or isinstance(given, Mapping) else given
 
     @model_validator(mode="after")

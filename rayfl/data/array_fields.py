@@ -3,7 +3,7 @@
 Such a field has a nested type of its own, which tells it from a column of text.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,14 @@ def plain_columns(x: NDArray[Any]) -> tuple[str, ...]:
     return tuple(name for name in x.dtype.names or () if not x.dtype[name].names)
 
 
-def check_array_field(name: str, rows: NDArray[Any], place: Callable[[int], str]) -> None:
+def joined_fields(fields: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    kind = LISTS if all(field.dtype == LISTS for field in fields) else ARRAYS
+    return array_field(np.concatenate([_rows_of(field) for field in fields]), kind)
+
+
+def check_array_field(name: str, field: NDArray[Any], place: Callable[[int], str]) -> None:
+    """A table's lists may have empty values, like its other cells."""
+    rows = _rows_of(field)
     first = next((row for row in rows if row.size), rows[0])
     for number, row in enumerate(rows):
         if not row.size and row.ndim and first.ndim:
@@ -53,7 +60,7 @@ def check_array_field(name: str, rows: NDArray[Any], place: Callable[[int], str]
             )
     with np.errstate(over="ignore"):
         numbers = np.concatenate([row.ravel() for row in rows])
-        is_wrong = ~np.isfinite(numbers.astype(np.float32))
+        is_wrong = np.isinf(numbers.astype(np.float32)) | (np.isnan(numbers) & (field.dtype != LISTS))
     problem = "a NaN or an infinity in its input"
     if not is_wrong.any() and TOKEN_NAMES.fullmatch(name):
         is_wrong, problem = numbers >= LARGEST_ID, f"an id above the limit of {LARGEST_ID - 1:,}"
@@ -71,7 +78,7 @@ def lists_as_columns(x: NDArray[Any]) -> dict[str, NDArray[Any]] | None:
     )
     if not lists or are_sequences:
         return None
-    columns = {}
+    columns: dict[str, NDArray[Any]] = {}
     for name in x.dtype.names or ():
         if name in lists:
             flat = np.stack(list(lists[name])).reshape(len(x), -1).astype(np.float64)
@@ -96,6 +103,9 @@ def pack(x: NDArray[Any], table: NDArray[Any] | None) -> tuple[NDArray[Any], Pac
     packing, width = packing_of(inputs)
     limits.require_memory(4 * len(x) * width, f"{len(x):,} samples, each padded to {width:,} numbers,")
     rows = packed(inputs, packing, width)
+    if np.isnan(rows).any():
+        name = next(n for n, own in inputs.items() if any(np.isnan(row).any() for row in own))
+        raise InputError(f"data: a list in {name!r} has an empty value, which a sequence cannot have")
     if len(packing.parts) == 1 and not packing.step:
         return rows.reshape(len(x), *(packing.parts[0].shape or (1,))), None
     return rows, packing

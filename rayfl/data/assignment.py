@@ -17,6 +17,7 @@ from rayfl.data.client_checks import disagreement_notices
 from rayfl.data.dataset import SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.federation import Rows
 from rayfl.data.label_checks import client_notices
+from rayfl.data.loading import subsampled
 from rayfl.data.ordering import order_ranks
 from rayfl.data.partitions import FilePartition, Partition
 from rayfl.data.parts import unique_values
@@ -50,18 +51,6 @@ class Assignment:
         return splits
 
 
-def load_source(settings: DataSettings, targets: bool) -> Dataset:
-    whole = settings.source.dataset(replace(settings.columns, targets=targets), settings.seed)
-    return replace(whole, row=np.arange(len(whole.y)))
-
-
-def subsampled(whole: Dataset, settings: DataSettings, seed: int) -> Dataset:
-    dataset = settings.subsample.keep(whole, "data.subsample", seed)
-    if not (dataset.split == TRAIN).any():
-        raise InputError(f"data.split: no row of {settings.source.name} is marked train")
-    return dataset
-
-
 def assign(whole: Dataset, dataset: Dataset, settings: DataSettings) -> Assignment:
     """`dataset` is the part of `whole` that is subsampled with `settings.draw_seed`."""
     if isinstance(settings.partition, FilePartition):
@@ -72,6 +61,16 @@ def assign(whole: Dataset, dataset: Dataset, settings: DataSettings) -> Assignme
         first = _drawn(whole, subsampled(whole, settings, settings.seed), settings, settings.seed)
         assignment = _with_unseen_test_rows(assignment, _seen_rows(whole, first), settings)
     return _capped(assignment, settings)
+
+
+def choose_new_clients(train: Rows, count: int, seed: int) -> Array:
+    """Whether each client is held out of the rounds."""
+    candidates = np.flatnonzero(train.sizes())
+    if count >= len(candidates):
+        raise InputError(f"new_clients is {count}, but only {len(candidates)} clients have data")
+    is_new = np.zeros(len(train.sizes()), bool)
+    is_new[generator(seed, "new clients").choice(candidates, count, replace=False)] = True
+    return is_new
 
 
 def _drawn(whole: Dataset, dataset: Dataset, settings: DataSettings, seed: int) -> Assignment:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rayfl.core.notices import Caution
+from rayfl.data.array_fields import array_fields, plain_columns
 from rayfl.data.dataset import Array, Dataset
 from rayfl.data.wording import short_list, short_repr
 
@@ -21,11 +22,13 @@ def disagreement_notices(dataset: Dataset, owner: Array, names: Array) -> list[s
     if len(rows) < 2:
         return []
     notices = []
-    if dataset.classes and not dataset.has_class_order and dataset.x.dtype.kind != "T":
+    if dataset.classes and not dataset.has_class_order and not dataset.holds_instructions:
         notices += _coding_notices(dataset, rows)
-    if columns := (dataset.x.dtype.names or ())[:_MOST_COLUMNS]:
+    if columns := plain_columns(dataset.x)[:_MOST_COLUMNS]:
         notices += _unit_notices(dataset.x, columns, rows)
-        notices += _copy_notices([*(dataset.x[name] for name in columns), dataset.y], rows)
+        if not array_fields(dataset.x):
+            labels = dataset.y.reshape(len(dataset.y), -1).T[:_MOST_COLUMNS]
+            notices += _copy_notices([*(dataset.x[name] for name in columns), *labels], rows)
     return notices
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from rayfl.core.errors import InputError
 from rayfl.core.notices import Caution
+from rayfl.data.array_fields import array_fields, plain_columns
 from rayfl.data.dataset import SPLIT_WORDS, SPLITS, TEST, TRAIN, VAL, Array, Dataset
 from rayfl.data.features import MISSING
 from rayfl.data.wording import short_list, short_repr
@@ -30,7 +31,7 @@ def row_number_notices(whole: Dataset) -> list[str]:
     """`whole` has all the source's rows, in their order."""
     found = [
         repr(name)
-        for name in whole.x.dtype.names or ()
+        for name in plain_columns(whole.x)
         if not whole.lists("input", name) and _numbers_rows(name, whole.x[name], whole.y)
     ]
     if not found:
@@ -68,17 +69,19 @@ def column_notices(dataset: Dataset, split: Array) -> list[str]:
     sampled = trained[np.linspace(0, len(trained) - 1, min(len(trained), _SAMPLED_ROWS)).astype(np.int64)]
     notices = []
     telling = []
-    for name in dataset.x.dtype.names or ():
+    is_by_column = dataset.y.ndim == 1 or dataset.label_columns
+    labels = list(dataset.y[sampled].reshape(len(sampled), -1).T) if is_by_column else []
+    for name in plain_columns(dataset.x):
         values = dataset.x[name]
         if values.dtype.hasobject:
             notices += _text_notices(name, values[trained], dataset)
         else:
             notices += _empty_code_notices(f"The column {name!r}", values[sampled])
             notices += _other_scale_notices(name, values, sampled, dataset.split)
-        if _gives_label(values[sampled], dataset.y[sampled]):
+        if any(_gives_label(values[sampled], y) for y in labels):
             telling.append(repr(name))
     if not dataset.classes:
-        notices += _empty_code_notices("The label", dataset.y[sampled])
+        notices += [notice for y in labels for notice in _empty_code_notices("The label", y)]
     if len(notices) > 5:
         notices[5:] = [Caution(f"There are {len(notices) - 5:,} more such cautions about columns.")]
     if telling:
@@ -88,7 +91,7 @@ def column_notices(dataset: Dataset, split: Array) -> list[str]:
                 "are copies or results of the label, list them in data.ignore."
             )
         )
-    return notices + _repeated_row_notices(dataset.x, split, sampled)
+    return notices + ([] if array_fields(dataset.x) else _repeated_row_notices(dataset.x, split, sampled))
 
 
 def _text_notices(name: str, values: Array, dataset: Dataset) -> list[str]:
@@ -124,7 +127,7 @@ def _free_text_notices(name: str, words: list[str], rows: int, must_count: bool)
     problem = (
         f"the column {name!r} has {distinct:,} different values in {len(words):,} training rows, such as "
         f"{short_repr(words[0])}. Each would be a category of its own, which tells nothing about other rows. "
-        "If it holds free text, names or ids, list it in data.ignore."
+        "If it holds names or ids, list it in data.ignore. To learn from free text, set data.text."
     )
     if distinct >= max(_ENOUGH_ROWS, 0.9 * len(words), rows / 2) and must_count:
         raise InputError(f"{problem} If they are categories, list it in data.categorical.")

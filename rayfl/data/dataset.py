@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from pydantic import StrictInt, StrictStr
 
 from rayfl.core.errors import InputError, suggest
-from rayfl.data.features import join_records
+from rayfl.data.array_fields import array_field, array_fields
+from rayfl.data.features import join_records, records
 from rayfl.data.images import are_pictures, pictures
 from rayfl.data.parts import (
     Part,
@@ -19,9 +20,11 @@ from rayfl.data.parts import (
     checked_column,
     checked_inputs,
     concatenate_column,
+    concatenate_labels,
     numeric_labels,
     unique_values,
 )
+from rayfl.data.tokens import Unit
 from rayfl.data.unread import UnreadArray, is_large
 from rayfl.data.wording import normalize_name
 
@@ -35,8 +38,8 @@ SPLIT_WORDS = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "tes
 @dataclass(frozen=True)
 class Dataset:
     # Until they are decoded, large inputs are an `UnreadArray`.
-    x: Array  # uint8 images as (samples, channels, height, width), float32 arrays, `Picture`s, or records
-    y: Array  # int64 indices into `classes`, or float32 targets if there are no classes
+    x: Array  # uint8 images as (samples, channels, height, width), float32, `Picture`s, records, or texts
+    y: Array  # int64 indices into `classes`; or else float32, as one number or an array for each sample
     classes: tuple[str, ...]
     split: Array  # TRAIN, VAL or TEST; rows that the source does not mark are TRAIN
     client: Array | None = None  # natural client ids
@@ -52,6 +55,8 @@ class Dataset:
     # Pairs of a key, such as `ignore`, and a column that the user lists under it, as `normalize_name` has it.
     listed: frozenset[tuple[str, str]] = frozenset()
     row: Array | None = None  # each row's number in the whole source, once that has been loaded
+    label_columns: tuple[str, ...] = ()  # if there are several
+    text_unit: Unit | None = None  # the tokens that suit its text, if the source knows
 
     @classmethod
     def of(cls, train: Part, val: Part | None = None, test: Part | None = None) -> "Dataset":
@@ -68,7 +73,7 @@ class Dataset:
         classes: tuple[str, ...] = ()
         has_class_order = False
         if targets:
-            y = np.concatenate([numeric_labels(part) for part in parts])
+            y = concatenate_labels([(part.origin, numeric_labels(part)) for part in parts])
         else:
             y, classes, has_class_order = _class_indices(parts, split)
         client, unowned, client_notes = _clients(parts, split)
@@ -93,19 +98,31 @@ class Dataset:
             group_id=group_id,
             has_class_order=has_class_order,
             listed=frozenset().union(*(part.listed for part in parts)),
+            label_columns=parts[0].label_columns,
+            text_unit=parts[0].text_unit,
         )
+
+    @property
+    def holds_instructions(self) -> bool:
+        return are_instructions(self.x)
 
     def lists(self, key: str, column: str) -> bool:
         return (key, normalize_name(column)) in self.listed
 
     def require_classes(self, key: str) -> None:
         if not self.classes:
-            raise InputError(f"{key} needs classes, but the labels of a regression are numbers")
+            kind = "a regression are numbers" if self.y.ndim == 1 else "this task are several for each sample"
+            raise InputError(f"{key} needs classes, but the labels of {kind}")
 
     def classes_or_deciles(self) -> Array:
-        """Each row's class, or for a regression the decile of its label among the training labels."""
+        """Each row's class, or for a regression the decile of its label among the training labels.
+
+        Rows with several labels are all in class 0.
+        """
         if self.classes:
             return self.y
+        if self.y.ndim > 1:
+            return np.zeros(len(self.y), np.int64)
         return np.searchsorted(np.quantile(self.y[self.split == TRAIN], np.arange(1, 10) / 10), self.y)
 
     def has_client(self) -> Array:
@@ -114,6 +131,11 @@ class Dataset:
     def take(self, rows: Array | slice) -> "Dataset":
         columns = {n: value for n, value in vars(self).items() if isinstance(value, np.ndarray | UnreadArray)}
         return replace(self, **{name: column[rows] for name, column in columns.items()})  # type: ignore[arg-type]
+
+
+def are_instructions(x: Array) -> bool:
+    """Whether a sample is three strings: an instruction, an input and an answer. Other text has fewer."""
+    return x.dtype.kind == "T" and x.shape[1] == 3
 
 
 def find_classes(names: Sequence[ClassName], classes: Sequence[str], key: str) -> list[int]:
@@ -135,6 +157,7 @@ def find_classes(names: Sequence[ClassName], classes: Sequence[str], key: str) -
 
 def concatenate(inputs: Sequence[tuple[str, Array]]) -> Array:
     """Joins several files' inputs. Images that differ in shape become `Picture`s, which `decode` resizes."""
+    inputs = _as_sequences(inputs)
     first_origin, first = inputs[0]
     if all(x.dtype.names for _, x in inputs):
         return join_records(inputs) if len(inputs) > 1 else first
@@ -150,7 +173,21 @@ def concatenate(inputs: Sequence[tuple[str, Array]]) -> Array:
     return UnreadArray.joined(arrays).stand_in() if any(map(is_large, arrays)) else np.concatenate(arrays)
 
 
+def _as_sequences(inputs: Sequence[tuple[str, Array]]) -> Sequence[tuple[str, Array]]:
+    """If one file has sequences of unequal length, the arrays of the others are sequences too."""
+    ragged = next((x for _, x in inputs if len(x.dtype.names or ()) == 1 and array_fields(x)), None)
+    if ragged is None:
+        return inputs
+    [name] = array_fields(ragged)
+    return [
+        (origin, records({name: array_field(np.asarray(x))}) if x.dtype.kind in "biuf" else x)
+        for origin, x in inputs
+    ]
+
+
 def _describe(x: Array) -> str:
+    if x.dtype.kind == "T":
+        return "instructions" if are_instructions(x) else f"{x.shape[1]} text for each sample"
     if x.dtype.names:
         return "the columns of a table"
     return "image files" if are_pictures(x) else f"{x.dtype} samples of shape {x.shape[1:]}"

@@ -1,6 +1,7 @@
 """Turns a table's records into a model's inputs. The encoding is fitted on the training rows only.
 
 Records are a structured array. A field holds float64, with NaN for an empty cell, or `str` objects.
+array_fields.py has the fields with an array for each sample.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from rayfl.core.errors import InputError
 from rayfl.core.notices import Caution
 from rayfl.data import limits
+from rayfl.data.array_fields import joined_fields, plain_columns
 from rayfl.data.wording import normalize_name, short_list, similar_name_notices, with_one_spelling
 
 # In a column of numbers, these stand for an empty cell.
@@ -48,6 +50,12 @@ def join_records(tables: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
 
 
 def _join_column(name: str, pieces: list[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
+    with_lists = [origin for origin, values in pieces if values.dtype.names]
+    if len(with_lists) == len(pieces):
+        return joined_fields([values for _, values in pieces])
+    if with_lists:
+        other = next(origin for origin, values in pieces if not values.dtype.names)
+        raise InputError(f"the column {name!r} holds lists in {with_lists[0]}, but single values in {other}")
     with_values = [(origin, values) for origin, values in pieces if _has_values(values)]
     with_text = [origin for origin, values in with_values if values.dtype == object]
     with_numbers = [origin for origin, values in with_values if values.dtype != object]
@@ -70,9 +78,14 @@ def _has_values(values: NDArray[Any]) -> bool:
     return not np.isnan(values).all()
 
 
-def encode(table: NDArray[Any], trained: NDArray[np.bool]) -> tuple[NDArray[Any], dict[str, Any], list[str]]:
-    """The float32 inputs, the encoding as plain data, and the notices."""
-    names = table.dtype.names or ()
+def encode(
+    table: NDArray[Any], trained: NDArray[np.bool], whose: str = "the"
+) -> tuple[NDArray[Any], dict[str, Any], list[str]]:
+    """The plain columns as float32 inputs, the encoding as plain data, and the notices.
+
+    `whose` tells the notices whose training rows scale the numbers.
+    """
+    names = plain_columns(table)
     fitted = {name: _fit(name, table[name][trained]) for name in names}
     features = [feature for own in fitted.values() for feature in own]
     if not features:
@@ -87,9 +100,9 @@ def encode(table: NDArray[Any], trained: NDArray[np.bool]) -> tuple[NDArray[Any]
             codes = _codes(table[name], own)
             x[codes >= 0, start + codes[codes >= 0]] = 1
         elif own:
-            x[:, start] = _scaled(table[name], own[0])
+            x[:, start] = scaled(table[name], own[0])
         start += len(own)
-    return x, {"features": features}, _notices(table, fitted, int((~trained).sum()))
+    return x, {"features": features}, _notices(table, fitted, int((~trained).sum()), whose)
 
 
 def _fit(name: str, values: NDArray[Any]) -> list[dict[str, Any]]:
@@ -102,7 +115,8 @@ def _fit(name: str, values: NDArray[Any]) -> list[dict[str, Any]]:
         if len(categories) > limits.CATEGORIES:
             raise InputError(
                 f"the column {name!r} has {len(categories):,} categories, but the limit is "
-                f"{limits.CATEGORIES:,}. If it holds ids, dates or free text, list it in data.ignore."
+                f"{limits.CATEGORIES:,}. If it holds ids or dates, list it in data.ignore. For free text, "
+                "set data.text."
             )
         return [plain | {"category": category} for category in categories]
     fill = float(np.nanmedian(values))
@@ -118,19 +132,21 @@ def _codes(values: NDArray[Any], features: list[dict[str, Any]]) -> NDArray[Any]
     return np.fromiter((places.get(word, -1) for word in values), np.int64, len(values))
 
 
-def _scaled(values: NDArray[Any], feature: dict[str, Any]) -> NDArray[Any]:
+def scaled(values: NDArray[Any], feature: dict[str, Any]) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         filled = np.where(np.isnan(values), feature["fill"], values)
-        scaled = ((filled - feature["mean"]) / feature["std"]).astype(np.float32)
-    if np.isinf(scaled).any():
+        result = ((filled - feature["mean"]) / feature["std"]).astype(np.float32)
+    if np.isinf(result).any():
         raise InputError(
-            f"the column {feature['column']!r} has {values[np.isinf(scaled)][0]}, which is too far from its "
+            f"the column {feature['column']!r} has {values[np.isinf(result)][0]}, which is too far from its "
             "training values to be scaled"
         )
-    return scaled
+    return result
 
 
-def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]], held_out: int) -> list[str]:
+def _notices(
+    table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]], held_out: int, whose: str
+) -> list[str]:
     text = {name: own for name, own in fitted.items() if own and table.dtype[name].hasobject}
     numeric = [name for name, own in fitted.items() if own and name not in text]
     unseen = {name: (_codes(table[name], own) < 0).sum() for name, own in text.items()}
@@ -147,7 +163,7 @@ def _notices(table: NDArray[Any], fitted: dict[str, list[dict[str, Any]]], held_
     notices = []
     if numeric:
         notices.append(
-            f"Numeric columns, standardized on the training rows: {short_list(map(repr, numeric))}."
+            f"Numeric columns, standardized on {whose} training rows: {short_list(map(repr, numeric))}."
         )
     for topic, by_column in counts.items():
         if shown := [f"{name!r} ({count:,})" for name, count in by_column.items() if count]:

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from rayfl.core.heartbeat import beat
 from rayfl.core.notices import Caution
+from rayfl.core.packing import Packing
 from rayfl.data.augmentations import Augmentation, augment
 from rayfl.data.cache import prefetch, remembered_hash
-from rayfl.data.dataset import Array
+from rayfl.data.client_scaling import ClientScaling
+from rayfl.data.dataset import Array, are_instructions
+from rayfl.data.tokens import Unit
 from rayfl.data.unread import block_rows
 
 JACKKNIFE_BLOCKS = 20
@@ -53,7 +56,7 @@ class Federation:
     y: Array
     splits: dict[str, Rows]
     names: Array  # each client's id, as text
-    classes: tuple[str, ...]  # none for a regression, whose `y` is float32
+    classes: tuple[str, ...]  # none unless each sample has one class
     scale: Array | None = None  # by channel: a model sees x * scale + offset
     offset: Array | None = None
     augmentations: tuple[Augmentation, ...] = ()
@@ -65,6 +68,12 @@ class Federation:
     # client holds lie at the end of `x`.
     central: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     jackknife_block: Array | None = None  # of each row; see evaluation/jackknife.py
+    packing: Packing | None = None  # if a row of `x` has several inputs, or a sequence that may be shorter
+    has_sequence_labels: bool = False  # whether `y` has a label for each position of those sequences
+    label_names: tuple[str, ...] = ()  # of a sample's several labels
+    text_unit: Unit | None = None
+    has_pretrained_tokens: bool = False  # whether the model's own tokenizer has made `x`
+    client_scaling: ClientScaling | None = None
 
     @property
     def clients(self) -> int:
@@ -72,8 +81,12 @@ class Federation:
 
     @property
     def is_text(self) -> bool:
-        """Whether a sample is still three strings: an instruction, an input and an answer."""
+        """Whether a sample is still strings."""
         return self.x.dtype.kind == "T"
+
+    @property
+    def holds_instructions(self) -> bool:
+        return are_instructions(self.x)
 
     @property
     def train(self) -> Rows:
@@ -103,7 +116,8 @@ class Federation:
     ) -> tuple[Tensor, Tensor]:
         """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row.
 
-        If the samples are resident, `rows` and `uniform` may be on their device too.
+        If the samples are resident, `rows` and `uniform` may be on their device too. Sequences are cut
+        to the longest of the batch, except then, since finding that would wait for the device.
         """
         beat()
         if self.resident:
@@ -117,6 +131,10 @@ class Federation:
                 torch.from_numpy(self.y[rows]),
                 self._scaling(device),
             )
+        if self.packing and self.packing.step and not isinstance(rows, Tensor) and len(rows):
+            longest = max(int(self.x[np.asarray(rows)[:, None], self.packing.length_columns].max()), 1)
+            x = x[:, : self.packing.width(longest)].contiguous()
+            y = y[:, :longest].contiguous() if self.has_sequence_labels else y
         # Memory that torch allocates always has the same alignment, so kernels always round the same way.
         x = x.to(device, torch.float32 if self.answers is None else x.dtype, copy=not self.resident)
         if uniform is not None:
@@ -124,6 +142,10 @@ class Federation:
         if scaling:
             x.mul_(scaling[0]).add_(scaling[1])
         return x, y.to(device)
+
+    def whole_samples(self, rows: Array) -> tuple[Tensor, Tensor]:
+        """As `samples`, but padded to the longest sequence of all."""
+        return replace(self, packing=None).samples(rows)
 
     def _scaling(self, device: torch.device | str) -> tuple[Tensor, ...]:
         arrays = () if self.scale is None else (self.scale, self.offset)

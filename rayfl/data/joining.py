@@ -8,7 +8,7 @@ import numpy as np
 from rayfl.core.errors import InputError
 from rayfl.core.notices import Caution
 from rayfl.data.dataset import TEST, Array, Dataset, concatenate, group_numbers
-from rayfl.data.parts import concatenate_values, unique_values
+from rayfl.data.parts import concatenate_labels, concatenate_values, unique_values
 from rayfl.data.wording import is_integer, short_list
 
 
@@ -88,7 +88,7 @@ def join_datasets(
         group = group_numbers(group_id, split, lambda row: titles[member[row]])
     return Dataset(
         x=concatenate([(title, part.x) for title, part in parts.items()]),
-        y=np.concatenate(labels),
+        y=concatenate_labels(list(zip(titles, labels, strict=True))),
         classes=classes,
         split=split,
         client=column("client") if by_client_column else None,
@@ -102,6 +102,8 @@ def join_datasets(
         group_id=group_id,
         has_class_order=all(one.has_class_order for one in members),
         listed=frozenset().union(*(one.listed for one in members)),
+        label_columns=members[0].label_columns,
+        text_unit=members[0].text_unit,
     )
 
 

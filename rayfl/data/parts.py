@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayfl.core.errors import InputError
+from rayfl.data.array_fields import array_fields, check_array_field, padded_labels
 from rayfl.data.images import are_pictures
 from rayfl.data.limits import NAME_CHARACTERS, require_memory
+from rayfl.data.tokens import Unit
 from rayfl.data.unread import UnreadArray, is_large
 from rayfl.data.wording import is_integer, with_one_spelling
 
 ONE_LABEL_ADVICE = (
-    "rayfl predicts one class or one number for a sample. Turn one-hot labels into classes with "
-    "y.argmax(1). For several labels or outputs, run an experiment for each."
+    "Classification takes one class for a sample, so turn one-hot labels into classes with y.argmax(1). For "
+    "several labels, set task: multilabel or regression. For one at each position, set task: next_token or "
+    "segmentation."
 )
 
 
@@ -37,6 +40,8 @@ class Part:
     locate: Callable[[int, str], str] | None = None  # (row, role) -> where that value is in the file
     order: NDArray[Any] | None = None
     listed: frozenset[tuple[str, str]] = frozenset()  # see `Dataset.listed`
+    label_columns: tuple[str, ...] = ()  # if there are several
+    text_unit: Unit | None = None  # the tokens that suit its text, if the source knows
 
     def place(self, row: Any, role: str) -> str:
         """Where a row's value is, for a message. `role` is `input`, `label`, `client` and so on."""
@@ -47,10 +52,16 @@ def checked_inputs(part: Part) -> NDArray[Any]:
     x = part.x
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"{part.origin} holds no samples")
-    if are_pictures(x) or (part.inputs and x.dtype.names):
+    if are_pictures(x) or (x.dtype.kind == "T" and x.shape[1:] in ((1,), (2,))):
+        return x
+    if part.inputs and x.dtype.names:
+        for name in array_fields(x):
+            check_array_field(name, x[name], partial(part.place, role="input"))
         return x
     if x.dtype.kind not in "biuf":
-        raise InputError(f"{part.origin}: the inputs must be numbers, not {x.dtype}")
+        raise InputError(
+            f"{part.origin}: the inputs must be numbers, not {x.dtype}. For text, set data.text."
+        )
     if is_large(x):
         return UnreadArray.of(x).converted(partial(_as_inputs, part), "checked").stand_in()
     return _as_inputs(part, x, 0)
@@ -151,20 +162,35 @@ def blank_values(values: NDArray[Any]) -> NDArray[np.bool]:
 
 
 def numeric_labels(part: Part) -> NDArray[np.float32]:
-    values = checked_column(part, "label")
+    """One for each sample, or an array of them, in which a NaN stands for a lacking one."""
+    are_arrays = part.y.shape[:1] == (len(part.x),) and part.y.shape[1:] not in ((), (1,))
+    values = part.y if are_arrays else checked_column(part, "label")
     if part.label_names or values.dtype.kind not in "biuf":
-        found = str(part.label_names[0] if part.label_names else values[0])
+        found = str(part.label_names[0] if part.label_names else values.flat[0])
         raise InputError(
             f"{part.origin}: regression needs numbers as labels, but these are classes such as {found!r}. "
             "Check data.label and task."
         )
     with np.errstate(over="ignore"):
         numbers = values.astype(np.float32)
-    finite = np.isfinite(numbers)
-    if not finite.all():
-        row = finite.argmin()
-        raise InputError(f"{part.place(row, 'label')} has the label {values[row]}, which is too large")
+    if (is_huge := np.isinf(numbers)).any():
+        row = np.argwhere(is_huge)[0, 0]
+        raise InputError(f"{part.place(row, 'label')} has the label {values[is_huge][0]}, which is too large")
     return numbers
+
+
+def concatenate_labels(labels: Sequence[tuple[str, NDArray[Any]]]) -> NDArray[Any]:
+    """Those of several files, each with its origin. Lists of labels may differ in length."""
+    first_origin, first = labels[0]
+    for origin, y in labels:
+        if y.shape[1:] == first.shape[1:]:
+            continue
+        if all(own.ndim == 2 and own.size for _, own in labels):
+            return padded_labels(row for _, own in labels for row in own).astype(np.float32)
+        raise InputError(
+            f"{origin} has labels of shape {y.shape[1:]}, but {first_origin} has {first.shape[1:]}"
+        )
+    return np.concatenate([y for _, y in labels])
 
 
 def unique_values(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int64]]:

@@ -1,6 +1,6 @@
 """An experiment's `data` section."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -17,6 +17,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.options import Options, one_or_many
 from rayfl.core.randomness import seed_of
 from rayfl.data.augmentations import AUGMENTATIONS, Augmentation
+from rayfl.data.dataset import ClassName
 from rayfl.data.images import Size
 from rayfl.data.partitions import PARTITIONS, FilePartition, Partition, SpuriousGroups
 from rayfl.data.shifts import SHIFTS, Shift
@@ -24,6 +25,7 @@ from rayfl.data.sources import parse_source
 from rayfl.data.sources.source import ColumnName, Columns, Source
 from rayfl.data.splits import Fractions
 from rayfl.data.subsampling import Subsample
+from rayfl.data.tokens import Tokens
 
 
 class Normalization(Options):
@@ -57,6 +59,21 @@ def _as_list(given: Any) -> Any:
     return [item for item in items if item is not None]
 
 
+def _one_or_several_names(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        if not (given is None or isinstance(given, str) or type(given) is int):
+            raise InputError(f"expected the name of a column, or a list of names, not {given!r}")
+        return None if given is None else str(given)
+    names = tuple(filter(None, map(_one_or_several_names, given)))
+    if (
+        len(names) < len(given)
+        or not all(isinstance(name, str) for name in names)
+        or len(set(names)) < len(names)
+    ):
+        raise InputError(f"expected a list of different columns, not {given!r}")
+    return names if len(names) > 1 else next(iter(names), None)
+
+
 def _size(given: Any) -> Any:
     return (given, given) if isinstance(given, int) and not isinstance(given, bool) else given
 
@@ -67,7 +84,16 @@ class DataSettings(Options):
     input: Annotated[tuple[ColumnName, ...], one_or_many] = ()
     ignore: Annotated[tuple[ColumnName, ...], one_or_many] = ()
     categorical: Annotated[tuple[ColumnName, ...], one_or_many] = ()
-    label: ColumnName | None = None
+    text: Annotated[tuple[ColumnName, ...], one_or_many, Field(max_length=2)] = ()
+    tokens: Tokens = Tokens()
+    label: Annotated[str | tuple[ColumnName, ...] | None, BeforeValidator(_one_or_several_names)] = None
+    # Each class, with the source's labels that it stands for.
+    classes: dict[ColumnName, Annotated[tuple[ClassName, ...], one_or_many, Field(min_length=1)]] | None = (
+        Field(None, min_length=2)
+    )
+    missing: Literal["fill", "drop"] = "fill"
+    # `all_clients` also learns from the new clients, as folders from release 1 did.
+    scaling: Literal["pooled", "client", "all_clients"] = "pooled"
     client: ColumnName | None = None
     group: ColumnName | None = None
     attribute: ColumnName | None = None
@@ -104,7 +130,8 @@ class DataSettings(Options):
     @classmethod
     def _iid_without_natural_clients(cls, given: Partition | None, info: ValidationInfo) -> Partition | None:
         source = info.data.get("source")
-        natural = info.data.get("client") is not None or (source is not None and source.has_clients)
+        has_clients = source is not None and source.has_clients_under(info.data.get("text", ()))
+        natural = info.data.get("client") is not None or has_clients
         return PARTITIONS.parse("iid") if given is None and not natural else given
 
     @model_validator(mode="after")
@@ -138,10 +165,15 @@ class DataSettings(Options):
         return Fractions(column=self.split) if isinstance(self.split, str) else self.split
 
     @property
+    def usual_task(self) -> str:
+        return "classification" if self.text else self.source.usual_task
+
+    @property
     def columns(self) -> Columns:
+        label, *further = self.label if isinstance(self.label, tuple) else (self.label,)
         return Columns(
             self.input,
-            self.label,
+            label,
             self.client,
             self.fractions.column,
             self.attribute,
@@ -149,4 +181,7 @@ class DataSettings(Options):
             self.categorical,
             self.ignore,
             order=self.fractions.order,
+            text=self.text,
+            further_labels=tuple(filter(None, further)),
+            tokens=self.tokens,
         )

@@ -21,12 +21,8 @@ _USUAL_LENGTH = 512
 
 
 class Tokens(Options):
-    unit: Unit | None = (
-        None  # by default the source's: characters for plain text and LEAF's plays, else words
-    )
-    vocabulary: int = Field(
-        10_000, ge=3, le=1_000_000
-    )  # the most ids, with the padding and the unknown token
+    unit: Unit | None = None  # by default characters for plain text and LEAF's plays, and else words
+    vocabulary: int = Field(10_000, ge=3, le=1_000_000)  # the most ids, with padding and unknown
     length: int | None = Field(None, ge=2)  # the most tokens of a sample
 
 

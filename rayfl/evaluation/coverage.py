@@ -52,7 +52,7 @@ def unvisited_cautions(job: Job, visits: Array) -> Iterator[Caution]:
 def regression_cautions(job: Job) -> Iterator[Caution]:
     """R² is against the variance of all the labels, so it also rewards telling the clients apart."""
     train = job.federation.train
-    if "r2" not in job.network.task.metrics or job.federation.classes:
+    if "r2" not in job.network.task.metrics or job.federation.classes or job.federation.y.ndim > 1:
         return
     y = job.federation.y[train.numbers].astype(np.float64)
     owners = np.repeat(np.arange(job.federation.clients), train.sizes())

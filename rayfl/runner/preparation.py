@@ -1,10 +1,9 @@
 """Turns an experiment into a job. Whatever can be refused is refused here, before any actor starts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rayfl.config.build_record import ROUNDS, build_record, model_marks, own_sources
@@ -17,6 +16,7 @@ from rayfl.core.notices import Caution
 from rayfl.core.randomness import generator
 from rayfl.core.tensors import Tensors
 from rayfl.core.user_imports import Importable
+from rayfl.data.assignment import choose_new_clients
 from rayfl.data.building import build_federation
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
@@ -27,6 +27,7 @@ from rayfl.models.building import build_network, prepare_method
 from rayfl.models.tasks import Task
 from rayfl.runner.resources import FindsGpu, finds_gpu_here
 from rayfl.runner.round_components import with_round_components
+from rayfl.runner.samples import encode_for
 from rayfl.runner.stored_code import OwnCode
 from rayfl.runner.validation import check_batch_size, check_diagnostic, check_private_groups, check_task
 from rayfl.runner.warm_start import WarmStart
@@ -81,19 +82,19 @@ def _prepare(
         raise InputError("data.split leaves no client any validation or test data, so nothing can be scored")
     if experiment.early_stopping and "val" not in federation.held_out:
         raise InputError("early_stopping needs validation data. Set data.split.val, such as 0.1")
-    is_new = _new_clients(experiment, federation)
+    is_new = choose_new_clients(federation.train, experiment.new_clients, experiment.data.seed)
     participants = experiment.participants(int(np.count_nonzero(federation.train.sizes()[~is_new])))
     if experiment.asynchronous:
         participants = experiment.asynchronous.arrivals
     faulty = _faulty_clients(experiment, federation, is_new)
     sample = _scored_sample(experiment, federation, is_new, faulty)
-    federation, task, notices = _for_the_task(experiment, federation)
+    federation, task, inputs, notices = encode_for(experiment, federation, is_new)
     federation = _under_attack(experiment, federation, task, faulty, notices)
     rows, classes = federation.train.numbers, len(federation.classes)
-    examples, y = federation.samples(
+    examples, y = federation.whole_samples(
         rows[np.linspace(0, len(rows) - 1, experiment.model.examples, dtype=int)]
     )
-    network = build_network(experiment.model, examples, classes, experiment.seed, task, federation)
+    network = build_network(experiment.model, examples, classes, experiment.seed, task, federation, inputs)
     notices += network.notices
     start = None if experiment.init is None else WarmStart(Path(experiment.init))
     if start:
@@ -169,34 +170,8 @@ def _prepare(
 
 
 def build_data(experiment: Experiment) -> tuple[Federation, str]:
-    federation = build_federation(experiment.data, experiment.task.numeric)
+    federation = build_federation(experiment.data, experiment.task.label_kind, experiment.new_clients)
     return federation, federation.digest()
-
-
-def _for_the_task(experiment: Experiment, federation: Federation) -> tuple[Federation, Task, list[str]]:
-    """The samples as the model takes them, the task once it has seen the training labels, and notices."""
-    task = experiment.task.model_copy()
-    if federation.is_text != task.takes_text:
-        raise InputError(
-            f"task: {task.title} does not fit the data. Instructions, and only they, take task: generation."
-        )
-    encoded = task.encode_samples(federation.x, experiment.model)
-    task.prepare(torch.from_numpy(federation.y[federation.train.numbers]))
-    notices = federation.notices() + encoded.notices
-    return replace(federation, x=encoded.x, answers=encoded.answers), task, notices
-
-
-def _new_clients(experiment: Experiment, federation: Federation) -> Array:
-    """Whether each client is held out of the rounds."""
-    candidates = np.flatnonzero(federation.train.sizes())
-    if experiment.new_clients >= len(candidates):
-        raise InputError(
-            f"new_clients is {experiment.new_clients}, but only {len(candidates)} clients have data"
-        )
-    random = generator(experiment.data.seed, "new clients")
-    is_new = np.zeros(federation.clients, bool)
-    is_new[random.choice(candidates, experiment.new_clients, replace=False)] = True
-    return is_new
 
 
 def _faulty_clients(experiment: Experiment, federation: Federation, is_new: Array) -> Array:

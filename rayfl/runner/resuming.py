@@ -24,7 +24,10 @@ def prepare_for_folder(
     """What the experiment leaves to defaults or to the engine's rule stays as the folder was made."""
     experiment, kept = read_for_folder(given, overrides, folder.recorded_defaults())
     data, is_stored = build_data(experiment), bool(folder.checkpoints.paths())
-    prepared, notices = prepare(experiment, data, is_stored, finds_gpu), describe_kept(kept)
+    prepared, notices = (
+        prepare(experiment, data, is_stored, finds_gpu),
+        describe_kept(kept, experiment.new_clients),
+    )
     if is_stored:
         stored = folder.read_trained_config()
         former = prepared.identity.with_stored_engine(experiment.engine, stored).experiment

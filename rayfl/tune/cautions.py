@@ -129,7 +129,7 @@ def _of_defaults(sweep: Sweep, trials: list[Trial]) -> Iterator[str]:
             today = trial_experiment(
                 sweep.experiment, sweep.methods[trial.label].set | trial.point, Path.cwd()
             )
-            yield from describe_kept(with_kept_defaults(today, sweep.defaults)[1])
+            yield from describe_kept(with_kept_defaults(today, sweep.defaults)[1], today.new_clients)
 
 
 def _of_search(queue: TrialQueue, label: str) -> Iterator[str]:

@@ -17,6 +17,7 @@ from rayfl.config.space import Point, describe
 from rayfl.config.sweep_reading import experiment_of
 from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, RunError, suggest
+from rayfl.core.labels import LabelKind
 from rayfl.data.federation import Federation
 from rayfl.data.settings import DataSettings
 from rayfl.engine.choice import EngineVerdicts
@@ -199,7 +200,9 @@ class Planner:
         return finds_gpu(self.base.runtime)
 
     def prepare(self, experiment: Experiment, verdicts: EngineVerdicts | None = None) -> Prepared:
-        data = self._federation(_Data(experiment.data, experiment.task.numeric, experiment))
+        data = self._federation(
+            _Data(experiment.data, experiment.task.label_kind, experiment.new_clients, experiment)
+        )
         prepared = prepare(experiment, data, self._has_stages, lambda _: self._finds_gpu, verdicts)
         for name, digest in prepared.identity.code.items():
             if self._code.setdefault(name, digest) != digest:
@@ -273,7 +276,8 @@ class _Data:
     """Settings as a cache key."""
 
     settings: DataSettings
-    numeric: bool
+    labels: LabelKind
+    new_clients: int
     experiment: Experiment = field(compare=False)
 
     def __hash__(self) -> int:

@@ -10,6 +10,7 @@ from rayfl.data.sources.files import FileSource
 from rayfl.data.sources.hugging_face import PREFIX, HuggingFace
 from rayfl.data.sources.instructions import InstructionFiles, holds_instructions
 from rayfl.data.sources.joined import Join
+from rayfl.data.sources.plain_text import PlainText
 from rayfl.data.sources.published import Cifar10, Cifar100, FashionMnist, Mnist
 from rayfl.data.sources.python import OBJECT_NAME, FunctionSource, ObjectSource, as_source
 from rayfl.data.sources.small_images import MedMnist, Svhn, TinyImageNet, Usps
@@ -50,6 +51,7 @@ SOURCES = Registry(
         "medmnist": MedMnist,
         "celeba": CelebA,
         "chexpert": CheXpert,
+        "text": PlainText,
         "join": Join,
     },
     other=_source_class,

@@ -45,7 +45,7 @@ def read_csv(
             "text. Save it as CSV in UTF-8."
         )
     if header is None or header is True:
-        found = _find_header(content, columns.label or "label", header, path)
+        found = _find_header(content, columns.landmark, header, path)
     else:
         separator = _separator_without_header(content)
         found = given_header(_first_rows(content, separator), header or (), separator, str(path))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,6 +14,7 @@ import pyarrow.compute as pc
 
 from rayfl.core.errors import InputError, suggest
 from rayfl.data import limits
+from rayfl.data.array_fields import LISTS, array_field, padded_labels
 from rayfl.data.dataset import Array
 from rayfl.data.features import records
 from rayfl.data.images import IMAGE_SUFFIXES, pictures
@@ -24,8 +24,7 @@ from rayfl.data.sources.zipped import is_zipped, read_zipped
 from rayfl.data.wording import matching_names, normalize_name, short_list
 
 _ROLES = ("label", "client", "split", "attribute", "group", "order")
-_LISTS = ("input", "categorical", "ignore")
-_TOKENS = re.compile(r"(?i)(input|token|word)[ _]?ids|tokens")
+_LISTS = ("input", "categorical", "ignore", "text", "further_labels")
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,18 @@ class Frame:
                 raise InputError(f"{self.origin} has the columns {found[0]!r} and {found[1]!r}. Rename one.")
             return found[0]
 
-        given = replace(self.columns.among(present), label=self.columns.label or "label")
+        given = replace(self.columns.among(present), label=self.columns.label or self._usual_label())
         names: dict[str, Any] = {key: find(key, name) for key, name in _role_columns(given).items()}
         taken = set(names.values())
         for key in _LISTS:
             names[key] = tuple(dict.fromkeys(find(key, name) for name in getattr(given, key)))
         listed = {(key, normalize_name(name)) for key in _LISTS for name in names[key]}
         notes = self.notes
-        if not names["input"]:
+        taken |= {*names["further_labels"], *names["text"]}
+        if names["text"]:
+            if others := [repr(name) for name in present if name and name not in taken]:
+                notes += (f"The model gets only data.text, and not the columns {short_list(others)}.",)
+        elif not names["input"]:
             others = [name for name in present if name not in taken and name not in names["ignore"]]
             index = (self.content.schema.pandas_metadata or {}).get("index_columns", [])
             names["input"] = tuple(find("input", name) for name in others if name and name not in index)
@@ -76,7 +79,7 @@ class Frame:
                     f"{short_list(left_out)}.",
                 )
         columns = replace(given, **names)
-        if not columns.input:
+        if not (columns.input or columns.text):
             raise InputError(f"{self.origin} has no column left for the inputs")
         columns.require(uses, self.origin)
         if unused := set(columns.categorical) - {*columns.input, columns.label}:
@@ -85,19 +88,30 @@ class Frame:
             )
         return replace(self, columns=columns, notes=notes, listed=frozenset(listed))
 
+    def _usual_label(self) -> str | None:
+        if not self.columns.has_optional_label:
+            return "label"
+        lists = {field.name for field in self.content.schema if pa.types.is_nested(field.type)}
+        return next((name for name in ("label", "labels") if name in lists), None)
+
     def part(self) -> Part:
         """The samples of a resolved frame."""
         columns = self.columns
         limits.require_memory(self.content.nbytes, self.origin)
-        roles: dict[str, Any] = {key: self._values(name, key) for key, name in _role_columns(columns).items()}
+        named = _role_columns(replace(columns, label=None))
+        y = self._labels()
+        roles: dict[str, Any] = {key: self._values(name, key) for key, name in named.items()}
 
         def locate(row: int, role: str) -> str:
-            return self.place(row, columns.input[0] if role == "input" else getattr(columns, role))
+            return self.place(
+                row, (columns.input or columns.text)[0] if role == "input" else getattr(columns, role)
+            )
 
         return Part(
             origin=self.origin,
-            x=self._inputs(),
-            y=roles.pop("label"),
+            x=self._texts() if columns.text else self._inputs(),
+            y=y,
+            label_columns=columns.labels if columns.further_labels else (),
             label_names=self._class_names.get(columns.label, ()),
             inputs=columns.input,
             notes=self.notes,
@@ -142,6 +156,47 @@ class Frame:
             column = column.cast(pa.float64())
         return column.to_numpy(zero_copy_only=False)
 
+    def _labels(self) -> Array:
+        names = self.columns.labels
+        if not names:
+            return np.zeros((len(self.content), 0))
+        if len(names) > 1:
+            return np.stack([self._one_of_several_labels(name) for name in names], axis=1)
+        column = self._column(names[0])
+        if not (self.columns.targets and _holds_lists(column.type)):
+            return self._values(names[0], "label")
+        numbers = self._numbers(names[0], column)
+        try:
+            return padded_labels(numbers) if isinstance(numbers, list) else numbers
+        except ValueError as error:
+            raise InputError(f"{self.origin}, column {names[0]!r}: {error}") from None
+
+    def _one_of_several_labels(self, name: str) -> Array:
+        column = self._column(name)
+        if pa.types.is_boolean(column.type) or pa.types.is_decimal(column.type):
+            column = column.cast(pa.float64())
+        values = column.to_numpy(zero_copy_only=False)
+        if values.dtype.kind not in "iuf":
+            raise InputError(
+                f"{self.origin}, column {name!r} holds {column.type}, but a list in data.label needs numbers"
+            )
+        if (is_empty := np.isnan(values)).any():
+            raise InputError(
+                f"{self.place(is_empty.argmax(), name)} has no label. Fill it in, or remove the row."
+            )
+        return values
+
+    def _texts(self) -> Array:
+        texts = np.empty((len(self.content), len(self.columns.text)), np.dtypes.StringDType())
+        for place, name in enumerate(self.columns.text):
+            column = self._column(name)
+            if not _is_text(column.type):
+                raise InputError(
+                    f"{self.origin}, column {name!r} holds {column.type}, but data.text needs text"
+                )
+            texts[:, place] = column.fill_null("").to_numpy(zero_copy_only=False)
+        return texts
+
     def _inputs(self) -> Array:
         columns = {name: self._column(name) for name in self.columns.input}
         image_columns = [name for name, column in columns.items() if self._is_image_column(name, column)]
@@ -159,20 +214,15 @@ class Frame:
                 fields[name] = column.cast(pa.large_string()).fill_null("").to_numpy(zero_copy_only=False)
                 continue
             numbers = self._numbers(name, column)
+            if isinstance(numbers, list):
+                fields[name] = array_field(numbers, LISTS)
+                continue
             if numbers.ndim > 1 and len(columns) == 1:
                 return numbers
-            if numbers.ndim > 1 and numbers.dtype.kind in "iu" and _TOKENS.fullmatch(name):
-                raise InputError(
-                    f"{self.origin} has token ids in {name!r}, among {short_list(map(repr, columns))}. A "
-                    "model gets one tensor, and several columns would be standardized, which ruins ids. Set "
-                    f"data.input: {name}. The model then gets the ids as floats, and can find the padding."
-                )
-            flat = numbers.reshape(len(numbers), -1).astype(np.float64, copy=False)
-            huge = (abs(flat) > np.finfo(np.float32).max).any(axis=1)
+            huge = (abs(numbers.reshape(len(numbers), -1)) > np.finfo(np.float32).max).any(axis=1)
             if huge.any():
                 raise InputError(f"{self.place(huge.argmax(), name)} has a number too large for float32")
-            titles = [name] if numbers.ndim == 1 else [f"{name}[{k}]" for k in range(flat.shape[1])]
-            fields.update(zip(titles, flat.T, strict=True))
+            fields[name] = array_field(numbers, LISTS) if numbers.ndim > 1 else numbers.astype(np.float64)
         if not 0 < len(fields) <= limits.COLUMNS:
             raise InputError(f"{self.origin} has {len(fields):,} input columns; give 1 to {limits.COLUMNS:,}")
         return records(fields)
@@ -180,24 +230,31 @@ class Frame:
     def _is_image_column(self, name: str, column: pa.ChunkedArray) -> bool:
         return _holds_images(column.type) or (name not in self.columns.categorical and _names_images(column))
 
-    def _numbers(self, name: str, column: pa.ChunkedArray) -> Array:
+    def _numbers(self, name: str, column: pa.ChunkedArray) -> Array | list[Array]:
+        """One array, or one for each row if the rows' lists differ in length."""
         values = column.combine_chunks()
         if isinstance(values, pa.FixedShapeTensorArray) and not values.null_count:
             return values.to_numpy_ndarray()
         if isinstance(values, pa.ExtensionArray):
             values = values.storage
-        shape = [len(column)]
+        shape, ends = [], None
         while hasattr(values, "value_lengths"):  # each level of nested lists is one more axis
-            lengths = values.value_lengths().fill_null(0).to_numpy()
-            differs = lengths != lengths[0]
-            if differs.any():
-                row = differs.argmax() * shape[0] // len(differs)
+            lengths = values.value_lengths().fill_null(-1).to_numpy()
+            if ends is None:
+                if values.null_count:
+                    raise InputError(
+                        f"{self.place(lengths.argmin(), name)} has no list. Fill it in, or remove the row."
+                    )
+                ends, is_ragged = lengths.cumsum(), bool(np.ptp(lengths))
+            elif (differs := lengths != lengths[:1]).any():
+                row = np.searchsorted(ends, differs.argmax() * ends[-1] // len(differs), "right")
                 raise InputError(
-                    f"{self.place(row, name)} has a list of {lengths[differs][0]} values, "
-                    f"but the first has {lengths[0]}; they must all have one length"
+                    f"{self.place(row, name)} has a list of {max(lengths[differs][0], 0)} values, but the "
+                    f"first has {max(lengths[0], 0)}. Only the outermost lists may differ in length."
                 )
+            else:
+                shape.append(lengths.max(initial=0))
             values = values.flatten()
-            shape.append(lengths[0])
         if pa.types.is_decimal(values.type) or pa.types.is_boolean(values.type):
             values = values.cast(pa.float64())
         numbers = values.to_numpy(zero_copy_only=False)
@@ -206,7 +263,10 @@ class Frame:
                 f"{self.origin}, column {name!r} holds {column.type}, not numbers or text. "
                 "List it in data.ignore or data.categorical."
             )
-        return numbers.reshape(shape)
+        if ends is None:
+            return numbers
+        numbers = numbers.reshape(ends[-1], *shape)
+        return np.split(numbers, ends[:-1]) if is_ragged else numbers.reshape(len(ends), ends[0], *shape)
 
     def _pictures(self, name: str, column: pa.ChunkedArray) -> Array:
         contents = []
@@ -232,6 +292,10 @@ def _role_columns(columns: Columns) -> dict[str, str]:
 
 def _is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def _holds_lists(kind: pa.DataType) -> bool:
+    return hasattr(getattr(kind, "storage_type", kind), "value_field")
 
 
 def _holds_images(kind: pa.DataType) -> bool:

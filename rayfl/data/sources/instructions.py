@@ -4,17 +4,20 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from rayfl.core.errors import InputError, reading, suggest
 from rayfl.core.text import decode_text
 from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Dataset
-from rayfl.data.parts import unique_values
-from rayfl.data.sources.source import Columns, Source
+from rayfl.data.parts import Part, unique_values
+from rayfl.data.sources.frame import Frame
+from rayfl.data.sources.source import Columns, Source, read_parts
 
 _SUFFIXES = (".json", ".jsonl")
 _SPLIT_WORDS = SPLIT_WORDS | {"training": TRAIN, "dev": SPLIT_WORDS["val"]}
@@ -47,17 +50,25 @@ def holds_instructions(path: Path) -> bool:
 
 
 class InstructionFiles(Source):
-    """A file, or a folder in which, or one level below which, each file's name says its split."""
+    """A file, or a folder in which, or one level below which, each file's name says its split.
+
+    With `data.text`, the records are the rows of a table.
+    """
 
     has_columns = True
-    is_text = True
+    usual_task: ClassVar[str] = "generation"
 
     @property
     def has_clients(self) -> bool:
         return True
 
+    def has_clients_under(self, text: tuple[str, ...]) -> bool:
+        return not text
+
     def accept(self, columns: Columns) -> None:
-        if unused := [key for key, _ in columns.named() if key not in ("label", "client", "split")]:
+        if columns.text:
+            super().accept(columns)
+        elif unused := [key for key, _ in columns.named() if key not in ("label", "client", "split")]:
             raise InputError(f"{unused[0]} does not apply to instructions, whose fields have fixed names")
 
     def load(self, columns: Columns, seed: int) -> Dataset:
@@ -79,6 +90,13 @@ class InstructionFiles(Source):
             found += [(place, record, split) for place, record in _records(text, path)]
         if not found:
             raise InputError(f"data.source: {home} holds no records")
+        if columns.text:
+            splits_found = sorted({split for _, _, split in found})
+            readers = [
+                (code, partial(_as_table, [(p, r) for p, r, split in found if split == code], self.name))
+                for code in splits_found
+            ]
+            return read_parts(readers, columns, self.name, notes)
 
         def first_of(*fields: str | None) -> str | None:
             """The first of these fields that any record has."""
@@ -101,6 +119,27 @@ class InstructionFiles(Source):
                 f"The clients are the values of {client}, not the files. A field `client` would decide."
             )
         return replace(text_dataset(texts, tasks, splits, clients), notes=tuple(notes))
+
+
+def _as_table(records: Sequence[tuple[str, Record]], origin: str, columns: Columns) -> Part:
+    """Of the fields that `columns` names. Each record comes with its place."""
+    present = {name for _, record in records for name in record}
+    if not (columns.label or columns.has_optional_label):
+        columns = replace(columns, label="label")
+    columns = columns.among(present)
+    columns.require(present, origin)
+    fields = {}
+    for _, name in columns.named():
+        if columns.targets and name in columns.labels:
+            values = [record.get(name) for _, record in records]
+        else:
+            values = [_field(record, name, place, name in columns.text) for place, record in records]
+        try:
+            fields[name] = pa.array(values)
+        except (pa.ArrowException, OverflowError) as error:
+            raise InputError(f"{origin}: the labels {name!r} must all be numbers: {error}") from error
+    part = Frame(pa.table(fields), origin, columns).resolved().part()
+    return replace(part, locate=lambda row, _: records[row][0])
 
 
 def _files(folder: Path) -> list[Path]:
@@ -165,17 +204,17 @@ def _split_field(record: Record, name: str, place: str) -> int:
     return _SPLIT_WORDS[word]
 
 
-def _field(record: Record, name: str, place: str) -> str:
+def _field(record: Record, name: str, place: str, may_be_empty: bool = False) -> str:
     value = record.get(name)
     if isinstance(value, dict | list):
         raise InputError(f"{place}: {name} must be text, not a {type(value).__name__}")
     if value is None:
         value = ""
     text = value if isinstance(value, str) else json.dumps(value)
-    if name != "input" and not text.strip():
+    if not (text.strip() or name == "input" or (may_be_empty and name in record)):
         hint = "" if name in record else f" {suggest(name, record)}"
         if hint and name == "instruction":
-            hint += " JSON records are read as instructions. Save a table as CSV or Parquet."
+            hint += " Without data.text, JSON records are instructions. Save a table as CSV or Parquet."
         raise InputError(f"{place}: the record has no {name}.{hint}")
     try:
         text.encode()

@@ -67,7 +67,9 @@ class Member(Options):
         """Its own columns, and those of the `data` section for each key that it does not set."""
         own = self.columns
         if not self.source.has_columns:
-            return replace(own, targets=outer.targets)
+            return replace(
+                own, targets=outer.targets, has_optional_label=outer.has_optional_label, tokens=outer.tokens
+            )
         chooser = own if own.input or own.ignore else outer
         return replace(
             outer,

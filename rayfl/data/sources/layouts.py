@@ -100,7 +100,7 @@ def client_files(folder: Path) -> list[ClientFile]:
     keys = [_split_and_client(path.relative_to(folder)) for path in tables]
     if all(split != TRAIN for split, _ in keys):
         own = _tables([path for path in inner if path not in tables])
-        keys += [(_split_and_client(Path(path.name))[0], _printable(path.parent.name)) for path in own]
+        keys += [(_split_and_client(Path(path.name))[0], printable(path.parent.name)) for path in own]
         tables += own
     found: dict[tuple[int, str | None], Path] = {}
     for key, path in zip(keys, tables, strict=True):
@@ -125,13 +125,13 @@ def _tables(paths: list[Path]) -> list[Path]:
     return [path for path in paths if suffix_of(path) not in _LOOSE_SUFFIXES] or paths
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """Bytes that are not UTF-8 are escaped, since the name must be written to the result tables."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _split_and_client(path: Path) -> tuple[int, str | None]:
-    name = _printable(path.with_name(stem_of(path)).as_posix())
+    name = printable(path.with_name(stem_of(path)).as_posix())
     match = _SPLIT_IN_NAME.search(name)
     if match is None:
         return TRAIN, name

@@ -15,11 +15,14 @@ from rayfl.data import limits
 from rayfl.data.dataset import SPLIT_WORDS, TRAIN, Array
 from rayfl.data.images import IMAGE_SUFFIXES, pictures
 from rayfl.data.parts import Part
+from rayfl.data.sources.cells import is_number
 from rayfl.data.sources.folders import visible_entries
 from rayfl.data.sources.source import Columns
+from rayfl.data.tokens import Unit
 from rayfl.data.wording import short_list, short_repr
 
 _FEMNIST = (1, 28, 28)
+_TWEET_FIELDS = 5  # in Sent140: the id, the date, the query, the user and the text
 
 
 def leaf_files(folder: Path) -> dict[int, list[Path]]:
@@ -80,8 +83,17 @@ def read_leaf(path: Path, columns: Columns) -> Part:
             raise InputError(
                 f"{locate(row)} has {short_repr(json.dumps(label))} as its y, not a number or a word"
             )
+    unit: Unit | None = None
+    if x.dtype.kind == "T" and all(isinstance(label, str) and len(label) == 1 for label in y):
+        # In the plays, y is the character that follows x. Sent140's labels are digits.
+        unit = None if all(label.isdigit() for label in y) else "characters"
+    if x.dtype.kind == "T" and columns.has_optional_label:
+        x = np.strings.add(x, np.array(y, x.dtype)[:, None]) if unit else x
+        return Part(str(path), x, np.zeros((len(x), 0)), client, notes=tuple(notes), text_unit=unit)
+    if unit:
+        y = [f"U+{ord(label):04X}" if label.isspace() else label for label in y]
     labels = np.array(y, object if any(isinstance(label, str) for label in y) else None)
-    return Part(str(path), x, labels, client, notes=tuple(notes), locate=locate)
+    return Part(str(path), x, labels, client, notes=tuple(notes), locate=locate, text_unit=unit)
 
 
 def _read_users(path: Path) -> tuple[dict[str, dict[str, Any]], list[str]]:
@@ -131,13 +143,17 @@ def _inputs(samples: list[Any], path: Path, locate: Callable[[int], str]) -> Arr
     if all(isinstance(sample, str) and sample.lower().endswith(IMAGE_SUFFIXES) for sample in samples):
         celeba = path.parent.parent / "raw" / "img_align_celeba"
         return pictures((celeba if celeba.is_dir() else path.parent) / name for name in samples)
+    texts = [one[-1] if isinstance(one, list) and len(one) == _TWEET_FIELDS else one for one in samples]
+    if all(isinstance(text, str) for text in texts) and not all(map(is_number, texts)):
+        # JSON can hold half of a surrogate pair, which NumPy's strings cannot.
+        return np.array([[text.encode(errors="replace").decode()] for text in texts], np.dtypes.StringDType())
     rows = []
     for row, sample in enumerate(samples):
         try:
             rows.append(np.array(sample, np.float64))
         except (ValueError, TypeError, OverflowError) as error:
             raise InputError(
-                f"{locate(row)} has an x that is neither an array of numbers nor the name of an image "
+                f"{locate(row)} has an x that is neither an array of numbers, nor text, nor an image's name "
                 f"({str(error)[:80]})"
             ) from None
         if rows[-1].shape != rows[0].shape:

@@ -70,6 +70,8 @@ class _Column:
 def with_numbers(frame: Frame, separator: str, decimal: Decimal | None) -> Frame:
     """The frame with its numeric inputs as float64. Ids stay text, as do labels unless they are numbers."""
     named = frame.columns
+    if named.further_labels:
+        frame = _with_truths_as_numbers(frame)
     roles = (named.client, named.group, named.attribute)
     columns = []
     for name in named.input:
@@ -82,14 +84,15 @@ def with_numbers(frame: Frame, separator: str, decimal: Decimal | None) -> Frame
     decision = "read as a number. List codes in data.categorical."
     codes = _notice_on_first_match(columns, r"^0\d\d+$", decision)
     notes += map(Caution, codes) if codes else _notice_on_first_match(columns, r"^0\d$", decision)
-    if named.order and named.order not in (*named.input, named.label, *roles):
+    if named.order and named.order not in (*named.input, *named.text, *named.labels, *roles):
         order = _Column(frame, named.order)
         if order.is_number.any() and not order.is_text.any():
             columns.append(order)
-    if named.label and named.label not in named.categorical:
-        label = _Column(frame, named.label)
-        if _label_is_numeric(label):
-            columns.append(label)
+    for name in named.labels:
+        if name not in named.categorical:
+            label = _Column(frame, name)
+            if _label_is_numeric(label):
+                columns.append(label)
 
     mark = decimal or _decimal_mark(columns, separator)
     arrays = frame.content.columns
@@ -141,9 +144,22 @@ def _is_numeric(column: _Column) -> bool:
     return True
 
 
+def _with_truths_as_numbers(frame: Frame) -> Frame:
+    """Columns of labels that pandas, R or Excel wrote as True and False."""
+    content = frame.content
+    for name in frame.columns.labels:
+        values = pc.index_in(pc.utf8_lower(content[name]), pa.array(["false", "true"], content[name].type))
+        if not values.null_count:
+            content = content.set_column(
+                content.column_names.index(name), name, values.cast(pa.large_string())
+            )
+    return replace(frame, content=content)
+
+
 def _label_is_numeric(label: _Column) -> bool:
     if label.frame.columns.targets and label.is_text.any():
-        raise InputError(f"{label.describe_first(label.is_text)}, but regression needs numbers as labels")
+        subject = "a list in data.label" if label.frame.columns.further_labels else "regression"
+        raise InputError(f"{label.describe_first(label.is_text)}, but {subject} needs numbers as labels")
     if label.is_text.any() or not label.is_number.any():
         return False
     if not label.is_number.all():

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt
@@ -32,7 +32,7 @@ _SPEECH_STARTS = (
 class PlainText(Source):
     """A text file, or a folder of them."""
 
-    usual_task = "next_token"
+    usual_task: ClassVar[str] = "next_token"
 
     path: str
     by: Literal["file", "speaker"] = "file"

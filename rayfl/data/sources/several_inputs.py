@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_MOST_PARTS = 4
+
 
 def from_tensor(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
@@ -18,11 +20,8 @@ def copied_sample(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: copied_sample(part) for name, part in value.items()}
     if _has_parts(value):
-        return (
-            type(value)(map(copied_sample, value))
-            if type(value) is list
-            else tuple(map(copied_sample, value))
-        )
+        parts = list(map(copied_sample, value))
+        return parts if isinstance(value, list) else tuple(parts)
     value = from_tensor(value)
     return value.copy() if hasattr(value, "copy") else value
 
@@ -30,13 +29,25 @@ def copied_sample(value: Any) -> Any:
 def _has_parts(value: Any) -> bool:
     if not isinstance(value, list | tuple):
         return False
-    return any(hasattr(part, "shape") or isinstance(part, list) for part in value[:1] + value[-1:])
+    return any(hasattr(part, "shape") or isinstance(part, list) for part in (*value[:1], *value[-1:]))
 
 
 def sample_bytes(value: Any) -> int:
     if isinstance(value, Mapping):
         value = tuple(value.values())
     return sum(map(sample_bytes, value)) if _has_parts(value) else np.asarray(value).nbytes
+
+
+def are_several(values: Mapping[Any, Any] | tuple[Any, ...]) -> bool:
+    """Whether these are inputs that each have all the samples, as in `((ids, mask), y)`.
+
+    A longer tuple is the samples of one input.
+    """
+    parts = list(values.values() if isinstance(values, Mapping) else values)
+    if not parts or not all(isinstance(part, list) or getattr(part, "ndim", 0) for part in parts):
+        return False
+    lengths = set(map(len, parts))
+    return isinstance(values, Mapping) or (len(lengths) == 1 and len(parts) <= _MOST_PARTS < lengths.pop())
 
 
 def rows_by_input(name: str, samples: Any) -> dict[str, list[Any]]:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
@@ -13,6 +13,7 @@ from rayfl.data.dataset import SPLITS, TRAIN, Array, Dataset
 from rayfl.data.images import Size
 from rayfl.data.limits import require_memory
 from rayfl.data.parts import Part, blank_values
+from rayfl.data.tokens import Tokens
 from rayfl.data.unread import memory_of_inputs
 from rayfl.data.wording import matching_names
 
@@ -36,6 +37,19 @@ class Columns:
     order: str | None = None
     is_held_out: bool = False  # a val or test file, which may lack `client` and `order`
     is_one_of_many: bool = False  # one client's file, which may lack a column in `ignore`
+    text: tuple[str, ...] = ()
+    further_labels: tuple[str, ...] = ()  # those after `label`
+    has_optional_label: bool = False  # since the task can find its labels in the inputs
+    tokens: Tokens = field(default_factory=Tokens)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label, *self.further_labels) if self.label else ()
+
+    @property
+    def landmark(self) -> str:
+        """A column that the table must have, by which its header is found."""
+        return self.label or (self.text[0] if self.text and self.has_optional_label else "label")
 
     def named(self) -> list[tuple[str, str]]:
         """Pairs of a setting and a column that it names, such as `("label", "outcome")`."""
@@ -60,8 +74,9 @@ class Columns:
         return columns
 
     def require(self, present: Collection[str], origin: str) -> None:
-        if leaked := [name for name in self.input if name in (self.label, self.split)]:
-            raise InputError(f"data.input lists {leaked[0]!r}, which is the label or the split")
+        for key, names in {"input": self.input, "text": self.text}.items():
+            if leaked := [name for name in names if name in (*self.labels, self.split)]:
+                raise InputError(f"data.{key} lists {leaked[0]!r}, which is the label or the split")
         for key, name in self.named():
             if name not in present:
                 raise InputError(
@@ -71,7 +86,7 @@ class Columns:
 
 def setting_of(key: str) -> str:
     """Where in the `data` section a field of `Columns` is set."""
-    return "split.order" if key == "order" else key
+    return {"order": "split.order", "further_labels": "label"}.get(key, key)
 
 
 def read_parts(
@@ -140,13 +155,17 @@ def require_ignored(columns: Columns, dataset: Dataset, origin: str) -> None:
 
 class Source(Component):
     has_columns: ClassVar[bool] = False
-    is_text: ClassVar[bool] = False
+    usual_task: ClassVar[str] = "classification"
     size: ClassVar[Size | None] = None  # the default of `data.resize`
 
     @property
     def has_clients(self) -> bool:
         """Whether the source says which client holds each row, so that no partition is needed."""
         return False
+
+    def has_clients_under(self, text: tuple[str, ...]) -> bool:
+        """The same, if `data.text` names these columns."""
+        return self.has_clients
 
     def as_written(self) -> Any:
         """Its settings, in a form that gives the same source when it is read again."""
@@ -156,6 +175,8 @@ class Source(Component):
         """Refuses column settings that this source would ignore."""
         if columns.input and columns.ignore:
             raise InputError("input and ignore both say which columns are the inputs; keep one")
+        if columns.text and (columns.input or columns.ignore):
+            raise InputError("text names the model's only inputs, so remove input and ignore")
         key = columns.first_named()
         if key and not self.has_columns:
             hint = f". Write {{name: {self.name}, {key}: ...}}" if key in type(self).model_fields else ""

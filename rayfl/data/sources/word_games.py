@@ -1,6 +1,7 @@
 """A generated source of instructions, so that a language model's example needs no files."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -26,7 +27,7 @@ _GAMES: dict[str, tuple[str, Callable[[list[str]], str]]] = {
 class WordGames(Source):
     """Four tasks on short lists of words. Each is a client, and no list recurs within a task."""
 
-    is_text = True
+    usual_task: ClassVar[str] = "generation"
     samples: int = Field(100, ge=4, le=1500)  # of each task
 
     @property

@@ -61,7 +61,7 @@ def read_workbook(
 ) -> Part:
     from openpyxl import load_workbook  # a slow import, which most runs never need
 
-    label = columns.label or "label"
+    label = columns.landmark
     with reading(path, "an Excel workbook"), path.open("rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions that openpyxl would not save again
         _check_archive(path)
