@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import nn
 
 from rayfl.core.errors import InputError, RunError, failures_as_run_errors
 from rayfl.core.tensors import Tensors, copied
@@ -22,7 +21,8 @@ from rayfl.models.foundation.encoder import TextEncoder, WholeEncoder
 from rayfl.models.foundation.loading import save_pretrained
 from rayfl.models.foundation.peft_format import write_adapter
 from rayfl.models.foundation.weighting import Weigher
-from rayfl.runner.description import describe_model
+from rayfl.models.programs import export_program
+from rayfl.runner.description import PADDINGS, describe_model
 from rayfl.runner.restoring import ModelChoiceError, Restored, finished_summary, restore_model
 from rayfl.runner.result import load
 from rayfl.storage.files import FORMAT, writing
@@ -70,14 +70,17 @@ def export(
         return [*lines, f"These are the stored weights, since the model cannot be built again: {error}"]
 
     with failures_as_run_errors(), writing(out.absolute().parent), _staging(out) as scratch:
-        description = _as_json(_description(restored, client))
+        described = _description(restored, client)
         if is_folder:
             lines = _write_folder(restored, scratch / out.name)
             notes = out / "rayfl.json"
-            (scratch / out.name / notes.name).write_text(description, encoding="utf-8")
+            (scratch / out.name / notes.name).write_text(_as_json(described), encoding="utf-8")
         else:
-            lines = _write_model(restored, scratch / out.name)
-            (scratch / notes.name).write_text(description, encoding="utf-8")
+            lines, length = _write_model(restored, scratch / out.name)
+            if length:
+                described["padding"] = PADDINGS["longest"].format(length)
+                lines.append(f"torch.export has fixed the length, so {described['padding']}.")
+            (scratch / notes.name).write_text(_as_json(described), encoding="utf-8")
     whose = "the global model" if client is None else f"client {client}"
     return [f"{'Model':<10}{out}: {restored.label}, {whose}", f"{'Inputs':<10}{notes}", *lines]
 
@@ -132,20 +135,23 @@ def _staging(out: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
-def _write_model(restored: Restored, path: Path) -> list[str]:
+def _write_model(restored: Restored, path: Path) -> tuple[list[str], int | None]:
+    """Lines for the user, and the one length of sequences that the file takes, if it takes no other."""
     module = restored.module
     if path.suffix.lower() == ".pt2":
         content = io.BytesIO()  # on a full disk, PyTorch's own writer aborts the process
-        torch.export.save(_program(module, restored), content)
+        job = restored.prepared.job
+        program, length = export_program(module, job.network.module, job.federation.x.shape[1:])
+        torch.export.save(program, content)
         path.write_bytes(content.getbuffer())
-        return [f"{'Load':<10}torch.export.load(FILE).module()"]
+        return [f"{'Load':<10}torch.export.load(FILE).module()"], length
     lines = _write_state_dict(dict(module.state_dict()), path)
     if added := [name for name, _ in module.named_parameters() if name not in restored.prepared.tensor_names]:
         lines.append(
             f"The method has added or renamed layers, as in {added[0]}, so your class needs the same ones. "
             "A .pt2 file loads without any class."
         )
-    return lines
+    return lines, None
 
 
 def _write_state_dict(tensors: Tensors, path: Path) -> list[str]:
@@ -156,17 +162,6 @@ def _write_state_dict(tensors: Tensors, path: Path) -> list[str]:
     torch.save(tensors, content)
     path.write_bytes(content.getbuffer())
     return [f"{'Load':<10}model.load_state_dict(torch.load(FILE))"]
-
-
-def _program(module: nn.Module, restored: Restored) -> torch.export.ExportedProgram:
-    x = torch.zeros(2, *restored.prepared.job.federation.x.shape[1:])  # so that it holds no one's sample
-    try:
-        return torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"torch.export cannot trace this model ({cause}). Export its weights, as .pt."
-        ) from error
 
 
 def _write_folder(restored: Restored, folder: Path) -> list[str]:
