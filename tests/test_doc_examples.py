@@ -48,6 +48,8 @@ NOT_RUN = {
     "export ": "it changes the shell",
     "python benchmarks/": "it needs published datasets and an idle machine",
     "python studies/feddpa.py ": "it downloads a backbone, and trains for many minutes",
+    "rayfl study studies/shakespeare.yaml": "it needs the plays",
+    "python studies/shakespeare_bigram.py ": "it needs the plays",
     "clusters/start.sh ": "it starts a node that listens on the network; tests/clusters runs it on loopback",
     "ssh ": "it needs another machine",
     "sbatch ": "it needs SLURM; tests/clusters runs the script with stand-ins",
@@ -93,6 +95,18 @@ def write_photos(path):
         Image.fromarray(np.full((6, 6, 3), 4 * n, np.uint8)).save(folder / f"{n}.png")
 
 
+def write_play(path):
+    speeches = [f"{name}:\n{'to be or not to be ' * 20}\n" for name in ("Ann", "Bo") * 4]
+    path.write_text("\n".join(speeches))
+
+
+def write_hospitals(path):
+    path.mkdir()
+    for site in ("north", "south"):
+        rows = [",".join(map(str, [*((n * k) % (k + 2) for k in range(1, 14)), n % 5])) for n in range(60)]
+        (path / f"processed.{site}.data").write_text("\n".join(rows))
+
+
 def write_experiment(path):
     shutil.copy(ROOT / "examples/quickstart.yaml", path)
 
@@ -104,6 +118,8 @@ STAND_INS = {
     "heart.data": write_heart,
     "visits.xlsx": write_workbook,
     "photos": write_photos,
+    "play.txt": write_play,
+    "examples/heart": write_hospitals,
     "experiment.yaml": write_experiment,
 }
 

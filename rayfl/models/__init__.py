@@ -8,7 +8,7 @@ from rayfl.models.own import OwnModel as OwnModel
 from rayfl.models.own import UserModel
 from rayfl.models.plain import Cnn, LeNet, Mlp
 from rayfl.models.resnet import ResNet8, ResNet10, ResNet18
-from rayfl.models.sequences import LinearModel, Lstm, Transformer
+from rayfl.models.sequences import LinearModel, LstmModel, Transformer
 from rayfl.models.timm import Timm
 from rayfl.models.torchvision import Torchvision
 
@@ -23,7 +23,7 @@ MODELS = Registry(
         "resnet8": ResNet8,
         "resnet10": ResNet10,
         "resnet18": ResNet18,
-        "lstm": Lstm,
+        "lstm": LstmModel,
         "transformer": Transformer,
         "timm": Timm,
         "torchvision": Torchvision,

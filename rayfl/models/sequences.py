@@ -69,7 +69,7 @@ class LinearModel(SequenceArchitecture):
         return classifier([nn.Flatten()], math.prod(shape), classes)
 
 
-class Lstm(SequenceArchitecture):
+class LstmModel(SequenceArchitecture):
     """By default, LEAF's character model (Caldas et al., 2018)."""
 
     embedding: PositiveInt = 8

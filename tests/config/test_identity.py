@@ -104,6 +104,7 @@ def test_a_recorded_default_fills_only_the_keys_that_were_left_out():
     experiment, kept = read_for_folder(given, None, recorded)
     assert (experiment.train.lr, experiment.algorithm.server.beta2) == (0.7, 0.5)
     assert [method.epochs for method in experiment.personalize] == [2, 9, 5]  # adapt has its own default
+    assert kept.pop("data.scaling") == "all_clients"  # no record of it means release 1's
     assert kept == {"train.lr": 0.7, "algorithm.server.beta2": 0.5, "personalize.0.epochs": 2}
     assert read_for_folder({"train": {"lr": 0.05}}, None, recorded)[0].train.lr == 0.05
 

@@ -143,11 +143,5 @@ def test_a_test_file_is_compared_with_the_training_file(tmp_path, test, caution)
     assert caution in cautions(build(tmp_path, client="site"))
 
 
-def test_several_inputs_or_labels_are_refused_with_advice(tmp_path):
-    ids = [[5, 2], [7, 0]]
-    file = parquet(tmp_path / "a.parquet", input_ids=ids, attention_mask=[[1, 1], [1, 0]], label=[0, 1])
-    refused("A model gets one tensor.*data.input: input_ids", file)
-    refused("For several labels or outputs", npz(tmp_path / "a.npz", x=[1, 2], y=np.eye(2)))
-    pairs = torch.utils.data.Subset([((torch.ones(3), 3), 0)], [0])
-    with pytest.raises(InputError, match="the input of row 0 has 2 parts"):
-        build_object(pairs)
+def test_one_hot_labels_are_refused_with_advice(tmp_path):
+    refused("into classes with y.argmax", npz(tmp_path / "a.npz", x=[1, 2], y=np.eye(2)))

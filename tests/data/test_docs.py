@@ -47,6 +47,11 @@ def test_every_component_has_a_row_and_so_has_each_of_its_options(kind):
         if name == "file":
             assert shown == {"path": "required"}
             continue
+        if name == "text":
+            assert shown == {"path": "required"} | {
+                key: str(default(component, key)) for key in component.model_fields.keys() - {"name", "path"}
+            }
+            continue
         assert shown.keys() == component.model_fields.keys() - {"name"}, name
         for option in shown.keys() - {"members", "types"}:
             expected = kind.parse(name).to_dict()[option] if name != "join" else default(component, option)

@@ -174,8 +174,9 @@ def named_arrays(arrays: Mapping[str, Any], columns: Columns, origin: str) -> Pa
     columns.require(list(map(str, arrays)), origin)
 
     def read(name: str, reader: Callable[[Any], T]) -> T:
+        values = arrays[name]
         try:
-            return reader(arrays[name])
+            return reader(values)
         except (ValueError, TypeError, RuntimeError) as error:
             advice = f" {ONE_LABEL_ADVICE}" if name == columns.label and not columns.targets else ""
             raise InputError(f"{origin}: {name!r} is no array of one shape: {error}.{advice}") from error

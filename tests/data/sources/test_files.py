@@ -120,7 +120,7 @@ def test_a_function_gives_a_pair_or_named_arrays(tmp_path):
         "import numpy, torch\n"
         "def pair(): return torch.eye(2), numpy.array(['a', 'b'], object)\n"
         "def named(): return {'x': [1, 2], 'y': [0, 1], 'who': ['u', 'v']}\n"
-        "def ragged(): return [[1], [2, 3]], [0, 1]\n"
+        "def ragged(): return [[1], [[2, 3]]], [0, 1]\n"
         "def gaps(): return [1, 2], ['a', None]\n"
         "def dataset(): return torch.utils.data.TensorDataset(torch.rand(2, 3), torch.arange(2))\n"
         "def nothing(): pass\n"
@@ -129,7 +129,7 @@ def test_a_function_gives_a_pair_or_named_arrays(tmp_path):
     assert whole(f"{file}:pair").classes == ("a", "b")
     assert build(f"{file}:named", client="who").names.tolist() == ["u", "v"]
     assert whole(f"{file}:dataset").digest() == whole(f"{file}:dataset").digest()
-    refused("'x' is no array", f"{file}:ragged")
+    refused("Only the first axis may differ", f"{file}:ragged")
     refused("row 1 has no label", f"{file}:gaps")
     refused("must give .* not NoneType", f"{file}:nothing")
     with pytest.raises(RunError, match=r"(?s)own\.py.*ZeroDivisionError"):

@@ -73,7 +73,7 @@ def test_names_of_images(tmp_path):
         ('{"users": ["v"], "user_data": {}}', "user 'v' is in only one of"),
         ('{"num_samples": [2], "user_data": {"u": {"x": [1], "y": [1]}}}', "has 1 samples, but .* says 2"),
         ('{"user_data": {"u": {"x": [[1], [1, 2]], "y": [0, 1]}}}', r"user 'u', sample 1 has shape \(2,\)"),
-        ('{"user_data": {"u": {"x": ["to be"], "y": [0]}}}', "sample 0 has an x that is neither"),
+        ('{"user_data": {"u": {"x": [[["to"], ["be"]]], "y": [0]}}}', "sample 0 has an x that is neither"),
         ('{"user_data": {"u": {"x": [1, null], "y": [0, 1]}}}', "user 'u', sample 1 has a NaN"),
         ('{"user_data": {"u": {"x": [1, 2], "y": [0, null]}}}', "sample 1 has 'null' as its y"),
     ],

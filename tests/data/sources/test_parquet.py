@@ -89,7 +89,7 @@ def test_classes_of_one_name_stay_apart(tmp_path):
         ({"x": [None, None]}, "no training row has a value in 'x'"),
         ({"x": [1, 2], "label": ["a", None]}, "row 1, column 'label' has no label"),
         ({"x": [[1], [None]]}, "row 1, column 'x' has a NaN"),
-        ({"x": [[1], [2, 3]]}, "row 1, column 'x' has a list of 2 values"),
+        ({"x": [[[1]], [[2, 3]]]}, "row 1, column 'x' has a list of 2 values"),
         ({"x": [1, 2], "day": pa.array([1, 2], pa.date32())}, "'day' holds date32.*data.ignore"),
         ({"x": [1, 2], "label": [[0], [0, 1]]}, "'label' holds list"),
         ({"img": cells(encoded(1), encoded(2)), "x": [1, 2]}, "Set data.input: img"),

@@ -94,7 +94,7 @@ def test_settings_travel_without_the_samples():
         (Items(), "holds no samples"),
         (TensorDataset(X, Y, Y), r"row 0 must be \(x, y\), or a dict"),
         (Items({"x": 1, "y": 0}, {"x": 1}), "row 1 has no 'y' for data.label"),
-        (Items((X[0], 0), (X[:2], 1)), r"row 1 has shape \(2, 2\), but row 0 has \(2,\)"),
+        (Items((X[0], 0), (X[:2], 1)), r"row 1 has the shape \(2, 2\) in 'x', but another"),
         (([1, 2], ["a", np.nan]), "row 1 has no label"),
     ],
     ids=lambda value: "",
