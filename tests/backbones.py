@@ -98,9 +98,8 @@ def write_sentences(path, rows=120):
 
 def classifying(backbone, table, text="text", **options):
     """Overrides of `small`, for an encoder on the table of `write_sentences`."""
-    unread = {"ignore": ["reply"]} if text == "text" else {}
     return {
-        "data": {"source": str(table), "text": text, "client": "site", **unread},
+        "data": {"source": str(table), "text": text, "client": "site"},
         "model": {"name": "hf", "backbone": str(backbone), **options},
         "train": {"optimizer": "adamw", "lr": 0.02, "batch_size": 8},
         "clients_per_round": 3,

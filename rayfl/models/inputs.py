@@ -33,6 +33,7 @@ class Inputs:
     vocabulary: int | None = None  # its size, if rayfl has made one
     is_text: bool = False
     are_pixels: bool = False
+    most_tokens: int | None = None  # of a text, if the experiment sets that
 
     @property
     def parts(self) -> tuple[InputPart, ...]:

@@ -39,7 +39,8 @@ def encode_for(experiment: Experiment, federation: Federation, is_new: Array) ->
     encoded = task.encode_samples(federation.x, experiment.model)
     features = (federation.encoding or {}).get("features", ())
     are_pixels = federation.scale is not None
-    inputs = Inputs(encoded.x, federation.packing, features, vocabulary, is_text, are_pixels)
+    most_tokens = experiment.data.tokens.length
+    inputs = Inputs(encoded.x, federation.packing, features, vocabulary, is_text, are_pixels, most_tokens)
     names = federation.classes or federation.label_names
     y, label_notices = task.encode_labels(Labels(federation.y, names, trained, inputs))
     task.prepare(torch.from_numpy(y[trained]))

@@ -30,6 +30,7 @@ from rayfl.models.foundation.loading import (
 )
 from rayfl.models.foundation.prompts import PADDING, TEMPLATE, Prompter, checked_template
 from rayfl.models.foundation.vision import VisionModel
+from rayfl.models.inputs import Inputs
 from rayfl.models.pixels import Images, Pixels, find_range
 from rayfl.models.size_limit import require_memory
 
@@ -64,6 +65,7 @@ class HuggingFaceModel(Architecture):
     pooling: Representation = "mean"  # what a text encoder's head takes: all tokens' mean, or the first token
 
     _classifies_text: bool = False
+    _most_tokens: int | None = None
 
     @property
     def pass_size(self) -> int:
@@ -72,11 +74,11 @@ class HuggingFaceModel(Architecture):
     def head_name(self) -> str | None:
         return "head" if self._classifies_text or self._takes_images() else None
 
-    def for_inputs(self, inputs: Any, per_position: bool) -> Self:
+    def for_inputs(self, inputs: Inputs, per_position: bool) -> Self:
         if per_position:
             raise InputError("model: hf gives one output for each sample, not for each position. Try lstm.")
         settled = self.model_copy()
-        settled._classifies_text = inputs.is_text
+        settled._classifies_text, settled._most_tokens = inputs.is_text, inputs.most_tokens
         return settled
 
     def for_data(self, images: Images) -> tuple[Self, list[str]]:
@@ -119,7 +121,7 @@ class HuggingFaceModel(Architecture):
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         if self._classifies_text:
-            return self._text_classifier(shape, classes)
+            return self._text_classifier(classes)
         is_text = not self._takes_images()
         if len(shape) != (2 if is_text else 3):
             wanted = "instructions" if is_text else "images"
@@ -145,11 +147,11 @@ class HuggingFaceModel(Architecture):
         pixels = (-1.0, 1.0) if self.pixels == "auto" else self.pixels
         return VisionModel(backbone, mix, expected._replace(size=self.size or expected.size), classes, pixels)
 
-    def _text_classifier(self, shape: Shape, classes: int) -> nn.Module:
+    def _text_classifier(self, classes: int) -> nn.Module:
         self._refuse(("size", "template"), "a text encoder")
         self._refuse(("prompt_tokens",), "a text encoder. Set data.tokens.length.")
         backbone, tokenizer = self._encoder(), load_tokenizer(self._origin())
-        tokens = TextTokenizer(tokenizer, self._length or most_tokens(backbone, tokenizer))
+        tokens = TextTokenizer(tokenizer, self._most_tokens or most_tokens(backbone, tokenizer))
         if self.train == "whole":
             return WholeEncoder(backbone, tokens, self.pooling, classes)
         mix = Mix()
