@@ -93,6 +93,12 @@ def write_photos(path):
         Image.fromarray(np.full((6, 6, 3), 4 * n, np.uint8)).save(folder / f"{n}.png")
 
 
+def write_reviews(path):
+    words = ("soup", "cat", "rice", "sun", "cake")
+    rows = [f"the {words[n % 5]},{n % 5 % 2},{('north', 'south')[n % 2]}" for n in range(60)]
+    path.write_text("\n".join(["review,label,shop", *rows]))
+
+
 def write_experiment(path):
     shutil.copy(ROOT / "examples/quickstart.yaml", path)
 
@@ -103,6 +109,7 @@ STAND_INS = {
     "prices.csv": write_prices,
     "heart.data": write_heart,
     "visits.xlsx": write_workbook,
+    "reviews.csv": write_reviews,
     "photos": write_photos,
     "experiment.yaml": write_experiment,
 }
@@ -201,8 +208,8 @@ class Shrinker:
     def _shorter(self, experiment):
         shorter = IN_THIS_PROCESS | less_data(experiment) | {"rounds": min(experiment.rounds, self._rounds)}
         if experiment.model.name == "hf":
-            tiny = self._backbones("gpt2" if experiment.data.source.is_text else "vit")
-            shorter["model.backbone"] = str(tiny)
+            kind = "bert" if experiment.data.text else "gpt2" if experiment.data.source.is_text else "vit"
+            shorter["model.backbone"] = str(self._backbones(kind))
         return shorter
 
     def _take_folder(self, out, settings):

@@ -62,6 +62,8 @@ def _tokenized(
     if found := experiment.model.tokenized_text(federation.x, settings.length):
         if settings != Tokens(length=settings.length):
             raise InputError("data.tokens: the model has its own tokenizer, so only length applies")
+        if experiment.task.is_per_position:
+            raise InputError("model: hf gives one output for each text, not for each position. Try lstm.")
         return replace(federation, x=found[0], has_pretrained_tokens=True), None, found[1]
     text = tokenize(
         federation.x, settings.model_copy(update={"unit": settings.unit or federation.text_unit}), trained

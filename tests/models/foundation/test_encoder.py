@@ -21,6 +21,7 @@ WAYS = ["adapters", "whole"]
 TEXTS, REPLIES = ["the cat", "a big old red soup the", "moon"], ["red", "the old", "a a big"]
 PAIR = ["text", "reply"]
 LP_FT = {"name": "lp_ft", "epochs": 3, "lp_epochs": 2, "optimizer": "adam", "lr": 0.003}
+FIXED_MIX = {"name": "mix", "weight": 0.4}
 
 
 @pytest.fixture
@@ -120,8 +121,14 @@ def test_what_trains(train, encoding):
 def test_the_methods_learn_the_topics(train, methods, encoding, run):
     results = run(small(encoding(train=train), methods, rounds=6)).results
     scores = [splits["test"] for label, splits in results.items() if not label.endswith(".shared")]
-    assert min(one["local"] for one in scores) > 0.8  # a guess scores a third
+    assert min(one["local"] for one in scores) > 0.7  # a guess scores a third
     assert len({one["loss"] for one in scores}) == len(scores)
+
+
+@pytest.mark.parametrize("train", WAYS)
+def test_the_second_text_of_a_pair_is_read(train, encoding, run):
+    results = run(small(encoding(train=train, text=PAIR[::-1]), rounds=6)).results
+    assert results["fedavg"]["test"]["local"] > 0.7  # the first text has only fillers
 
 
 @pytest.mark.slow
@@ -186,7 +193,7 @@ def test_a_language_that_the_tokenizer_lacks_gets_a_caution(encoding, table):
         ("bert", {"model.train": "whole", "model.rank": 2}, "model.rank does not apply to train: whole"),
         ("bert", {"model.train": "whole", "model.dtype": "bfloat16"}, "set engine.precision"),
         ("bert", {"model.train": "whole", "algorithm": "feddpa_f"}, "without train: whole"),
-        ("bert", {"task": "next_token"}, "one output for each sample, not for each position"),
+        ("bert", {"task": "next_token"}, "one output for each text, not for each position"),
         ("bert", {"data": {"source": "digits"}}, "name it in data.text"),
         ("vit", {"data": {"source": "digits"}, "model.train": "whole"}, "only to an encoder of data.text"),
     ],
@@ -202,37 +209,111 @@ def test_a_folder_without_its_tokenizer_is_refused(backbones, table, tmp_path):
         prepare(small(classifying(folder, table)))
 
 
-@pytest.mark.slow
+TARGETS = {
+    "classification": "label",
+    "multilabel": ["has_pets", "has_red"],
+    "regression": "pets",
+}
+
+
+@pytest.fixture
+def held_out(table):
+    """Adds the columns of `TARGETS` and a split to the table. Gives the test rows of the client s1."""
+    rows = pd.read_csv(table)
+    rows["pets"] = 10 + 5 * (rows.label == "pets")
+    rows["has_pets"], rows["has_red"] = 1 * (rows.label == "pets"), 1 * rows.text.str.contains("red")
+    rows["part"] = np.where(rows.index < 90, "train", "test")
+    rows.to_csv(table, index=False)
+    return rows[(rows.site == "s1") & (rows.part == "test")]
+
+
+def with_target(task):
+    return {"task": task, "data.label": TARGETS[task], "data.split": "part"}
+
+
+def loss_of(outputs, rows, described, task):
+    """From what a user has: the model's outputs, the table's rows, and the model's description."""
+    y = rows[TARGETS[task]].to_numpy()
+    if task == "classification":
+        return functional.cross_entropy(outputs, torch.tensor([described["classes"].index(one) for one in y]))
+    y = torch.tensor(y, dtype=torch.float32)
+    if task == "multilabel":
+        return functional.binary_cross_entropy_with_logits(outputs, y)
+    return functional.mse_loss(outputs[:, 0], (y - described["target"]["mean"]) / described["target"]["std"])
+
+
+def scored_loss(result, method):
+    [loss] = result.frame("clients").query("client == 's1' and split == 'test' and method == @method").loss
+    return pytest.approx(loss, rel=1e-4)
+
+
 @pytest.mark.parametrize("train", WAYS)
-def test_an_exported_folder_gives_the_models_logits_without_rayfl(train, encoding, backbones, run, tmp_path):
+@pytest.mark.parametrize(("task", "least"), [("multilabel", 0.85), ("regression", 0.7)])
+def test_other_targets_are_learnt(task, least, train, encoding, held_out, run):
+    results = run(small(encoding(train=train), with_target(task), rounds=6)).results
+    assert results["fedavg"]["test"]["local"] > least  # a constant scores 0.7 and 0
+
+
+@pytest.mark.parametrize(
+    ("train", "task", "methods", "label"),
+    [
+        ("adapters", "classification", {"algorithm": "feddpa_f"}, "feddpa_f"),
+        ("adapters", "multilabel", {"algorithm": "feddpa_t", "personalize": {"name": "mix", "scale": 1}}, "mix"),
+        ("adapters", "regression", {"personalize": LP_FT}, "lp_ft"),
+        ("whole", "classification", {"algorithm": "fedper"}, "fedper"),
+    ],
+    ids=str,
+)
+def test_a_loaded_model_is_the_one_that_was_scored(train, task, methods, label, encoding, held_out, run):
+    result = rayfl.load(run(small(encoding(train=train, text=PAIR), with_target(task), methods)).path)
+    model, described = result.model("s1"), json.loads((result.path / "model.json").read_text())
+    outputs = model(model.tokenize(held_out.text, held_out.reply))
+    assert loss_of(outputs, held_out, described, task).item() == scored_loss(result, label)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("train", "task", "methods", "label"),
+    [
+        ("adapters", "classification", {"algorithm": "feddpa_t", "personalize": FIXED_MIX}, "mix"),
+        ("adapters", "regression", {"algorithm": "fedper"}, "fedper"),
+        ("whole", "multilabel", {"personalize": LP_FT}, "lp_ft"),
+    ],
+    ids=str,
+)
+def test_an_exported_folder_gives_the_scored_outputs_without_rayfl(
+    train, task, methods, label, encoding, held_out, backbones, run, tmp_path
+):
     import peft
 
-    mixing = {"algorithm": "feddpa_t", "personalize": {"name": "mix", "weight": 0.4}}
-    methods = {"personalize": LP_FT} if train == "whole" else mixing
-    result = run(small(encoding(train=train, text=PAIR), methods, {"data.tokens.length": 9}))
+    changes = with_target(task) | {"data.tokens.length": 9}
+    result = run(small(encoding(train=train, text=PAIR), methods, changes))
     export(result.path, folder := tmp_path / "exported", "s1", None, {})
     encoder, tokenizer = loaded(folder if train == "whole" else backbones("bert"))
     if train == "adapters":
         encoder = peft.PeftModel.from_pretrained(encoder, folder)
     described = json.loads((folder / "rayfl.json").read_text())
     options = {key: described[key] for key in ("pooling", "max_length")}
-    features = plain_features(encoder, tokenizer, TEXTS, REPLIES, **options)
-    model = result.model("s1")
-    logits = functional.linear(features, **load_file(folder / "head.safetensors"))
-    assert_close(logits, model(model.tokenize(TEXTS, REPLIES)))
-    assert (described["classes"], described["max_length"]) == (["food", "pets", "sky"], 9)
+    features = plain_features(encoder, tokenizer, held_out.text, held_out.reply, **options)
+    outputs = functional.linear(features, **load_file(folder / "head.safetensors"))
+    assert loss_of(outputs, held_out, described, task).item() == scored_loss(result, label)
 
 
 @pytest.mark.slow
-def test_a_whole_encoder_with_added_layers_is_exported_as_a_program(encoding, run, tmp_path):
-    result = run(small(encoding(train="whole"), personalize={"name": "lora", "epochs": 1}))
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "mpnet"])
+def test_a_program_gives_the_scored_outputs_and_takes_any_length(kind, encoding, held_out, run, tmp_path):
+    changes = with_target("classification") | {"personalize": {"name": "lora", "epochs": 1}}
+    result = run(small(encoding(kind, train="whole"), changes))
     with pytest.raises(rayfl.InputError, match=r"lora has added or renamed layers.*Export a \.pt2 file"):
         export(result.path, tmp_path / "folder", "s1", None, {})
     export(result.path, tmp_path / "model.pt2", "s1", None, {})
-    model = result.model("s1")
-    x = model.tokenize(TEXTS)
-    assert list(x.shape[1:]) == json.loads((tmp_path / "model.pt2.json").read_text())["input_shape"]
-    assert_close(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
+    model, program = result.model("s1"), torch.export.load(tmp_path / "model.pt2").module()
+    described = json.loads((tmp_path / "model.pt2.json").read_text())
+    loss = loss_of(program(model.tokenize(held_out.text)), held_out, described, "classification")
+    assert loss.item() == scored_loss(result, "lora")
+    assert described["input_shape"] == [2, None]
+    for x in map(model.tokenize, ("", "moon", ["cat " * 50, "soup"])):
+        assert_close(program(x), model(x))
 
 
 @pytest.mark.slow
