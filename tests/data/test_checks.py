@@ -5,18 +5,14 @@ import re
 
 import numpy as np
 import pytest
-import torch
 
-from rayfl.core.errors import InputError
 from rayfl.core.randomness import generator
 from tests.data.support import (
     build,
-    build_object,
     cautions,
     cells,
     csv_file,
     npz,
-    parquet,
     refused,
     text,
     visits,
