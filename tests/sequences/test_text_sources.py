@@ -95,3 +95,23 @@ def test_leafs_tweets_are_words(tmp_path):
         leaf_file(tmp_path / "a.json", x, [0, 1] * 10), "linear", data=NATURAL
     ).job.federation
     assert (decoded(federation, [0]), federation.classes) == ([["so", "tired", "!"]], ("0", "1"))
+
+
+@pytest.mark.parametrize("saved", [PLAY.replace("\n", " \r\n"), PLAY.replace("or ", "or\N{NO-BREAK SPACE}")])
+def test_a_play_as_an_editor_saves_it_is_the_same(saved, tmp_path):
+    digests = []
+    for text, encoding in ((PLAY, "utf-8"), (saved, "utf-16")):
+        (tmp_path / "play.txt").write_bytes(text.encode(encoding))
+        source = {"name": "text", "path": str(tmp_path / "play.txt"), "by": "speaker"}
+        digests.append(
+            prepared(source, "linear", data=NATURAL | {"tokens": {"length": 10}}).job.federation.digest()
+        )
+    assert digests[0] == digests[1]
+
+
+def test_json_records_name_a_client_however_its_accents_are_written(tmp_path):
+    shops = ["Z\u00fcrich", " Zu\u0308rich", "Bern"] * 32
+    records = reviews().append_column("shop", [shops]).to_pylist()
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    data = NATURAL | {"text": "review", "client": "shop"}
+    assert prepared(str(tmp_path / "a.jsonl"), "linear", data=data).job.federation.clients == 2

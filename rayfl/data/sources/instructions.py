@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -133,7 +134,8 @@ def _as_table(records: Sequence[tuple[str, Record]], origin: str, columns: Colum
         if columns.targets and name in columns.labels:
             values = [record.get(name) for _, record in records]
         else:
-            values = [_field(record, name, place, name in columns.text) for place, record in records]
+            cells = (_field(record, name, place, name in columns.text) for place, record in records)
+            values = [unicodedata.normalize("NFC", cell).strip() for cell in cells]  # as in a CSV file
         try:
             fields[name] = pa.array(values)
         except (pa.ArrowException, OverflowError) as error:

@@ -83,6 +83,7 @@ def read_leaf(path: Path, columns: Columns) -> Part:
             raise InputError(
                 f"{locate(row)} has {short_repr(json.dumps(label))} as its y, not a number or a word"
             )
+    y = [unicodedata.normalize("NFC", label) if isinstance(label, str) else label for label in y]
     unit: Unit | None = None
     if x.dtype.kind == "T" and all(isinstance(label, str) and len(label) == 1 for label in y):
         # In the plays, y is the character that follows x. Sent140's labels are digits.

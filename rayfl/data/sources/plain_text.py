@@ -94,7 +94,8 @@ class PlainText(Source):
                 text, own_notes = decode_text(limits.read_text_file(path, "Use a part of it."), path)
             if "\0" in text:
                 raise InputError(f"{path} has a NUL byte, so it is not plain text. Save it as text in UTF-8.")
-            text, title = unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text)), printable(stem_of(path))
+            lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").splitlines()
+            text, title = "\n".join(line.rstrip() for line in lines), printable(stem_of(path))
             notes += own_notes
             if self.by == "file":
                 parts[title].append(text.strip())
