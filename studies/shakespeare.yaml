@@ -16,12 +16,12 @@ experiment:
   eval: {every: 0, panel: 5}
 methods:
   FedAvg:
-    space: {train.lr: {grid: [2, 4, 8]}}
+    space: {train.lr: {grid: [4, 8, 16]}}
   Local:
     set: {algorithm: local, rounds: 10, clients_per_round: 99}
     space: {train.lr: {grid: [2, 4, 8]}}
   FedAvg + FT:
     set: {personalize: {name: ft, epochs: 1}}
-    space: {train.lr: {grid: [2, 4, 8]}, personalize.lr: {grid: [0.1, 0.3, 1]}}
+    space: {train.lr: {grid: [4, 8, 16]}, personalize.lr: {grid: [0.1, 0.3, 1]}}
 seeds: [1, 2, 3]
 columns: [test/local, test/global, test/pooled_perplexity]
