@@ -9,8 +9,8 @@ import rayfl
 from rayfl.cli.exporting import export
 from rayfl.models.input_adapter import InputAdapter
 from rayfl.runner.preparation import prepare
-from tests.sequences import support
-from tests.sequences.support import KINDS, SMALL_LSTM, SMALL_TRANSFORMER, experiment, labels, prepared, ragged
+from tests.inputs import support
+from tests.inputs.support import KINDS, SMALL_LSTM, SMALL_TRANSFORMER, experiment, labels, prepared, ragged
 
 
 @pytest.mark.parametrize("kind", KINDS)

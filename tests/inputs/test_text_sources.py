@@ -7,7 +7,7 @@ import pytest
 
 import rayfl
 from rayfl.core.packing import IGNORED
-from tests.sequences.support import SMALL_LSTM, TEXT, prepared, reviews
+from tests.inputs.support import SMALL_LSTM, TEXT, prepared, reviews
 
 NATURAL = {"partition": None}
 PLAY = "".join(
