@@ -67,11 +67,7 @@ class Comparison(ABC, Generic[E]):
         self._network = network = copy.deepcopy(network)
         if x.dtype == torch.float64:
             network.module.double()
-        for layer in network.module.modules():
-            if type(layer) in (nn.Dropout, nn.Dropout1d, nn.Dropout2d):
-                layer.p = 0.0  # type: ignore[assignment]
-            elif type(layer) in (nn.LSTM, nn.GRU, nn.MultiheadAttention):
-                layer.dropout = 0.0  # type: ignore[assignment]
+        switch_off_dropout(network.module)
         self._x, self._y = x, y.to(x.dtype) if y.is_floating_point() else y
         self._sizes = [len(x) * 2 // 3, len(x)]
         self._engine = engine(network, federation, x.device)
@@ -119,6 +115,15 @@ def _gaps(fit: Fit, ours: Fitted, theirs: Fitted) -> Iterator[Gap]:
         if name not in steps:
             yield Gap(relative_gap(ours.weights.get(name, fit.weights[name]), buffer), f"the buffer {name}")
     yield Gap(relative_gap(torch.tensor(ours.loss_sum), torch.tensor(theirs.loss_sum), 0.01), "its loss")
+
+
+def switch_off_dropout(module: nn.Module) -> None:
+    """In its layers, for good. `without_dropout` reaches the functions."""
+    for layer in module.modules():
+        if type(layer) in (nn.Dropout, nn.Dropout1d, nn.Dropout2d):
+            layer.p = 0.0  # type: ignore[assignment]
+        elif type(layer) in (nn.LSTM, nn.GRU, nn.MultiheadAttention):
+            layer.dropout = 0.0  # type: ignore[assignment]
 
 
 class _NoDropout(TorchFunctionMode):

@@ -1,12 +1,14 @@
 """Passes over a client's rows that train nothing: the loaded weights, in evaluation mode, unaugmented."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rayfl.core.client import Output
+from rayfl.core.packing import IGNORED
 from rayfl.core.tensors import Tensors
 from rayfl.data.dataset import Array
 from rayfl.engine.batching import in_order
@@ -18,6 +20,18 @@ from rayfl.models.network import EVALUATION, Network
 def _batches(network: Network, samples: Samples, rows: Array) -> Iterator[tuple[Tensor, Tensor]]:
     network.set_mode(EVALUATION)
     yield from map(samples, in_order(rows, network.pass_size))
+
+
+def _joined(batches: Sequence[Tensor], fill: int) -> Tensor:
+    """End to end. A batch of shorter sequences is first padded to the longest."""
+    shape = [max(sizes) for sizes in zip(*(batch.shape[1:] for batch in batches), strict=True)]
+
+    def padded(batch: Tensor) -> Tensor:
+        lacking = [size - own for size, own in zip(shape, batch.shape[1:], strict=True)]
+        sides = [side for count in reversed(lacking) for side in (0, count)]
+        return functional.pad(batch, sides, value=fill) if any(lacking) else batch
+
+    return torch.cat([padded(batch) for batch in batches])
 
 
 @torch.no_grad()
@@ -33,7 +47,7 @@ def outputs_of(network: Network, samples: Samples, rows: Array) -> tuple[Output,
     """The logits and features, and the labels."""
     some = rows if len(rows) else np.arange(1)  # with no rows, any one gives the shapes
     parts = [(*network.forward(x), y) for x, y in _batches(network, samples, some)]
-    logits, features, y = (torch.cat(column) for column in zip(*parts, strict=True))
+    logits, features, y = map(_joined, zip(*parts, strict=True), (0, 0, IGNORED))
     if not len(rows):
         logits, features, y = logits[:0], features[:0], y[:0]
     return Output(logits, features), y
@@ -51,7 +65,7 @@ def inputs_of(network: Network, submodule: str, samples: Samples, rows: Array) -
             if len(x) == 1:
                 seen[-1] = network.first_row(seen[-1], network.survey.shapes[submodule])
             labels.append(y)
-    return torch.cat(seen), torch.cat(labels)
+    return _joined(seen, 0), _joined(labels, IGNORED)
 
 
 @torch.enable_grad()

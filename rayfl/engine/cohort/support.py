@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rayfl.core.randomness import global_states
 from rayfl.data.federation import Federation
 from rayfl.engine.cohort.comparison import CohortComparison
+from rayfl.engine.cohort.widths import gaps_from_padding
 from rayfl.engine.comparison import Gap, failure_of, without_dropout
 from rayfl.engine.hidden_effects import refuse_hidden_effects, refuse_hooks
 from rayfl.engine.tracing import UnsupportedModelError
@@ -32,6 +33,8 @@ def unsupported_reason(network: Network, federation: Federation) -> str | None:
 def _try(network: Network, federation: Federation, x: Tensor, y: Tensor) -> None:
     refuse_hooks(network.module)
     gaps = _first_gaps(network, federation, x, y)
+    if changed := _too_wide(gaps_from_padding(network, federation), may_tip=False):
+        raise UnsupportedModelError(f"in training, {changed[0].place} changes with the padding of a batch")
     is_large = network.survey.activation_bytes > _MANY_ACTIVATIONS
     if not _too_wide(gaps, may_tip=is_large):
         return

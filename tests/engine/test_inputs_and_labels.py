@@ -1,0 +1,194 @@
+"""The engines agree on sequences of unequal length, and on labels that are arrays."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import rayfl
+from rayfl.core.packing import IGNORED
+from rayfl.engine.choice import EngineSettings, choose_engine
+from rayfl.engine.cohort.stack import StackedFit
+from rayfl.models.tasks.multilabel import Multilabel
+from tests.engine.ragged import LONGEST, LSTM, TRANSFORMER, TaskBench, text_bench
+from tests.engine.sequence_models import LENGTH, WIDTH, WORDS, encoder_layer, headed, ids, recurrent
+from tests.engine.support import CLASSES, Bench, assert_alike, chain
+
+MODELS = {"linear": "linear", "lstm": LSTM, "transformer": TRANSFORMER}
+TEXT_TASKS = ["classification", "next_token"]
+
+
+def chosen(bench, name="auto", batch_size=4, has_gpu=False):
+    given = EngineSettings(name=name), rayfl.FedAvg(), bench.network, bench.federation, 64, 64, batch_size
+    with bench.typed():
+        return choose_engine(*given, has_gpu=lambda: has_gpu)
+
+
+def with_own_loss(client):
+    client.fit(loss=lambda step: 2 * step.task_loss(step.forward().logits))
+
+
+@pytest.mark.parametrize("task", TEXT_TASKS)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_built_in_model_on_sequences_of_unequal_length(model, task):
+    bench = text_bench(MODELS[model], task, sizes=(7, 13, 1, 10))
+    assert len({bench.data(client)[0].shape[1] for client in range(4)}) > 2
+    bench.agreed(tolerance=1e-4)
+    assert_alike(bench.run("cohort", with_own_loss), bench.run("loop", with_own_loss), 1e-4)
+    with pytest.raises(rayfl.InputError, match="compiled cannot run this model"):
+        chosen(bench, "compiled")
+
+
+@pytest.mark.parametrize("task", TEXT_TASKS)
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_a_frozen_body_and_batches_of_one_sequence(model, task):
+    bench = text_bench(MODELS[model], task, sizes=(3, 4), training={"batch_size": 1})
+    for client in bench.agreed(lambda client: client.fit("head"), 1e-4):
+        assert bench.changed(client) == {"head.weight", "head.bias"}
+
+
+def test_a_clients_outputs_are_padded_to_its_longest_sequence():
+    bench = text_bench(LSTM, "next_token")
+    bench.network.pass_size = 2
+
+    def method(client):
+        (client.state["logits"], _), client.state["y"] = client.outputs()
+
+    [client] = bench.run("loop", method, only=[0])
+    x, y = bench.data(0)
+    assert y.shape[1] == LONGEST
+    assert torch.equal(client.state["y"], y)
+    torch.testing.assert_close(client.state["logits"][y != IGNORED], bench.network.logits(x)[y != IGNORED])
+
+
+class Masked(nn.Module):
+    """In evaluation mode, padding changes nothing."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.words, self.layer, self.fc = nn.Embedding(WORDS, WIDTH), layer, nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, x, padding_mask):
+        if isinstance(self.layer, nn.BatchNorm1d):
+            states = self.layer(self.words(x).transpose(1, 2)).transpose(1, 2)
+        else:
+            states = self.layer(self.words(x), src_key_padding_mask=padding_mask)
+        return self.fc(states.masked_fill(padding_mask.unsqueeze(2), 0).sum(1))
+
+
+def test_a_users_model_with_a_mask_runs_in_cohorts():
+    text_bench(lambda: Masked(encoder_layer())).agreed(tolerance=1e-4)
+
+
+def test_batchnorm_over_padded_positions_falls_back():
+    bench = text_bench(lambda: Masked(nn.BatchNorm1d(WIDTH)))
+    assert bench.unsupported_reason().endswith("changes with the padding of a batch")
+    with pytest.raises(AssertionError, match="not close"):
+        assert_alike(bench.run("cohort"), bench.run("loop"), 1e-3)
+
+
+def test_a_model_that_runs_each_length_by_itself_falls_back():
+    model = headed(lambda net, x: net.words(x).mean(1), words=lambda: nn.Embedding(WORDS, WIDTH))
+    assert "each length by themselves" in text_bench(model).unsupported_reason()
+
+
+def zeros_and_ones(random, count):
+    return random.integers(2, size=(count, 4)).astype(np.float32)
+
+
+def masks(random, count):
+    return random.choice([0, 1, 2, IGNORED], (count, 6, 6)).astype(np.float32)
+
+
+def outputs(count):
+    return lambda: nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, count))
+
+
+class Rescaled(Multilabel):
+    def losses(self, output, y):
+        return super().losses(output, y) * (1 + y.sum(1))
+
+
+class RescaledByTheBatch(Multilabel):
+    def losses(self, output, y):
+        return super().losses(output, y) * (1 + y.mean())
+
+
+LABELLED = {
+    "multilabel": {"model": outputs(4), "task": "multilabel", "labels": zeros_and_ones},
+    "weighted multilabel": {
+        "model": outputs(4),
+        "task": {"name": "multilabel", "class_weights": "balanced"},
+        "labels": zeros_and_ones,
+    },
+    "several numbers": {
+        "model": outputs(2),
+        "task": "regression",
+        "labels": lambda random, count: random.normal((1, 50), (1, 9), (count, 2)).astype(np.float32),
+    },
+    "masks": {
+        "model": lambda: nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 3, 1)),
+        "shape": (2, 6, 6),
+        "task": "segmentation",
+        "labels": masks,
+    },
+    "class weights": {"model": outputs(3), "task": {"name": "classification", "class_weights": {"a": 5}}},
+    "one logit": {
+        "model": outputs(1),
+        "classes": 2,
+        "labels": lambda random, count: random.integers(2, size=count),
+    },
+}
+
+
+@pytest.mark.parametrize("engine", ["cohort", "compiled"])
+@pytest.mark.parametrize("name", LABELLED)
+def test_a_task_trains_as_on_the_loop_engine(name, engine):
+    bench = TaskBench(**{"shape": (5,), "sizes": (7, 13, 1, 10)} | LABELLED[name], dtype=torch.float32)
+    assert chosen(bench, engine)[0].name == engine
+    for method in (lambda client: client.fit(), with_own_loss, lambda client: client.fit("head")):
+        ours, theirs = bench.run(engine, method), bench.run("loop", method)
+        assert_alike(ours, theirs, 1e-4)
+        assert [(one.hits, one.predicted) for one in ours] == [(one.hits, one.predicted) for one in theirs]
+        assert all(map(bench.changed, ours))
+
+
+@pytest.mark.parametrize(
+    ("task", "is_separate"), [(Multilabel, False), (Rescaled, False), (RescaledByTheBatch, True)]
+)
+def test_only_a_loss_of_several_labels_that_depends_on_its_batch_is_taken_client_by_client(task, is_separate):
+    original = StackedFit._separate_losses
+    bench = TaskBench(outputs(4), (5,), task=task(), labels=zeros_and_ones, dtype=torch.float32)
+    with patch.object(StackedFit, "_separate_losses", autospec=True, side_effect=original) as separate:
+        bench.agreed(tolerance=1e-4)
+    assert separate.called == is_separate
+
+
+def test_an_lstm_takes_cohorts_on_a_gpu_and_the_loop_engine_on_a_cpu():
+    bench = text_bench(LSTM)
+    settings, reason = chosen(bench)
+    assert (settings.name, reason) == ("loop", "PyTorch's own LSTM is faster on a CPU")
+    assert chosen(bench, has_gpu=True)[0].name == chosen(bench, "cohort")[0].name == "cohort"
+
+
+def test_a_sequence_model_takes_cohorts_on_a_cpu_while_two_clients_fit_the_cache():
+    model = headed(lambda net, x: net.words(x.long()).mean(1), words=lambda: nn.Embedding(WORDS, 2000))
+    bench = Bench(model, inputs=ids, sizes=(200, 9), dtype=torch.float32)
+    assert [chosen(bench, batch_size=size)[0].name for size in (10, 200)] == ["cohort", "loop"]
+    assert chosen(bench, batch_size=200, has_gpu=True)[0].name == "cohort"
+
+
+def test_a_cohorts_size_counts_what_a_recurrent_layer_keeps_of_each_position():
+    def size(length):
+        bench = Bench(recurrent(nn.GRU, num_layers=20), (length, WIDTH), sizes=(100, 9), dtype=torch.float32)
+        return chosen(bench, "cohort", batch_size=100)[0].cohort_size
+
+    assert (size(2), size(4 * LENGTH)) == (32, 4)
+
+
+def test_a_model_without_sequence_layers_keeps_cohorts_however_large():
+    bench = Bench(lambda: chain(nn.Linear(5, 30_000), nn.LayerNorm(30_000)), (5,), sizes=(200, 9))
+    settings, _ = chosen(bench, batch_size=200)
+    assert (settings.name, settings.cohort_size) == ("cohort", 1)
