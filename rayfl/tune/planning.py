@@ -74,6 +74,8 @@ class Trial:
             return None
         experiment = self.identity.experiment
         sample = f" {experiment.eval.clients}" if experiment.eval.clients else ""
+        if experiment.attack and experiment.attack.share:
+            sample += f" faulty {experiment.attack.share}"
         return short_hash(f"{self.identity.inputs['data']} {experiment.new_clients}{sample}".encode())
 
     @property
