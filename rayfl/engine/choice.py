@@ -51,6 +51,8 @@ _STORED_ANYWAY = {
 _COHORT_BYTES = 32 * 2**20
 _ACTIVATION_COPIES = 4  # a layer's output, its rectified form, and the gradients of both
 _LARGEST_COHORT = 32
+# How many clients of a sequence model must fit there, for cohorts to be faster than the loop engine.
+_FEWEST_FITTING, _FEWEST_FITTING_LSTMS = 4, 12
 # On a GPU, a cohort may fill the actor's share of most of a small card's memory. Where the experiment names
 # no share, a run counts with that of a sweep's trial, so that the two give the same bits.
 _GPU_COHORT_BYTES, USUAL_GPU_SHARE = 12 * 10**9, 0.25
@@ -115,7 +117,7 @@ def choose_engine(
     name, reason = settings.name, "as the experiment asks"
     if name == "auto":
         name, reason = _fastest(
-            settings, algorithm, network, federation, batch_size, needs_loop, has_gpu, verdicts
+            settings, algorithm, network, federation, participants, batch_size, needs_loop, has_gpu, verdicts
         )
     elif name != "loop" and (
         problem := needs_loop or unsupported_on(settings, network, federation, verdicts)
@@ -178,6 +180,7 @@ def _fastest(
     algorithm: Algorithm,
     network: Network,
     federation: Federation,
+    participants: int,
     batch_size: int,
     needs_loop: str | None,
     has_gpu: Callable[[], bool],
@@ -200,20 +203,25 @@ def _fastest(
         not_compiled = f"not compiled, since {problem}"
     else:
         return "compiled", "the fastest for this model on a CPU"
-    if not has_gpu() and (slower := _slower_in_cohorts_reason(network, federation, batch_size)):
+    size = min(settings.cohort_size or _cohort_size(network, participants, batch_size), participants)
+    largest_batch = min(batch_size, int(federation.train.sizes().max()))
+    if not has_gpu() and (slower := _slower_in_cohorts_reason(network, size, largest_batch)):
         return "loop", slower
     if cohort_problem := problem_on("cohort"):
         return "loop", f"the model cannot run in cohorts: {cohort_problem}"
     return "cohort", not_compiled
 
 
-def _slower_in_cohorts_reason(network: Network, federation: Federation, batch_size: int) -> str | None:
-    """On a CPU. docs/engines.md has the measurements."""
-    if has_layer(network, nn.LSTM):
-        return "PyTorch's own LSTM is faster on a CPU"
-    largest_batch = min(batch_size, int(federation.train.sizes().max()))
-    if takes_sequences(network) and _fitting_the_cache(network, largest_batch) < 2:
-        return "two clients of this model do not fit a CPU's cache, so cohorts would gain nothing"
+def _slower_in_cohorts_reason(network: Network, cohort_size: int, batch_size: int) -> str | None:
+    """On a CPU, where cohorts save only the overhead of small steps. docs/engines.md has the measurements."""
+    has_lstm = has_layer(network, nn.LSTM)
+    # PyTorch has a fused kernel for an LSTM, but none for a GRU, whose rule gains even for one client.
+    if not takes_sequences(network) or (has_layer(network, nn.GRU) and not has_lstm):
+        return None
+    if _fitting_the_cache(network, batch_size) < (_FEWEST_FITTING_LSTMS if has_lstm else _FEWEST_FITTING):
+        return "on a CPU, cohorts would not be faster for a sequence model of this size"
+    if cohort_size == 1:
+        return "on a CPU, cohorts of one client would not be faster for a sequence model"
     return None
 
 

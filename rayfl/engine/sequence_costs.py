@@ -3,8 +3,17 @@
 from torch import nn
 
 from rayfl.models.network import Network
+from rayfl.models.sequences import AttentionBlock, BagOfTokens
 
-_SEQUENCE_LAYERS = nn.Embedding, nn.Conv1d, nn.LSTM, nn.GRU, nn.MultiheadAttention
+_SEQUENCE_LAYERS = (
+    nn.Embedding,
+    nn.Conv1d,
+    nn.LSTM,
+    nn.GRU,
+    nn.MultiheadAttention,
+    AttentionBlock,
+    BagOfTokens,
+)
 _FLOAT_BYTES = 4
 
 

@@ -55,7 +55,9 @@ class TaskBench(Bench):
         kind = CutToTheLongest if packing else InDefaultType
         self.federation = kind(x, y, {"train": rows}, names, classes)
         is_named = isinstance(self.model, str | dict)
-        model = MODELS.parse(self.model) if is_named else Given(name="net", factory=self.model, head=self.head)
+        model = (
+            MODELS.parse(self.model) if is_named else Given(name="net", factory=self.model, head=self.head)
+        )
         with self.typed():
             self.examples = self.federation.samples(np.arange(total - 9, total))[0]
             self.network = build_network(model, self.examples, len(classes), 0, task, inputs=inputs)

@@ -13,17 +13,17 @@ from rayfl.engine.choice import EngineSettings, choose_engine
 from rayfl.engine.cohort.stack import StackedFit
 from rayfl.models.tasks.multilabel import Multilabel
 from tests.engine.ragged import LONGEST, LSTM, TRANSFORMER, TaskBench, text_bench
-from tests.engine.sequence_models import LENGTH, WIDTH, WORDS, encoder_layer, headed, ids, recurrent
+from tests.engine.sequence_models import LENGTH, WIDTH, WORDS, encoder_layer, headed, recurrent
 from tests.engine.support import CLASSES, Bench, assert_alike, chain
 
 MODELS = {"linear": "linear", "lstm": LSTM, "transformer": TRANSFORMER}
 TEXT_TASKS = ["classification", "next_token"]
 
 
-def chosen(bench, name="auto", batch_size=4, has_gpu=False):
-    given = EngineSettings(name=name), rayfl.FedAvg(), bench.network, bench.federation, 64, 64, batch_size
+def chosen(bench, name="auto", batch_size=4, has_gpu=False, clients=64):
+    given = EngineSettings(name=name), rayfl.FedAvg(), bench.network, bench.federation, clients, clients
     with bench.typed():
-        return choose_engine(*given, has_gpu=lambda: has_gpu)
+        return choose_engine(*given, batch_size, has_gpu=lambda: has_gpu)
 
 
 def with_own_loss(client):
@@ -166,18 +166,37 @@ def test_only_a_loss_of_several_labels_that_depends_on_its_batch_is_taken_client
     assert separate.called == is_separate
 
 
-def test_an_lstm_takes_cohorts_on_a_gpu_and_the_loop_engine_on_a_cpu():
-    bench = text_bench(LSTM)
-    settings, reason = chosen(bench)
-    assert (settings.name, reason) == ("loop", "PyTorch's own LSTM is faster on a CPU")
-    assert chosen(bench, has_gpu=True)[0].name == chosen(bench, "cohort")[0].name == "cohort"
+def sized(kind, width):
+    """A model of 80 positions."""
+    if kind == "transformer":  # on numbers, where it has no Embedding
+        return TaskBench({"name": kind, "width": width}, (80, 2), sizes=(200, 9), dtype=torch.float32)
+    return Bench(
+        headed(lambda net, x: net.layer(x)[0][:, -1], layer=lambda: kind(2, width, batch_first=True)),
+        (80, 2),
+        sizes=(200, 9),
+        dtype=torch.float32,
+    )
 
 
-def test_a_sequence_model_takes_cohorts_on_a_cpu_while_two_clients_fit_the_cache():
-    model = headed(lambda net, x: net.words(x.long()).mean(1), words=lambda: nn.Embedding(WORDS, 2000))
-    bench = Bench(model, inputs=ids, sizes=(200, 9), dtype=torch.float32)
-    assert [chosen(bench, batch_size=size)[0].name for size in (10, 200)] == ["cohort", "loop"]
-    assert chosen(bench, batch_size=200, has_gpu=True)[0].name == "cohort"
+@pytest.mark.parametrize(
+    ("kind", "width", "clients", "faster"),
+    [
+        (nn.LSTM, 16, 16, "cohort"),
+        (nn.LSTM, 64, 16, "loop"),
+        (nn.LSTM, 16, 2, "loop"),
+        (nn.GRU, 256, 2, "cohort"),
+        ("transformer", 16, 16, "cohort"),
+        ("transformer", 64, 16, "loop"),
+    ],
+)
+def test_a_sequence_model_takes_cohorts_on_a_gpu_and_on_a_cpu_if_they_are_faster(
+    kind, width, clients, faster
+):
+    bench = sized(kind, width)
+    settings, reason = chosen(bench, batch_size=10, clients=clients)
+    assert settings.name == faster
+    assert ("would not be faster" in reason) == (faster == "loop")
+    assert chosen(bench, batch_size=10, clients=clients, has_gpu=True)[0].name == "cohort"
 
 
 def test_a_cohorts_size_counts_what_a_recurrent_layer_keeps_of_each_position():
