@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from rayfl.core.packing import packed_ids
+from rayfl.core.packing import packed, packed_ids, packing_of
 from rayfl.data.federation import Rows
 from rayfl.models import MODELS
 from rayfl.models.building import build_network
@@ -21,17 +21,20 @@ TRANSFORMER = {"name": "transformer", "width": 8, "heads": 2}
 
 
 class CutToTheLongest(InDefaultType):
-    """A row of `x` is a length, and then the ids. Labels as many as the positions are cut too."""
+    """Labels as many as the positions are cut too."""
 
     def samples(self, rows, *arguments):
         x, y = super().samples(rows, *arguments)
-        longest = int(self.x[rows, 0].max())
-        return x[:, : 1 + longest], y[:, :longest] if y.shape[1:] == (LONGEST,) else y
+        longest = int(self.x[rows][:, self.packing.length_columns].max())
+        return x[:, : self.packing.width(longest)], y[:, :longest] if y.shape[1:] == (LONGEST,) else y
 
 
 @dataclass
 class TaskBench(Bench):
-    """`model` and `task` may be settings. With the `shape` None, samples are ids of unequal length."""
+    """`model` and `task` may be settings. With the `shape` None, samples are ids of unequal length.
+
+    `inputs` gives arrays by name.
+    """
 
     shape: tuple | None = None
     task: object = "classification"
@@ -40,7 +43,11 @@ class TaskBench(Bench):
 
     def __post_init__(self):
         random, total = np.random.default_rng(0), sum(self.sizes) + 9
-        if self.shape is None:
+        if self.inputs:
+            named = self.inputs(random, total)
+            packing, width = packing_of(named)
+            x = packed(named, packing, width)
+        elif self.shape is None:
             lengths = np.minimum(1 + random.geometric(0.4, total), LONGEST)
             lengths[0] = LONGEST
             x, packing = packed_ids("tokens", random.integers(1, WORDS, lengths.sum()), lengths)
@@ -52,8 +59,9 @@ class TaskBench(Bench):
         y, _ = task.encode_labels(Labels(self.labels(random, total), classes, rows.numbers, inputs))
         task.prepare(torch.from_numpy(y[rows.numbers]))
         names = np.arange(len(self.sizes)).astype(str)
-        kind = CutToTheLongest if packing else InDefaultType
+        kind = CutToTheLongest if inputs.is_ragged else InDefaultType
         self.federation = kind(x, y, {"train": rows}, names, classes)
+        vars(self.federation)["packing"] = packing
         is_named = isinstance(self.model, str | dict)
         model = (
             MODELS.parse(self.model) if is_named else Given(name="net", factory=self.model, head=self.head)

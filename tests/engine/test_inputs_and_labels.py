@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import rayfl
 from rayfl.core.packing import IGNORED
@@ -13,7 +14,7 @@ from rayfl.engine.choice import EngineSettings, choose_engine
 from rayfl.engine.cohort.stack import StackedFit
 from rayfl.models.tasks.multilabel import Multilabel
 from tests.engine.ragged import LONGEST, LSTM, TRANSFORMER, TaskBench, text_bench
-from tests.engine.sequence_models import LENGTH, WIDTH, WORDS, encoder_layer, headed, recurrent
+from tests.engine.sequence_models import LENGTH, WIDTH, WORDS, encoder_layer, headed, masked_mean, recurrent
 from tests.engine.support import CLASSES, Bench, assert_alike, chain
 
 MODELS = {"linear": "linear", "lstm": LSTM, "transformer": TRANSFORMER}
@@ -92,6 +93,120 @@ def test_batchnorm_over_padded_positions_falls_back():
 def test_a_model_that_runs_each_length_by_itself_falls_back():
     model = headed(lambda net, x: net.words(x).mean(1), words=lambda: nn.Embedding(WORDS, WIDTH))
     assert "each length by themselves" in text_bench(model).unsupported_reason()
+
+
+def sequences(random, lengths, *shape):
+    """Of ids, or of numbers if a position has a `shape`."""
+    rows = [random.normal(size=(n, *shape)) if shape else random.integers(1, WORDS, n) for n in lengths]
+    return np.fromiter(rows, object)
+
+
+def lengths_of(random, count):
+    return np.minimum(random.geometric(0.3, count), LONGEST)
+
+
+def ids_and_mask(random, count):
+    mask = np.arange(LONGEST) < lengths_of(random, count)[:, None]
+    return {"input_ids": random.integers(1, WORDS, mask.shape), "attention_mask": mask.astype(np.int64)}
+
+
+def ragged_ids(random, count):
+    return {"ids": sequences(random, lengths_of(random, count))}
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.gru = (
+            nn.Embedding(WORDS, WIDTH, padding_idx=0),
+            nn.GRU(WIDTH, WIDTH, batch_first=True),
+        )
+        self.conv, self.fc = nn.Conv1d(WIDTH, WIDTH, 3), nn.LazyLinear(CLASSES)
+
+
+class MeanUnderMask(Parts):
+    def forward(self, input_ids, attention_mask):
+        mask = attention_mask.unsqueeze(-1).float()
+        return self.fc((self.words(input_ids) * mask).sum(1) / mask.sum(1))
+
+
+class IdsAndNumbers(Parts):
+    def forward(self, ward, numbers):
+        return self.fc(torch.cat([self.words(ward), numbers], 1))
+
+
+class AsDict(Parts):
+    def forward(self, inputs):
+        return self.fc(torch.cat([self.words(inputs["ward"]), inputs["numbers"]], 1))
+
+
+class TwoTexts(Parts):
+    def forward(self, first, second):
+        return self.fc(torch.cat([masked_mean(self.words(x), x) for x in (first, second)], 1))
+
+
+class IndexesTheLastState(Parts):
+    def forward(self, series, numbers, lengths):
+        states = self.gru(series)[0]
+        return self.fc(torch.cat([states[torch.arange(states.size(0)), lengths - 1], numbers], 1))
+
+
+class GathersTheLastState(Parts):
+    def forward(self, x, lengths):
+        last = (lengths - 1).view(-1, 1, 1).expand(-1, 1, WIDTH)
+        return self.fc(self.gru(self.words(x))[0].gather(1, last).squeeze(1))
+
+
+class NeedsThreePositions(Parts):
+    def forward(self, x):
+        return self.fc(self.conv(self.words(x).transpose(1, 2)).amax(2))
+
+
+class Packs(Parts):
+    def forward(self, x, lengths):
+        packed = pack_padded_sequence(self.words(x), lengths.cpu(), batch_first=True, enforce_sorted=False)
+        return self.fc(self.gru(packed)[1][0])
+
+
+def ward_and_numbers(random, count):
+    return {"ward": random.integers(WORDS, size=count), "numbers": random.normal(size=(count, 2))}
+
+
+def two_texts(random, count):
+    return {name: sequences(random, lengths_of(random, count)) for name in ("first", "second")}
+
+
+def series_and_numbers(random, count):
+    series = sequences(random, lengths_of(random, count), WIDTH)
+    return {"series": series, "numbers": random.normal(size=(count, 2))}
+
+
+SEVERAL_INPUTS = [
+    (MeanUnderMask, ids_and_mask),
+    (IdsAndNumbers, ward_and_numbers),
+    (AsDict, ward_and_numbers),
+    (TwoTexts, two_texts),
+    (IndexesTheLastState, series_and_numbers),
+    (GathersTheLastState, ragged_ids),
+    (NeedsThreePositions, ragged_ids),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")  # as AsDict is tried on one tensor
+@pytest.mark.parametrize(("model", "inputs"), SEVERAL_INPUTS)
+def test_a_users_model_of_ids_masks_or_several_inputs_runs_in_cohorts(model, inputs):
+    bench = text_bench(model, inputs=inputs, head="fc", sizes=(7, 13, 1, 10))
+    bench.agreed(tolerance=1e-4)
+    assert_alike(bench.run("cohort", with_own_loss), bench.run("loop", with_own_loss), 1e-4)
+    settings, reason = chosen(bench)
+    assert settings.name == "cohort"
+    assert reason == "not compiled, since there are no kernels for ids, sequences or several inputs"
+
+
+def test_a_model_that_packs_its_sequences_falls_back():
+    settings, reason = chosen(text_bench(Packs, head="fc"))
+    assert settings.name == "loop"
+    assert "cannot be traced" in reason
 
 
 def zeros_and_ones(random, count):

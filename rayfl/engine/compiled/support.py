@@ -19,6 +19,7 @@ from rayfl.engine.contract import Fit
 from rayfl.engine.hidden_effects import refuse_hidden_effects, refuse_hooks
 from rayfl.engine.step import Forward
 from rayfl.engine.tracing import UnsupportedModelError
+from rayfl.models.input_adapter import InputAdapter
 from rayfl.models.network import EVALUATION, Network
 from rayfl.models.trials import relative_gap
 
@@ -54,6 +55,8 @@ def _slower_reason(
 def _try(batch_size: int | None, network: Network, federation: Federation, x: Tensor, y: Tensor) -> None:
     if x.dtype != torch.float32:
         raise UnsupportedModelError("its inputs are not float32")
+    if isinstance(network.module, InputAdapter):
+        raise UnsupportedModelError("there are no kernels for ids, sequences or several inputs")
     refuse_hooks(network.module)
     random_state = global_states()
     part = compiled_part(network, tuple(x.shape[1:]))
