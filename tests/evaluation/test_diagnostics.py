@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import rayfl
 from rayfl.core.uploads import Totals
@@ -70,6 +71,28 @@ def test_cosine_by_hand():
     rows = simulation.weights["head.weight"][y]
     expected = ((f * rows).sum(1) / f.norm(dim=1) / rows.norm(dim=1)).mean()
     assert further(simulation, "cosine")["cosine"][2] == pytest.approx(float(expected), abs=1e-6)
+
+
+class OneLogit(nn.Module):
+    def __init__(self, is_flat: bool):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Flatten(), nn.Linear(36, 12)), nn.Linear(12, 1)
+        self.is_flat = is_flat
+
+    def forward(self, x):
+        logits = self.head(self.body(x))
+        return logits.flatten() if self.is_flat else logits
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_cosine_and_mismatch_read_one_logit_as_two_classes(is_flat):
+    changes = {"data.source.classes": 2, "data.source.separation": 8, "data.partition.alpha": 100}
+    simulation = simulate(changes, model={"name": f"{__name__}:OneLogit", "is_flat": is_flat})
+    f, y = features(simulation, 2, simulation.weights)
+    expected = (torch.cosine_similarity(f, simulation.weights["head.weight"]) * (2 * y - 1)).mean()
+    assert further(simulation, "cosine")["cosine"][2] == pytest.approx(float(expected), abs=1e-6)
+    found = further(simulation, {"name": "mismatch", "epochs": 10})
+    assert min(found["probe"].mean(), found["match"].mean()) > 0.9
 
 
 def test_with_no_fitting_match_is_origin():

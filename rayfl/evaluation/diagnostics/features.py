@@ -41,6 +41,8 @@ class Cosine(MetricDiagnostic):
 
     def measure(self, subject: Subject) -> ScoreColumns:
         row, weight = {}, subject.network.tensors()[f"{subject.network.head}.weight".lstrip(".")]
+        if len(weight) == 1:  # one logit, which rises for the second class and falls for the first
+            weight = torch.cat([-weight, weight])
         for split in subject.splits:
             (_, features), y = subject.outputs(split)
             row[f"{split}/cosine"] = np.array(torch.cosine_similarity(features, weight[y]).mean().item())

@@ -26,6 +26,8 @@ from rayfl.models.tasks import Classification
 
 
 def _accuracy(logits: Tensor, y: Tensor) -> Array:
+    if logits[0].numel() == 1:  # of the second class against the first
+        logits = functional.pad(logits.reshape(-1, 1), (1, 0))
     return Classification().accuracy(logits, y).cpu().numpy().mean()
 
 
@@ -51,8 +53,9 @@ class Mismatch(MetricDiagnostic):
         network.set_trained(())
         (logits, features), y = subject.outputs("train")
         width, head = features.shape[1], network.module.get_submodule(network.head)
+        zeros = features.new_zeros(logits[0].numel(), width)
         classifiers = {
-            "probe": self._fit(subject, features, y, features.new_zeros(logits.shape[1], width), lambda z: z),
+            "probe": self._fit(subject, features, y, zeros, lambda z: z),
             "match": self._fit(subject, features, y, torch.eye(width).to(features), head),
         }
         row = {}
