@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 
 from rayfl.engine.transformer_layers import TRACEABLE_FORWARDS
+from rayfl.models.adapters import MatrixLora
 from rayfl.models.network import Mode, Network
 
 
@@ -28,6 +29,8 @@ class ModelTracer(fx.Tracer):
     proxy_buffer_attributes = True  # or their values at the time of tracing would be baked in
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if type(m) is MatrixLora:  # it swaps its layer's weights, which a trace would not see
+            return True
         return type(m) not in TRACEABLE_FORWARDS and super().is_leaf_module(m, module_qualified_name)
 
     def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

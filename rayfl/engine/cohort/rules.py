@@ -17,8 +17,10 @@ from rayfl.engine.cohort import layers
 from rayfl.engine.cohort.attention import dot_product_attention, multihead_attention
 from rayfl.engine.cohort.gradient_layout import with_gradient_in_same_layout
 from rayfl.engine.cohort.layers import Pass
+from rayfl.engine.cohort.matrix_lora import matrix_lora
 from rayfl.engine.cohort.recurrent import recurrent
 from rayfl.engine.tracing import UnsupportedModelError, kind_of
+from rayfl.models.adapters import MatrixLora
 from rayfl.models.row_wise import is_row_wise
 
 # Takes the pass and then the node's arguments.
@@ -120,6 +122,8 @@ def rule_for(node: fx.Node, root: nn.Module) -> Rule:
 
 
 def _layer_rule(layer: nn.Module, name: str) -> Rule:
+    if type(layer) is MatrixLora:
+        return partial(matrix_lora, _layer_rule(layer.base, f"{name}.base"), layer, f"{name}.")
     described = f"{name} ({type(layer).__name__})"
     if type(layer) not in _LAYERS:
         raise UnsupportedModelError(f"layer {described} has no cohort rule")

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from rayfl.engine.cohort.layers import Pass, dropout
 from rayfl.engine.cohort.program import Program, stacked
-from rayfl.models.adapters import AdaptedBlock, Bottleneck, Lora
+from rayfl.models.adapters import AdaptedBlock, Bottleneck, Lora, MatrixLora
 from rayfl.models.network import EVALUATION, TRAINING
 from tests.engine.sequence_models import (
     LENGTH,
@@ -108,6 +108,28 @@ def test_adapters_inside_torchs_encoder_train():
     adapters = {name for name in bench.start if "lora" in name or "adapter" in name}
     assert adapters
     assert adapters <= bench.changed(bench.agreed()[0])
+
+
+def last_state(net, x):
+    return net.layer(x)[0][:, -1]
+
+
+def attended(net, x):
+    return net.layer(x, x, x, need_weights=False)[0][:, 0]
+
+
+WITH_MATRIX_LORA = {
+    "LSTM": (lambda: nn.LSTM(WIDTH, 3, 2, batch_first=True, bidirectional=True), last_state),
+    "GRU": (lambda: nn.GRU(WIDTH, 3, batch_first=True), last_state),
+    "attention": (attention(), attended),
+}
+
+
+@pytest.mark.parametrize("name", WITH_MATRIX_LORA)
+def test_lora_on_a_layers_matrices_trains(name):
+    make, function = WITH_MATRIX_LORA[name]
+    bench = Bench(headed(function, layer=lambda: MatrixLora(make(), 2, 3.0)), VECTORS)
+    assert "layer.lora" in " ".join(bench.changed(bench.agreed()[0]))
 
 
 DROPPING = {
