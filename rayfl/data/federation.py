@@ -112,12 +112,16 @@ class Federation:
         return replace(self, resident=Resident(x, y, self._scaling(device)))
 
     def samples(
-        self, rows: Array | Tensor, uniform: Array | Tensor | None = None, device: torch.device | str = "cpu"
+        self,
+        rows: Array | Tensor,
+        uniform: Array | Tensor | None = None,
+        device: torch.device | str = "cpu",
+        longest: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Model inputs and labels; augmented if `uniform` gives `draws` numbers for each row.
 
-        If the samples are resident, `rows` and `uniform` may be on their device too. Sequences are cut
-        to the longest of the batch, except then, since finding that would wait for the device.
+        Sequences are cut to the longest of the batch. If the samples are resident, `rows` and `uniform` may
+        be on their device too. Then `longest` gives that length, since finding it would wait for the device.
         """
         beat()
         if self.resident:
@@ -131,8 +135,8 @@ class Federation:
                 torch.from_numpy(self.y[rows]),
                 self._scaling(device),
             )
-        if self.packing and self.packing.step and not isinstance(rows, Tensor) and len(rows):
-            longest = max(int(self.x[np.asarray(rows)[:, None], self.packing.length_columns].max()), 1)
+        longest = longest if isinstance(rows, Tensor) else self.longest(rows)
+        if self.packing and longest:
             x = x[:, : self.packing.width(longest)].contiguous()
             y = y[:, :longest].contiguous() if self.has_sequence_labels else y
         # Memory that torch allocates always has the same alignment, so kernels always round the same way.
@@ -142,6 +146,12 @@ class Federation:
         if scaling:
             x.mul_(scaling[0]).add_(scaling[1])
         return x, y.to(device)
+
+    def longest(self, rows: Array) -> int | None:
+        """The length of these rows' longest sequence. None if the samples have one length."""
+        if not (self.packing and self.packing.step and len(rows)):
+            return None
+        return max(int(self.x[np.asarray(rows)[:, None], self.packing.length_columns].max()), 1)
 
     def whole_samples(self, rows: Array) -> tuple[Tensor, Tensor]:
         """As `samples`, but padded to the longest sequence of all."""

@@ -10,6 +10,7 @@ import torch
 from rayfl.core.randomness import generator, seed_of
 from rayfl.core.transfers import uploaded
 from rayfl.data.dataset import Array
+from rayfl.data.federation import Federation
 
 ClientKey = tuple[int, int, int]  # the run's seed, the round and the client
 
@@ -17,6 +18,7 @@ ClientKey = tuple[int, int, int]  # the run's seed, the round and the client
 class Batch(NamedTuple):
     rows: Array
     uniform: Array | None  # for each row, the uniform random numbers that its augmentation uses
+    longest: int | None = None  # of its sequences, if the rows lie on a device, where that cannot be read
 
 
 def batch_sizes(rows: int, batch_size: int) -> tuple[int, ...]:
@@ -72,9 +74,10 @@ def padded(batches: list[Batch]) -> Batch:
     return Batch(join([batch.rows for batch in batches]), join(uniforms) if uniforms else None)
 
 
-def on_device(batches: Sequence[Batch], device: torch.device) -> list[Batch]:
+def on_device(batches: Sequence[Batch], federation: Federation, device: torch.device) -> list[Batch]:
     """The same batches with tensors in place of their arrays, all from one upload."""
     columns = [column for column in zip(*batches, strict=True) if column[0] is not None]
     wholes = uploaded([torch.from_numpy(np.concatenate(column)) for column in columns], device)
     rows, *uniform = (whole.split([len(batch.rows) for batch in batches]) for whole in wholes)
-    return list(map(Batch, rows, uniform[0] if uniform else [None] * len(rows)))
+    longest = [federation.longest(batch.rows) for batch in batches]
+    return list(map(Batch, rows, uniform[0] if uniform else [None] * len(rows), longest))

@@ -46,11 +46,13 @@ class Engine(ABC):
         return None
 
     def samples(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.federation.samples(*batch, self.device)
+        return self.federation.samples(batch.rows, batch.uniform, self.device, batch.longest)
 
     def planned(self, batches: list[Batch]) -> list[Batch]:
         """For `samples`. Where the samples lie on a GPU, the batches go there too, so that no step waits."""
-        return on_device(batches, self.device) if self.federation.resident and batches else batches
+        if self.federation.resident and batches:
+            return on_device(batches, self.federation, self.device)
+        return batches
 
     def logits(self, rows: Array) -> tuple[Tensor, Tensor]:
         """Of the weights that the network holds, in evaluation mode; and the labels."""

@@ -98,7 +98,9 @@ class HeldOutRows:
                 logits, y = self._engine.logits(rows)
             else:
                 logits, y = logits_of(
-                    self._network, lambda batch: self._federation.samples(*batch, self._device), rows
+                    self._network,
+                    lambda batch: self._federation.samples(batch.rows, None, self._device),
+                    rows,
                 )
             self._outputs = logits.cpu(), y.cpu()
         return self._outputs

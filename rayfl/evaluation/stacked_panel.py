@@ -50,7 +50,7 @@ def panel_scores(
         for some in np.array_split(places, parts):
             outputs, labels = [], []
             for batch in in_order(np.concatenate([held.of(client) for client in panel[some]]), batch_size):
-                x, y = federation.samples(*batch, device)
+                x, y = federation.samples(batch.rows, None, device)
                 run = Pass(weights, [len(y)] * len(models), ())
                 logits = program(run, x.expand(len(models), *x.shape)).logits
                 if network.task.is_per_position:

@@ -20,15 +20,6 @@ LSTM = {"name": "lstm", "embedding": 4, "hidden": 6}
 TRANSFORMER = {"name": "transformer", "width": 8, "heads": 2}
 
 
-class CutToTheLongest(InDefaultType):
-    """Labels as many as the positions are cut too."""
-
-    def samples(self, rows, *arguments):
-        x, y = super().samples(rows, *arguments)
-        longest = int(self.x[rows][:, self.packing.length_columns].max())
-        return x[:, : self.packing.width(longest)], y[:, :longest] if y.shape[1:] == (LONGEST,) else y
-
-
 @dataclass
 class TaskBench(Bench):
     """`model` and `task` may be settings. With the `shape` None, samples are ids of unequal length.
@@ -59,15 +50,14 @@ class TaskBench(Bench):
         y, _ = task.encode_labels(Labels(self.labels(random, total), classes, rows.numbers, inputs))
         task.prepare(torch.from_numpy(y[rows.numbers]))
         names = np.arange(len(self.sizes)).astype(str)
-        kind = CutToTheLongest if inputs.is_ragged else InDefaultType
-        self.federation = kind(x, y, {"train": rows}, names, classes)
-        vars(self.federation)["packing"] = packing
+        layout = {"packing": packing, "has_sequence_labels": task.is_per_position and inputs.is_ragged}
+        self.federation = InDefaultType(x, y, {"train": rows}, names, classes, **layout)
         is_named = isinstance(self.model, str | dict)
         model = (
             MODELS.parse(self.model) if is_named else Given(name="net", factory=self.model, head=self.head)
         )
         with self.typed():
-            self.examples = self.federation.samples(np.arange(total - 9, total))[0]
+            self.examples = self.federation.whole_samples(np.arange(total - 9, total))[0]
             self.network = build_network(model, self.examples, len(classes), 0, task, inputs=inputs)
         self.start = self.network.read()
 

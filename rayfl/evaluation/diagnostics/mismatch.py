@@ -82,7 +82,7 @@ class Mismatch(MetricDiagnostic):
         optimizer = Optimizer(Training(lr=self.lr, momentum=0.9), None, {})
         random = generator(subject.seed, "mismatch", subject.index)
         for _ in range(self.epochs):
-            for rows, _ in epoch(np.arange(len(y)), self.batch_size, 0, random):
-                loss = subject.network.losses(classify(features[rows]), y[rows]).mean()
+            for batch in epoch(np.arange(len(y)), self.batch_size, 0, random):
+                loss = subject.network.losses(classify(features[batch.rows]), y[batch.rows]).mean()
                 optimizer.step(linear, gradients_of(loss, linear))
         return torch.no_grad()(classify)
