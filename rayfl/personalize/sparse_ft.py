@@ -1,11 +1,12 @@
 """Sparse fine-tuning, with the saliency of Lee et al., "SNIP", ICLR 2019.
 
-Each client scores the entries of the convolutional and linear weights once, by |g·θ| at the federated
+Each client scores the entries of the layers' weight matrices and filters once, by |g·θ| at the federated
 model, and freezes the `sparsity` share with the lowest scores across the whole network. Frozen entries
 keep their value; they are not pruned. Biases and normalization layers always train. g is the gradient
 over all the client's training data, in evaluation mode.
 """
 
+import re
 from fractions import Fraction
 from typing import Literal
 
@@ -15,6 +16,8 @@ from pydantic import Field
 from rayfl.core.client import Client
 from rayfl.core.tensors import Tensors, as_vector, from_vector
 from rayfl.personalize.ft import FineTune
+
+_WEIGHT = re.compile(r"weight(_(ih|hh|hr)(_l\d+(_reverse)?)?)?$")  # with the names in recurrent layers
 
 
 class SparseFineTune(FineTune):
@@ -31,7 +34,7 @@ class SparseFineTune(FineTune):
     def _mask(self, client: Client) -> Tensors | None:
         start = client.weights
         weights = {
-            n: start[n] for n in client.layout.parameters() if n.endswith("weight") and start[n].dim() > 1
+            n: start[n] for n in client.layout.parameters() if _WEIGHT.search(n) and start[n].dim() > 1
         }
         frozen = int(Fraction(str(self.sparsity)) * sum(weight.numel() for weight in weights.values()))
         if not frozen:

@@ -3,6 +3,7 @@ import torch
 
 from rayfl.core.tensors import as_vector
 from rayfl.personalize.lss_ft import squared_volume
+from tests.sequences import SEQUENCES
 from tests.support import MLP, assert_close, assert_same_bits
 
 
@@ -66,6 +67,12 @@ def test_sparse_ft_freezes_exactly_its_share(saliency, personalized):
     scores = {"snip": gradient * as_vector(weights), "gradient": gradient, "magnitude": as_vector(weights)}
     if saliency in scores:
         assert scores[saliency].abs()[frozen].max() <= scores[saliency].abs()[~frozen].min()
+
+
+def test_sparse_ft_ranks_an_lstms_matrices_too(personalized):
+    client, start = personalized({"name": "sparse_ft", "sparsity": 1}, SEQUENCES["classification"])
+    changed = {name for name, tensor in start.items() if not torch.equal(client.weights[name], tensor)}
+    assert changed == {"lstm.bias_ih_l0", "lstm.bias_hh_l0", "head.bias"}
 
 
 def test_a_soup_is_the_mean_of_runs_that_differ_only_in_batch_order(personalized):
