@@ -6,6 +6,8 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import numpy as np
+import pytest
 import torch
 
 from rayfl.config.reading import read_experiment
@@ -117,6 +119,21 @@ def assert_same_bits(ours, theirs):
 
 def assert_close(ours, theirs, tolerance=2e-5):
     torch.testing.assert_close(ours, theirs, rtol=10 * tolerance, atol=tolerance)
+
+
+def assert_engines_agree(ours, loop, label=None):
+    """Two simulations have the same weights, states and losses, to rounding."""
+    assert_close(ours.state.server_tensors(), loop.state.server_tensors(), 1e-4)
+    assert_close(ours.state.clients, loop.state.clients, 1e-4)
+    assert [row["train_loss"] for row in ours.log] == pytest.approx(
+        [row["train_loss"] for row in loop.log], rel=1e-4
+    )
+    losses = (simulation.score(label).scores()["test"].loss for simulation in (ours, loop))
+    np.testing.assert_allclose(*losses, rtol=1e-3)
+
+
+def outcome(result):
+    return result.fingerprint, result.summary["fingerprints"], result.results
 
 
 def command(*arguments, **options):

@@ -45,7 +45,7 @@ class FedPFTMoco(FedPFT):
 
     def prepare(self, model: Model) -> None:
         if len(model.shapes[""]) != 3:
-            raise InputError(f"{self.name} needs images, but a sample has shape {model.shapes['']}")
+            raise InputError(f"{self.name} needs images, of shape (channels, height, width). Use fedpft.")
         module = self.add_transformation(model)
         # The model's forward pass uses neither of these.
         module.contrastive_prompts = prompts = new_prompts(self.contrastive_prompts, model.features)

@@ -54,12 +54,16 @@ class Model:
             taken = f"the shape {shape}" if shape else "something else"
             raise InputError(
                 f"the method needs a head that takes a vector, but {self.head!r} takes {taken}. "
-                "It needs a classifier; in your own, name the last linear layer in model.head."
+                "It needs a classifier with one prediction for each sample, and not for each position. "
+                "In your own, name the last linear layer in model.head."
             )
 
     def require_classes(self, method: str) -> None:
         if not self.classes:
-            raise InputError(f"{method} is a method for classification, but the data has no classes")
+            raise InputError(
+                f"{method} is a method for classification: it needs one class for each sample, which this "
+                "task does not have"
+            )
         if self.has_one_logit:
             raise InputError(
                 f"{method} needs a logit for each class, but the model gives one. Let it give two."

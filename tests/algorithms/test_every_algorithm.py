@@ -5,7 +5,7 @@ import pytest
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.core.errors import InputError
-from tests.support import ON_ADAPTERS, RANDOM, SETTINGS, assert_close, simulate, small
+from tests.support import ON_ADAPTERS, RANDOM, SETTINGS, assert_engines_agree, outcome, simulate, small
 
 # Those on adapters need another model and have no cohorts: test_feddpa.py has the same tests for them.
 pytestmark = pytest.mark.parametrize("name", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
@@ -13,10 +13,6 @@ pytestmark = pytest.mark.parametrize("name", [name for name in ALGORITHMS.entrie
 
 def overrides(name):
     return {"algorithm": name} | SETTINGS.get(name, {})
-
-
-def outcome(result):
-    return result.fingerprint, result.summary["fingerprints"], result.results
 
 
 @pytest.mark.slow
@@ -39,13 +35,7 @@ def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, engine, r
 def test_the_engines_agree_to_rounding(name, fast):
     changes = {"data.augment": "flip"} | overrides(name)
     ours, loop = (simulate(changes, engine={"name": engine, "cohort_size": 3}) for engine in (fast, "loop"))
-    assert_close(ours.state.server_tensors(), loop.state.server_tensors(), 1e-4)
-    assert_close(ours.state.clients, loop.state.clients, 1e-4)
-    assert [row["train_loss"] for row in ours.log] == pytest.approx(
-        [row["train_loss"] for row in loop.log], rel=1e-4
-    )
-    losses = (simulation.score().scores()["test"].loss for simulation in (ours, loop))
-    np.testing.assert_allclose(*losses, rtol=1e-3)
+    assert_engines_agree(ours, loop)
 
 
 @pytest.mark.slow
