@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from tests.support import ON_ADAPTERS, SETTINGS
+from rayfl.personalize import PERSONALIZERS
+from tests.support import FOR_CLASSES, ON_ADAPTERS, SETTINGS
 
 WORDS = ("ash", "birch", "cedar", "elm", "fir", "oak", "pine", "yew")
 
@@ -51,10 +52,14 @@ _ALWAYS_REFUSED = {
     "mix": "needs two adapters",
     "mixing": "looks at the adapters of a model: hf",
 }
-_FOR_CLASSES = ("ccvr", "fedetf", "fedfa", "fedrod", "fedpac", "gpfl", "pfedsd")
 _REFUSED_FOR_NEXT_TOKEN = {
-    **{name: f"{name} is a method for classification: it needs one class for each" for name in _FOR_CLASSES},
-    **dict.fromkeys(("moon", "feddecorr", "fedpft", "fedpft_adapter"), "one prediction for each sample"),
+    **{
+        name: f"{name} is a method for classification: it needs one class for each"
+        for name in (*FOR_CLASSES, "prior", "knn_per")
+    },
+    **dict.fromkeys(
+        ("moon", "feddecorr", "fedfn", "fediir", "fedpft", "fedpft_adapter"), "one prediction for each sample"
+    ),
     **dict.fromkeys(("mismatch", "cosine", "tsne"), "needs classes, which next_token lacks"),
     "distortion": "needs features, which next_token lacks",
 }
@@ -77,4 +82,6 @@ def algorithm_changes(algorithm):
 
 
 def personalizer(name):
+    if not PERSONALIZERS.entries[name].trains:
+        return name
     return {"name": name, "epochs": 2} | ({"lp_epochs": 1} if name == "lp_ft" else {})

@@ -44,6 +44,10 @@ RANDOM = {"model.dropout": 0.2, "data.augment": ["flip", {"name": "crop", "paddi
 MLP = {"model": {"name": "mlp", "hidden": [12]}}
 # The algorithms that train a foundation model's adapters.
 ON_ADAPTERS = ("fedit", "fedlora", "feddpa_f", "feddpa_t")
+# Those that need one class for each sample, and those that no personalizer can follow.
+FOR_CLASSES = ("ccvr", "fedetf", "fedfa", "fedrod", "fedpac", "gpfl", "pfedsd", "fedlc", "spherefed")
+FOR_CLASSES += ("feddr_plus", "feduv", "fedproto", "fedem", "fedrc")
+MIXTURES = ("fedem", "fedrc")
 
 # For `SMALL`, by algorithm. Adaptive servers divide by nearly zero at first, which magnifies rounding.
 SETTINGS = {

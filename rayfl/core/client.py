@@ -42,8 +42,8 @@ class Step(ABC):
         """
 
     @abstractmethod
-    def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
-        """The task's mean loss against the batch's labels, or against `y`."""
+    def task_loss(self, logits: Tensor, y: Tensor | None = None, factors: Tensor | None = None) -> Tensor:
+        """The task's mean loss against the batch's labels, or against `y`, with a factor for each."""
 
     @abstractmethod
     def gradient(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -79,6 +79,11 @@ class Client(ABC):
 
     @property
     @abstractmethod
+    def mean_samples(self) -> float:
+        """The mean size of all clients' training sets."""
+
+    @property
+    @abstractmethod
     def class_counts(self) -> Tensor:
         """How many training samples it has of each class, as floats."""
 
@@ -108,6 +113,7 @@ class Client(ABC):
         update_statistics: bool | None = None,
         train_mode: bool | None = None,
         subset: Tensor | None = None,
+        sample_weights: Tensor | None = None,
         stream: str = "train",
         **settings: object,
     ) -> float:
@@ -127,6 +133,7 @@ class Client(ABC):
             update_statistics: Overrides whether BatchNorm layers run in training mode.
             train_mode: Overrides whether the whole model does.
             subset: The positions, below `samples`, of the only samples to train on.
+            sample_weights: A factor for each sample's loss, in the order of `outputs`. It excludes `loss`.
             stream: Names the random stream of the batches. Fits on one stream take its epochs in turn, and
                 do not disturb another.
             settings: Any key of `training`, such as `epochs` or `lr`.
@@ -135,6 +142,10 @@ class Client(ABC):
     @abstractmethod
     def outputs(self) -> tuple[Output, Tensor]:
         """The model's output on all the training data, in evaluation mode, and the labels."""
+
+    @abstractmethod
+    def loss(self) -> float:
+        """The task's mean loss over all the training data, in evaluation mode."""
 
     @abstractmethod
     def gradient(self, *groups: str) -> Tensors:

@@ -40,5 +40,10 @@ def log_counts(client: Client) -> Tensor:
 
 
 def balanced_softmax(client: Client) -> Loss:
-    own = {"offsets": log_counts(client)}
+    return with_offsets(log_counts(client))
+
+
+def with_offsets(offsets: Tensor) -> Loss:
+    """The task's loss, on the logits plus a number for each class."""
+    own = {"offsets": offsets}
     return PureLoss(lambda step, own: step.task_loss(step.forward().logits + own["offsets"]), own)

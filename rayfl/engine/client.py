@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rayfl.core.client import AfterStep, Client, Correction, Loss, Output
+from rayfl.core.client import AfterStep, Client, Correction, Loss, Output, Step
 from rayfl.core.errors import InputError
+from rayfl.core.pure_loss import DRAWN, PureLoss
 from rayfl.core.randomness import seed_of, seed_torch
 from rayfl.core.tensors import State, Tensors, as_tensor, copied, flatten, unflatten
 from rayfl.core.training import Training
@@ -22,7 +24,7 @@ from rayfl.engine.batching import Batch, in_order, keyed_epoch, model_seed
 from rayfl.engine.contract import Fit, Submit
 from rayfl.engine.engine import Engine
 from rayfl.engine.held_weights import HeldWeights
-from rayfl.engine.passes import gradient_of, outputs_of
+from rayfl.engine.passes import gradient_of, mean_loss_of, outputs_of
 from rayfl.models.network import TRAINING, Mode, Network
 
 
@@ -115,6 +117,10 @@ class EngineClient(Client):
             raise TypeError(f"client.log takes one number for each name: {error}") from error
 
     @property
+    def mean_samples(self) -> float:
+        return len(self._engine.federation.train.numbers) / self.clients
+
+    @property
     def class_counts(self) -> Tensor:
         federation = self._engine.federation
         if not federation.classes:
@@ -154,6 +160,7 @@ class EngineClient(Client):
         update_statistics: bool | None = None,
         train_mode: bool | None = None,
         subset: Tensor | None = None,
+        sample_weights: Tensor | None = None,
         stream: str = "train",
         **settings: object,
     ) -> float:
@@ -169,6 +176,10 @@ class EngineClient(Client):
         batches = self._done_in_time([batch for one in epochs for batch in one])
         if not batches:
             return math.nan
+        if sample_weights is not None:
+            if loss is not None or sample_weights.shape != (self.samples,):
+                raise ValueError("sample_weights needs one number for each sample, and the task's own loss")
+            loss = _weighted_loss(sample_weights, self._rows, batches)
         if len(batches[0].rows) == 1:
             update_statistics = False  # one sample has no batch statistics: use the running ones
         body, head = (not self.layout.groups[part].isdisjoint(trained) for part in ("body", "head"))
@@ -223,6 +234,10 @@ class EngineClient(Client):
             return self._engine.outputs(self.weights, self._rows)
         with self._loaded() as network:
             return outputs_of(network, self._engine.samples, self._rows)
+
+    def loss(self) -> float:
+        with self._loaded() as network:
+            return mean_loss_of(network, self._engine.samples, self._rows)
 
     def gradient(self, *groups: str) -> Tensors:
         with self._loaded() as network:
@@ -320,3 +335,13 @@ class EngineClient(Client):
             tensors = {n: t.clone() if self._given.get(n) is t else t for n, t in upload.tensors.items()}
             upload = replace(upload, tensors=tensors)
         self.uploads[key] = upload
+
+
+def _weighted_loss(weights: Tensor, rows: Array, batches: list[Batch]) -> PureLoss:
+    order, weights = np.argsort(rows), weights.detach().cpu()
+    each = (weights[order[np.searchsorted(rows, batch.rows, sorter=order)]] for batch in batches)
+    return PureLoss(_loss_with_factors, draw=partial(next, each))
+
+
+def _loss_with_factors(step: Step, own: State) -> Tensor:
+    return step.task_loss(step.forward().logits, factors=own[DRAWN])

@@ -68,6 +68,12 @@ def inputs_of(network: Network, submodule: str, samples: Samples, rows: Array) -
     return _joined(seen, 0), _joined(labels, IGNORED)
 
 
+@torch.no_grad()
+def mean_loss_of(network: Network, samples: Samples, rows: Array) -> float:
+    sums = [network.losses(network.logits(x), y).sum() for x, y in _batches(network, samples, rows)]
+    return float(torch.stack(sums).sum()) / len(rows)
+
+
 @torch.enable_grad()
 def gradient_of(network: Network, names: tuple[str, ...], samples: Samples, rows: Array) -> Tensors:
     """The gradient of the mean loss."""

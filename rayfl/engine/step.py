@@ -61,8 +61,9 @@ class RequestingStep(Step):
             raise KeyError(f"the model has no tensor {min(unknown)!r}")
         return self._ask(Forward(x, weights, train, torch.is_grad_enabled(), is_batch))
 
-    def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
-        return self._network.losses(logits, self.y if y is None else y).mean()
+    def task_loss(self, logits: Tensor, y: Tensor | None = None, factors: Tensor | None = None) -> Tensor:
+        losses = self._network.losses(logits, self.y if y is None else y)
+        return (losses if factors is None else losses * factors).mean()
 
     def gradient(self, loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
         return self._ask(Gradient(loss, tensors))

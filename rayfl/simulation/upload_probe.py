@@ -34,6 +34,10 @@ class _CountingClient(EngineClient):
         self.planned_samples += self.samples
         return super().gradient(*groups)
 
+    def loss(self) -> float:
+        self.planned_samples += FORWARD_SHARE * self.samples
+        return super().loss()
+
     def outputs(self) -> tuple[Output, Tensor]:
         self.planned_samples += FORWARD_SHARE * self.samples
         return super().outputs()

@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from rayfl.simulation.devices import repeatable
 from rayfl.simulation.personalization import personalize
+from rayfl.simulation.rounds import conclude
 from tests.support import MLP, Simulation, small
 
 CLIENTS, CLASSES, LR, EPOCHS = range(3), 4, 0.2, 2
@@ -34,6 +35,12 @@ class ByHand:
     def play(self, rounds=1):
         """The global weights afterwards."""
         return dict(self.run.play(rounds).weights)
+
+    def concluded(self):
+        """The global weights after the closing phase."""
+        with repeatable(self.run.job):
+            conclude(self.run.job, self.run.state, self.run.executor)
+        return dict(self.run.weights)
 
     def forward(self, weights, client):
         return self._network.forward(self.data[client][0], weights)

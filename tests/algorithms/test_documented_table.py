@@ -66,6 +66,9 @@ def test_a_row_is_true(name, monkeypatch, backbones):
     groups = quoted(shared) & layout.groups.keys()
     assert quoted(shared) - groups == uploads.keys() - groups - {"weights"}
     sent = set().union(*uploads.values()) & layout.roles.keys()
-    assert sent == (set(layout.select(*groups)) if groups else set(layout.select()) - job.private)
+    if "models" in uploads or name == "fedpm":  # the parameters travel in another form
+        assert sent <= set(layout.buffers())
+    else:
+        assert sent == (set(layout.select(*groups)) if groups else set(layout.select()) - job.private)
     states = (simulation.client_state(client) for client in simulation.state.clients)
     assert quoted(private) == set(entry.private).union(*states)

@@ -5,7 +5,17 @@ import pytest
 
 from rayfl.algorithms import ALGORITHMS
 from rayfl.core.errors import InputError
-from tests.support import ON_ADAPTERS, RANDOM, SETTINGS, assert_engines_agree, outcome, simulate, small
+from tests.support import (
+    FOR_CLASSES,
+    MIXTURES,
+    ON_ADAPTERS,
+    RANDOM,
+    SETTINGS,
+    assert_engines_agree,
+    outcome,
+    simulate,
+    small,
+)
 
 # Those on adapters need another model and have no cohorts: test_feddpa.py has the same tests for them.
 pytestmark = pytest.mark.parametrize("name", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
@@ -18,7 +28,8 @@ def overrides(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["compiled", "cohort", "loop"])
 def test_one_fingerprint_in_process_on_actors_and_after_a_resume(name, engine, run, two_actors):
-    changes = (RANDOM, overrides(name), {"engine.name": engine, "personalize": {"name": "ft", "epochs": 1}})
+    personalize = [] if name in MIXTURES else {"name": "ft", "epochs": 1}
+    changes = (RANDOM, overrides(name), {"engine.name": engine, "personalize": personalize})
     expected = outcome(run(small(*changes)))
 
     assert outcome(run(small(*changes), on=two_actors)) == expected
@@ -58,7 +69,7 @@ def test_it_runs_a_regression_or_says_that_it_needs_classes(name, tmp_path):
     np.savez(tmp_path / "data.npz", x=x, y=x.sum((1, 2, 3)))
     data = {"source": str(tmp_path / "data.npz"), "partition": {"name": "iid", "clients": 7}}
     changes = overrides(name), {"data": data, "task": "regression", "rounds": 2, "train.lr": 0.01}
-    if name in ("ccvr", "fedetf", "fedfa", "fedrod", "fedpac", "gpfl", "pfedsd"):
+    if name in FOR_CLASSES:
         with pytest.raises(InputError, match=f"{name} is a method for classification"):
             simulate(*changes)
     else:

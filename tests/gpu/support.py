@@ -6,7 +6,7 @@ ON_GPU = {"runtime.gpus_per_actor": None}
 
 
 def _personalizing(name):
-    method = {"name": name, "epochs": 2}
+    method = {"name": name} | ({"epochs": 2} if PERSONALIZERS.entries[name].trains else {})
     method |= {"lp_ft": {"lp_epochs": 1}, "etf_ft": {"alternations": 1}}.get(name, {})
     return {"algorithm": {"etf_ft": "fedetf", "adapt": "fedper"}.get(name, "fedavg"), "personalize": method}
 

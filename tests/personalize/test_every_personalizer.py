@@ -6,10 +6,10 @@ import pytest
 from rayfl.algorithms import ALGORITHMS
 from rayfl.core.errors import InputError
 from rayfl.personalize import PERSONALIZERS
-from tests.support import ON_ADAPTERS, RANDOM, assert_close, simulate, small
+from tests.support import MIXTURES, ON_ADAPTERS, RANDOM, assert_close, simulate, small
 
-# The other two follow only FedDPA and FedETF, and are tested with those.
-NAMES = [name for name in PERSONALIZERS.entries if name not in ("mix", "etf_ft")]
+# etf_ft is tested with FedETF, and those that train nothing have tests of their own.
+NAMES = [name for name, entry in PERSONALIZERS.entries.items() if entry.trains and name != "etf_ft"]
 
 
 def method(name, epochs=2):
@@ -65,12 +65,15 @@ def test_it_fits_the_clients_training_data(name, personalized):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS.entries if name not in ON_ADAPTERS])
+@pytest.mark.parametrize(
+    "algorithm", [name for name in ALGORITHMS.entries if name not in (*ON_ADAPTERS, *MIXTURES)]
+)
 def test_each_follows_any_algorithm_or_is_refused(algorithm):
     changes = {"data.partition.clients": 2, "data.source.samples": 24, "clients_per_round": 2, "rounds": 1}
     changes |= {"algorithm": algorithm, "train.batch_size": 64}
     idle = [method(name, 0) | {"label": f"idle {name}"} for name in ("lora", "adapter")]
     trained = [method(name, 1) for name in NAMES]
+    trained += [{"name": "prior"}, {"name": "knn_per"}]
     trained += [{"name": "etf_ft", "alternations": 1}] * (algorithm == "fedetf")
     simulation = simulate(changes, personalize=idle + trained)
 

@@ -9,7 +9,7 @@ from rayfl.personalize import PERSONALIZERS
 from rayfl.runner import rehearsal
 from rayfl.runner.preparation import prepare
 from rayfl.runner.rehearsal import rehearse
-from tests.support import MLP, ON_ADAPTERS, small
+from tests.support import MIXTURES, MLP, ON_ADAPTERS, small
 
 
 class Misspelt(rayfl.Personalizer):
@@ -122,6 +122,10 @@ def test_it_leaves_no_trace(run, tmp_path):
 def test_no_built_in_method_fails_it():
     diagnostics = [name for name in DIAGNOSTICS.entries if name != "mixing"]
     for name in ALGORITHMS.entries.keys() - set(ON_ADAPTERS):
-        rehearse(prepare(small({"model.channels": [8]}, algorithm=name, personalize="ft")))
+        rehearse(
+            prepare(
+                small({"model.channels": [8]}, algorithm=name, personalize=[] if name in MIXTURES else "ft")
+            )
+        )
     for name in PERSONALIZERS.entries.keys() - {"mix", "etf_ft"}:
         rehearse(prepare(small({"eval.diagnostics": diagnostics}, personalize=name)))

@@ -109,12 +109,14 @@ class _MappedStep(RequestingStep):
 
         return Output(*self._on_stacks(work, self.x if x is None else x, *given.values()))
 
-    def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
-        def work(logits: Tensor, y: Tensor) -> Sequence[Tensor]:
-            losses = self._network.losses(logits.flatten(0, 1), y.flatten(0, 1))
-            return [losses.view(len(y), -1).mean(1)]
+    def task_loss(self, logits: Tensor, y: Tensor | None = None, factors: Tensor | None = None) -> Tensor:
+        def work(logits: Tensor, y: Tensor, *given: Tensor) -> Sequence[Tensor]:
+            losses = self._network.losses(logits.flatten(0, 1), y.flatten(0, 1)).view(len(y), -1)
+            return [(losses * given[0] if given else losses).mean(1)]
 
-        return self._on_stacks(work, logits, self.y if y is None else y)[0]
+        return self._on_stacks(
+            work, logits, self.y if y is None else y, *([] if factors is None else [factors])
+        )[0]
 
     def variable(self, tensor: Tensor) -> Tensor:
         return self._on_stacks(lambda stack: [Step.variable(self, stack)], tensor)[0]

@@ -22,10 +22,10 @@ from rayfl.models.network import EVALUATION, Mode, Network
 
 
 class _CompiledStep(RequestingStep):
-    def task_loss(self, logits: Tensor, y: Tensor | None = None) -> Tensor:
-        if self._network.task.plain_loss == "cross_entropy" and y is None:
+    def task_loss(self, logits: Tensor, y: Tensor | None = None, factors: Tensor | None = None) -> Tensor:
+        if self._network.task.plain_loss == "cross_entropy" and y is None and factors is None:
             return functional.cross_entropy(logits, self.y)  # one operation less, forwards and backwards
-        return super().task_loss(logits, y)
+        return super().task_loss(logits, y, factors)
 
 
 class CompiledPasses(ModulePasses):
