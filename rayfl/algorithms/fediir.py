@@ -45,6 +45,7 @@ class FedIIR(FedAvg):
             gap = sum((gradient[name] - mean).square().sum() for name, mean in own["mean"].items())
             return step.task_loss(logits) + self.alignment * gap
 
+        self._head.module.to(client.device)
         client.send_mean("gradient", client.gradient("head"), client.samples)
         client.fit(loss=PureLoss(loss, {"mean": client.received["gradient"]}) if self.alignment else None)
 

@@ -14,8 +14,6 @@ from rayfl.core.model import Model
 from rayfl.core.server import Server
 from rayfl.core.tensors import Tensors, flatten, unflatten
 
-_OTHERS = "other_models"
-
 
 class SeveralModels(Algorithm):
     models: int = Field(3, ge=1, le=100)
@@ -38,18 +36,17 @@ class SeveralModels(Algorithm):
 
         for number in range(1, self.models):
             own = {name: first(name, tensor) for name, tensor in server.weights.items()}
-            server.broadcast.setdefault(_OTHERS, {})[str(number)] = own
+            server.broadcast[f"model {number}"] = own
 
     def received_models(self, client: Client) -> list[Tensors]:
         """Call it before the client's weights change."""
-        return [client.weights, *(client.received[_OTHERS][str(number)] for number in range(1, self.models))]
+        return [client.weights, *(client.received[f"model {number}"] for number in range(1, self.models))]
 
     def send_models(self, client: Client, trained: dict[int, Tensors]) -> None:
         client.send_no_weights()
-        client.send_mean("models", flatten({str(n): own for n, own in trained.items()}), self.weight(client))
+        client.send_mean("models", flatten({f"model {n}": own for n, own in trained.items()}), self.weight(client))
 
     def update(self, server: Server) -> None:
         means = unflatten(server.received["models"])
-        server.weights = means.pop("0", server.weights)
-        for number, weights in means.items():
-            server.broadcast[_OTHERS][number] = weights
+        server.weights = means.pop("model 0", server.weights)
+        server.broadcast |= means

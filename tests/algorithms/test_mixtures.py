@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, one_hot
 import rayfl
 from rayfl.algorithms.fedem import responsibilities
 from rayfl.cli.exporting import export
+from rayfl.core.tensors import unflatten
 from tests.algorithms.support import CLASSES, CLIENTS, EPOCHS, LR, ByHand, moved, part
 from tests.support import MLP, assert_close, simulate, small
 
@@ -42,17 +43,18 @@ def test_apfl_steps_both_models_and_their_mix():
         assert_close(scored, {n: share * v[n] + (1 - share) * final[n] for n in w})
 
 
-def models_of(hand):
-    return [dict(hand.run.weights), *map(dict, hand.run.state.broadcast.extras["other_models"].values())]
+def models_of(run):
+    others = unflatten(run.state.broadcast.extras)
+    return [dict(run.weights), *(own for key, own in others.items() if key.startswith("model"))]
 
 
 def test_ifca_trains_each_clients_best_model():
     hand = ByHand("ifca", models=4)
-    models = models_of(hand)
+    models = models_of(hand.run)
     chosen = [int(np.argmin([hand.loss(model, client).item() for model in models])) for client in CLIENTS]
     assert len(set(chosen)) > 1
     hand.play()
-    for number, (before, after) in enumerate(zip(models, models_of(hand), strict=True)):
+    for number, (before, after) in enumerate(zip(models, models_of(hand.run), strict=True)):
         trained = [hand.descend(before, client) for client in CLIENTS if chosen[client] == number]
         assert_close(after, hand.average(trained, [1] * len(trained)) if trained else before)
     assert hand.run.log[0]["bytes_down"] == 4 * hand.run.log[0]["bytes_up"]
@@ -69,7 +71,7 @@ def test_a_model_is_responsible_for_what_it_predicts_well():
 @pytest.mark.parametrize("name", ["fedem", "fedrc"])
 def test_each_model_trains_on_its_share_of_each_sample(name):
     hand = ByHand(name, models=2)
-    models, shares, labels = models_of(hand), [torch.full([2], 0.5)] * 3, torch.ones(CLASSES, 2)
+    models, shares, labels = models_of(hand.run), [torch.full([2], 0.5)] * 3, torch.ones(CLASSES, 2)
 
     def losses(weights, client):
         return cross_entropy(hand.forward(weights, client).logits, hand.data[client][1], reduction="none")
@@ -90,14 +92,14 @@ def test_each_model_trains_on_its_share_of_each_sample(name):
             for k, model in enumerate(models)
         ]
         hand.play()
-        assert_close(models_of(hand), models)
+        assert_close(models_of(hand.run), models)
     assert_close(hand.run.client_state(2)["shares"], shares[2])
 
 
 def test_fedem_is_scored_and_exported_as_the_mixture(run, tmp_path):
     simulation, result = simulate(MLP, algorithm="fedem"), run(small(MLP, algorithm="fedem"))
     federation, network = simulation.job.federation, simulation.job.network
-    models = [dict(simulation.weights), *simulation.state.broadcast.extras["other_models"].values()]
+    models = models_of(simulation)
 
     def chances(x):
         return torch.stack([network.logits(x, model).softmax(1) for model in models], 2)
@@ -124,5 +126,5 @@ def test_a_personalizer_cannot_follow_a_mixture():
     "changes", [{"attack": "sign_flip"}, {"aggregation": "median"}, {"compression": "top_k"}]
 )
 def test_what_would_miss_most_of_an_upload_is_refused(name, changes):
-    with pytest.raises(rayfl.InputError, match=name):
+    with pytest.raises(rayfl.InputError, match=f"{name}.*form of its own"):
         simulate(changes, algorithm=name)

@@ -126,5 +126,5 @@ def test_fedproto_can_predict_the_nearest_prototype(run):
     simulation, model = simulate(MLP, algorithm="fedproto"), run(experiment).model(0)
     x, _ = simulation.job.federation.samples(simulation.job.federation.train.of(0))
     features = simulation.job.network.forward(x, simulation.private_weights(0)).features
-    nearest = torch.cdist(features, simulation.state.broadcast.extras["prototypes"]["means"]).argmin(1)
+    nearest = torch.cdist(features, simulation.state.broadcast.extras["prototypes/means"]).argmin(1)
     assert model(x).argmax(1).tolist() == nearest.tolist()
