@@ -79,6 +79,9 @@ def _build(settings: DataSettings, labels: LabelKind, new_clients: int) -> Feder
     dataset = replace(dataset, x=x, notes=(*notes, *table.notes, *image_notes))
     if settings.shift and (x.dtype.kind == "T" or (table.packing and table.packing.step)):
         raise InputError("data.shift changes images and labels, and does not apply to text or sequences")
+    if (settings.shift or settings.augment) and dataset.y.ndim > 2:
+        key = "shift" if settings.shift else "augment"
+        raise InputError(f"data.{key} would change an image and not its mask, so it does not apply here")
     if settings.augment and dataset.x.ndim != 4:
         raise InputError(f"data.augment needs images, but a sample has shape {dataset.x.shape[1:]}")
 

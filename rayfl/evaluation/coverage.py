@@ -32,7 +32,7 @@ def coverage_cautions(job: Job, label: str, scores: dict[str, Scores]) -> Iterat
                     f"{examples(names[lacking])}."
                 )
                 if name == "auroc":
-                    text += " It needs two classes. data.split.stratify: true may help."
+                    text += " It needs two classes. If data.split.stratify is off, turning it on may help."
                 yield Caution(text)
         if (broken := has_data & ~np.isfinite(found.loss)).any():
             yield Caution(f"{label}: {_some(names, broken)} whose loss on {data} is not finite.")

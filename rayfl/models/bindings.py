@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import combinations, islice
 from typing import Literal
 
 import torch
 from torch import nn
 
+from rayfl.core.errors import InputError
 from rayfl.core.packing import InputPart
 from rayfl.models.input_adapter import Argument, Binding, Role
 from rayfl.models.inputs import Inputs
@@ -57,19 +58,24 @@ def sequence_binding(inputs: Inputs, takes_ids: bool) -> Binding:
     first = Argument(inputs.main)
     if takes_ids:
         first = _in_other_type(first, inputs, (inputs.ids or 1) - 1)
-    has_lengths = inputs.is_ragged or (inputs.lengths is not None and takes_ids)
+    has_lengths = inputs.is_ragged or inputs.mask or (inputs.is_zero_padded and takes_ids)
     lengths = [Argument(inputs.main, torch.int64, "lengths", "lengths")] if has_lengths else []
-    return _binding([first, *lengths], None, inputs)
+    binding = _binding([first, *lengths], None, inputs)
+    return binding if takes_ids or inputs.mask else replace(binding, padded=None)
 
 
 def _binding(
     arguments: list[Argument], container: Literal["tuple", "dict"] | None, inputs: Inputs
 ) -> Binding:
+    roles = {one.role for one in arguments}
+    if "lengths" in roles and inputs.mask and inputs.lengths is None:
+        raise InputError(
+            f"model: it takes the sequences' lengths, so all padding must come last. But {inputs.mask.name} "
+            "has a 0 before a 1. Pad on the right."
+        )
+    padded = inputs.padded if roles != {"values"} else None
     if inputs.is_ragged:
-        return Binding(tuple(arguments), container, inputs.packing, inputs.positions)
-    padded = None
-    if any(one.role != "values" for one in arguments) and inputs.lengths is not None:
-        padded = inputs.mask or inputs.main
+        return Binding(tuple(arguments), container, inputs.packing, inputs.positions, padded=padded)
     return Binding(tuple(arguments), container, padded=padded)
 
 
@@ -80,6 +86,7 @@ def _assignments(
     parts, columns = list(inputs.parts), inputs.columns()
     named = {part.name: part for part in (*columns, *parts)}
     required = [one.name for one in parameters if one.default is one.empty]
+    has_padding = inputs.is_ragged or inputs.padded is not None
 
     def computed(given: Sequence[str]) -> list[Argument]:
         """An optional `mask` is often one for attention, and so is left alone."""
@@ -90,7 +97,7 @@ def _assignments(
             for one in parameters[1:]
             if one.name in _COMPUTED
             and one.name not in given
-            and (one.name in required or (one.name != "mask" and inputs.lengths is not None))
+            and (one.name in required or (one.name != "mask" and has_padding))
         ]
 
     def completed(arguments: list[Argument], given: Sequence[str]) -> list[Argument] | None:
@@ -103,6 +110,15 @@ def _assignments(
         by_name = [_given(named[one.name], None if one is parameters[0] else one.name) for one in matched]
         if found := completed(by_name, [one.name for one in matched]):
             yield found, None
+    # The arguments that rayfl computes are passed over, and stand for the source's own mask.
+    free = [one.name for one in parameters if one is parameters[0] or one.name not in _COMPUTED]
+    others = [part for part in parts if part != inputs.mask]
+    if has_padding and len(parts) > 1 and len(others) <= len(free) and computed(free):
+        given = [
+            _given(part, name if name != free[0] else None) for part, name in zip(others, free, strict=False)
+        ]
+        if found := completed(given, free[: len(others)]):
+            yield found, None
     if len(required) <= 1 and len(parts) > 1 and not inputs.is_ragged:
         yield None, None
     orders = [parts]
@@ -111,12 +127,20 @@ def _assignments(
     positional = [one.name for one in parameters if one.kind is not one.KEYWORD_ONLY]
     for order in orders:
         takes_any = not parameters  # as a module does that passes *args on
-        is_fitting = order and (takes_any or len(order) <= len(positional))
+        is_fitting = bool(order) and (takes_any or len(order) <= len(positional))
+        is_fitting = is_fitting and all(map(partial(_may_stand_for, inputs), order[1:], positional[1:]))
         if is_fitting and (found := completed(list(map(_given, order)), positional[: len(order)])):
             yield found, None
     if len(parts) > 1 and (found := completed(list(map(_given, parts)), positional[:1])):
         yield found, "tuple"
         yield found, "dict"
+
+
+def _may_stand_for(inputs: Inputs, part: InputPart, parameter: str) -> bool:
+    """A table's columns are no lengths, and a mask of the real positions is no mask of the padding."""
+    if parameter not in _COMPUTED or part.name == parameter:
+        return True
+    return not inputs.features_of(part) and (part != inputs.mask or _COMPUTED[parameter][0] == "mask")
 
 
 def _stacked_parts(inputs: Inputs) -> list[InputPart]:

@@ -49,6 +49,7 @@ def fit_to_inputs(
             output, found = survey(adapted, examples)
             if binding and isinstance(output, Tensor):
                 _try_largest_values(adapted, inputs)
+                _try_shortest_and_longest(adapted, inputs)
         except InputError:
             raise
         except Exception as error:
@@ -58,6 +59,10 @@ def fit_to_inputs(
             misshapen = misshapen or FittedModule(adapted, output, found, [])
             continue
         notices = _input_notices(binding, inputs)
+        if kind == "numbers" and len(shape := inputs.shape_of(inputs.main)) == 2 and not inputs.is_ragged:
+            notices.append(
+                f"The model reads a sample as {shape[0]:,} positions of {shape[1]:,} numbers each."
+            )
         if binding and inputs.is_ragged and not kind:
             binding, cautions = with_padding_mode(module, binding, inputs)
             adapted, notices = InputAdapter(module, binding), notices + cautions
@@ -75,6 +80,15 @@ def _try_largest_values(module: nn.Module, inputs: Inputs) -> None:
     with left_unchanged(module), without_fast_path():
         x = torch.from_numpy(np.array(inputs.x[sorted(rows) * 2], np.float32))
         module.eval()(module.at_full_length(x) if isinstance(module, InputAdapter) else x)
+
+
+@torch.no_grad()
+def _try_shortest_and_longest(module: nn.Module, inputs: Inputs) -> None:
+    """In that order, since a packed sequence may need the other, or refuse an empty one."""
+    if inputs.lengths is not None:
+        rows = [inputs.lengths.argmin(), inputs.lengths.argmax()]
+        with left_unchanged(module), without_fast_path():
+            module.eval()(torch.from_numpy(np.array(inputs.x[rows], np.float32)))
 
 
 def _input_notices(binding: Binding | None, inputs: Inputs) -> list[str]:
@@ -108,12 +122,19 @@ def _input_notices(binding: Binding | None, inputs: Inputs) -> list[str]:
 def _refusal(
     name: str, module: nn.Module, inputs: Inputs, failures: list[tuple[Binding | None, Exception]]
 ) -> Exception:
-    if not failures:
+    # All the inputs in one tuple or dict are a last guess, on which most models fail in some way.
+    if all(
+        binding and binding.container and not isinstance(error, _SHAPE_ERRORS) for binding, error in failures
+    ):
+        guesses = "".join(
+            f"\nAs one {way.container}, they raised {error!r}" for way, error in failures[-1:] if way
+        )
         wanted = ", ".join(one.name for one in forward_parameters(module) if one.default is one.empty)
         given = ", ".join(part.name for part in inputs.parts)
         return InputError(
             f"model: {name} takes {wanted} in forward, but the data's inputs are {given}. Give forward an "
             "argument for each input, in this order or under these names. data.input chooses the inputs."
+            + guesses
         )
     binding, error = next((one for one in failures if not _NEEDS_INTEGERS.search(str(one[1]))), failures[0])
     if not isinstance(error, _SHAPE_ERRORS):
@@ -149,7 +170,9 @@ def _hint(module: nn.Module, error: Exception, inputs: Inputs) -> str:
         return (
             "\nA model gets an input as integers only if all its values are whole numbers from 0 to "
             "16,777,215. If only some are ids, make them an input of their own."
-        )
+        ) + (" A table's column also needs pooled scaling." if inputs.features else "")
+    if "enforce_sorted" in str(error):
+        return "\nBatches are not sorted by length, so pass enforce_sorted=False."
     if "index out of range" in str(error) and inputs.ids:
         return f"\nThe ids go up to {inputs.ids - 1:,}, so an embedding needs {inputs.ids:,} rows."
     return ""
@@ -161,7 +184,7 @@ def refuse_looking_ahead(
 ) -> None:
     """A model that sees the next token would score well without predicting anything."""
     x = module.at_full_length(examples) if isinstance(module, InputAdapter) else examples
-    if not task.has_labels_in_inputs or inputs.features or inputs.positions < 2:
+    if not task.has_labels_in_inputs or inputs.features_of(inputs.main) or inputs.positions < 2:
         return
     first = 1 if inputs.lengths is not None else inputs.positions // 2
     other, part = x.numpy().copy(), inputs.main

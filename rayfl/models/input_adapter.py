@@ -126,10 +126,10 @@ class InputAdapter(nn.Module):
             if scaling := argument.scaling:
                 values = unscaled(values, scaling.mean, scaling.std, argument.largest)
             return as_type(values, argument.dtype)
-        if argument.part.length_at is not None:
+        if self.binding.padded:
+            is_real = as_type(self._part(self.binding.padded, x, is_one_length), torch.bool)
+        elif argument.part.length_at is not None:
             is_real = first_positions(values, fixed_part(x, argument.part.length_at, ()))
-        elif self.binding.padded:
-            is_real = as_type(self._part(self.binding.padded, x, False), torch.bool)
         else:
             is_real = all_positions(values)
         if argument.role == "lengths":

@@ -14,6 +14,7 @@ from rayfl.core.model import Shape
 from rayfl.core.packing import IGNORED, LARGEST_ID, TABLE, TOKEN_NAMES, UNKNOWN_ID, InputPart, Packing
 
 _NUMBERS_AT_ONCE = 2**22
+_MASKS = ("attention_mask", "mask")
 _PLACE_IN_LIST = re.compile(r"\[\d+\]$")
 
 
@@ -60,16 +61,48 @@ class Inputs:
     @property
     def main(self) -> InputPart:
         """The input that masks and lengths refer to: token ids, or a sequence, or else the first."""
-        return min(
-            self.parts, key=lambda part: (part.length_at is None, not TOKEN_NAMES.fullmatch(part.name))
-        )
 
-    @property
+        def rank(part: InputPart) -> tuple[bool, ...]:
+            return part.name in _MASKS, part.length_at is None, not TOKEN_NAMES.fullmatch(part.name)
+
+        return min(self.parts, key=rank)
+
+    @cached_property
     def mask(self) -> InputPart | None:
         """The source's own input that marks the real positions of the main one."""
-        named = (part for part in self.parts if part.name == "attention_mask" and part != self.main)
-        shape = self.shape_of(self.main)
-        return next((part for part in named if self.shape_of(part) == shape and len(shape) == 1), None)
+        shape = self.shape_of(self.main)[:1]
+        alike = (part for part in self.parts if part != self.main and shape and self.shape_of(part) == shape)
+        return next((part for part in alike if part.name == _MASKS[0] or self._marks_padding(part)), None)
+
+    def _marks_padding(self, part: InputPart) -> bool:
+        """Whether the part is 0 or 1, and the main input has one and the same id at all its zeros."""
+        if part.kind == "float32" or self.main.kind != "int64" or len(self.shape_of(self.main)) != 1:
+            return False
+        marks = self.values(part)
+        hidden = self.values(self.main)[(marks == 0) & self._within_rows()]
+        is_named = part.name in _MASKS or _PLACE_IN_LIST.search(part.name)
+        return bool(
+            is_named and np.isin(marks, (0, 1)).all() and marks.any(1).all() and len(np.unique(hidden)) < 2
+        )
+
+    def _within_rows(self) -> NDArray[np.bool]:
+        """For each sample and position, whether the source has given the main input a value."""
+        if self.main.length_at is None:
+            return np.ones((len(self.x), self.positions), bool)
+        return np.arange(self.positions) < self.x[:, self.main.length_at, None]
+
+    @property
+    def padded(self) -> InputPart | None:
+        """The input whose zeros mark the padding that the source has made."""
+        return self.mask or (self.main if self.is_zero_padded else None)
+
+    @property
+    def padding_id(self) -> float | None:
+        """The id that the source has padded with."""
+        if not (self.padded and self.ids):
+            return None
+        hidden = self.values(self.main)[(self.values(self.padded) == 0) & self._within_rows()]
+        return float(hidden[0]) if len(hidden) else None
 
     @property
     def is_named_as_tokens(self) -> bool:
@@ -143,21 +176,24 @@ class Inputs:
     @cached_property
     def is_zero_padded(self) -> bool:
         """Whether the source has padded its ids: rows end in runs of zeros, and have no other zeros."""
-        if self.is_ragged or self.mask or self.features_of(self.main) or not self.ids:
+        if self.is_text or self.mask or self.features_of(self.main) or not self.ids:
             return False
         is_zero = self.values(self.main) == 0
-        has_run = (is_zero[:, :-1] & is_zero[:, 1:]).any()
+        has_run = (is_zero[:, :-1] & is_zero[:, 1:] & self._within_rows()[:, 1:]).any()
         return bool(has_run and not is_zero[:, 0].any() and not (is_zero[:, :-1] & ~is_zero[:, 1:]).any())
 
     @cached_property
     def lengths(self) -> NDArray[np.int64] | None:
-        """Of the main input, without its padding. None if it has none."""
-        if self.main.length_at is not None:
-            return self.x[:, self.main.length_at].astype(np.int64)
-        if self.mask:
-            is_real = self.values(self.mask) != 0
+        """Of the main input, without its padding. None if it has none, or has some before a real position."""
+        if self.padded:
+            is_real = self.values(self.padded) != 0
             return None if (~is_real[:, :-1] & is_real[:, 1:]).any() else is_real.sum(1)
-        return np.count_nonzero(self.values(self.main), axis=1) if self.is_zero_padded else None
+        return self.given_lengths
+
+    @property
+    def given_lengths(self) -> NDArray[np.int64] | None:
+        """Of the main input as the source has it, if they differ."""
+        return None if self.main.length_at is None else self.x[:, self.main.length_at].astype(np.int64)
 
     def tokens(self) -> NDArray[np.int64] | None:
         """The main input's ids, with `IGNORED` for the padding. None if it has no ids."""

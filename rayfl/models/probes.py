@@ -10,7 +10,9 @@ from rayfl.core.notices import Caution
 from rayfl.core.randomness import seeded_torch
 from rayfl.models.network import Network
 from rayfl.models.python_state import first_change, python_state
-from rayfl.models.tasks import Regression, Task
+from rayfl.models.tasks import Classification, Regression, Task
+from rayfl.models.tasks.base import is_built_in
+from rayfl.models.tasks.multilabel import Multilabel
 from rayfl.models.trials import (
     backward_steps,
     buffers_left_unchanged,
@@ -115,6 +117,11 @@ def _last_activation(module: nn.Module, examples: Tensor, task: Task) -> Iterato
             f"The model ends in a {activation}, which limits its output. But it must predict the "
             "standardized label, which can be any number, and is often negative. End it with a linear layer."
         )
+    elif _has_a_logit_for_each_answer(task, output) and activation in ("sigmoid", "softmax", "ReLU"):
+        yield (
+            f"The model ends in a {activation}, but the loss takes logits, and any output above 0 counts as "
+            "a yes. The scores will be wrong. End it with its linear layer."
+        )
     elif _takes_logits(task, output):
         yield (
             f"The model ends in a {activation}, but the loss takes logits and applies a softmax of its own. "
@@ -139,8 +146,15 @@ def _are_probabilities(output: Tensor) -> bool:
     return bool(output.numel() > len(output) and output.min() >= 0 and (sums - 1).abs().max() < 1e-4)
 
 
+def _has_a_logit_for_each_answer(task: Task, output: Tensor) -> bool:
+    is_binary = isinstance(task, Classification) and output.numel() == len(output)
+    return is_built_in(type(task).losses) and (is_binary or isinstance(task, Multilabel))
+
+
 def _takes_logits(task: Task, output: Tensor) -> bool:
     """A loss of logits does not change when all of a sample's rise alike."""
+    if task.is_per_position:
+        return is_built_in(type(task).losses)
     if task.numeric or output.dim() != 2:
         return False
     y, task = torch.arange(len(output)) % output.shape[1], task.model_copy(deep=True)

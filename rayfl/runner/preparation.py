@@ -98,6 +98,7 @@ def _prepare(
     notices += network.notices
     start = None if experiment.init is None else WarmStart(Path(experiment.init))
     if start:
+        start.require_vocabulary(federation)
         start.load_model(network)
     check_task(network, examples, y)
     algorithm, network, names = prepare_method(

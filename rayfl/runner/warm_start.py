@@ -4,6 +4,7 @@ The weights go in before the algorithm prepares the model, since it may copy the
 the algorithm adds go in afterwards.
 """
 
+import json
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -82,6 +83,18 @@ class WarmStart:
             notices.append(Caution(f"init: the model has no place for {short_list(unused)}."))
         self._has_head = head.isdisjoint(missing)
         return notices
+
+    def require_vocabulary(self, federation: Federation) -> None:
+        """Weights that were trained on other ids would fit in shape, and mean nothing."""
+        tokens = (federation.encoding or {}).get("tokens")
+        if tokens and self._run and self._run.model_description.exists():
+            with reading(self._run.model_description, "JSON"):
+                stored = json.loads(self._run.model_description.read_bytes()).get("tokens", tokens)
+            if stored["vocabulary"] != tokens["vocabulary"]:
+                raise InputError(
+                    f"init: {self._path.name} has another vocabulary, since its training text was another. "
+                    "To carry a model over, tokenize both texts in one way and give the ids."
+                )
 
     def data_cautions(self, experiment: Experiment, federation: Federation, data: str) -> Iterator[Caution]:
         """`data` is the federation's digest."""

@@ -111,6 +111,27 @@ class LooksAhead(nn.Module):
         return self.out(self.gru(self.embed(ids))[0])
 
 
+class TakesPadding(Ids):
+    def forward(self, ids, padding_mask=None):
+        return self.out(self.embed(ids).masked_fill(padding_mask[..., None], 0).sum(1))
+
+
+class AlsoTakesAge(Ids):
+    def forward(self, ids, lengths, age):
+        return self.out(self.embed(ids).sum(1) / lengths[:, None] + age)
+
+
+class NeedsSortedBatches(Ids):
+    def forward(self, ids, lengths):
+        nn.utils.rnn.pack_padded_sequence(self.embed(ids), lengths, batch_first=True)
+        return super().forward(ids)
+
+
+class EndsInSigmoid(nn.Sequential):
+    def __init__(self, input_shape, outputs=1):
+        super().__init__(nn.Linear(input_shape[0], outputs), nn.Sigmoid())
+
+
 class OneLogit(nn.Sequential):
     def __init__(self, input_shape):
         super().__init__(nn.Linear(input_shape[0], 1))
@@ -139,6 +160,15 @@ def ids_and_mask(width=LONGEST):
     )
 
 
+def triples(y):
+    ids = torch.from_numpy(padded())
+    return torch.utils.data.TensorDataset(ids, (ids > 0).long(), y)
+
+
+def with_age():
+    return pa.table({"tokens": ragged(), "age": measurements()[:, 0], "label": labels()})
+
+
 def masks():
     x = np.random.default_rng(0).choice([-1.0, 1.0], (ROWS, 1, 4, 4))
     return x, (x[:, 0] > 0).astype(int)
@@ -151,6 +181,8 @@ TEXT = {"data": {"text": "review"}}
 KINDS = {
     "ids": ((padded(), labels()), Ids, {}),
     "ids and mask": (ids_and_mask(), IdsAndMask, {}),
+    "triple": (triples(torch.from_numpy(labels())), SMALL_TRANSFORMER, {}),
+    "mask as padding": (ids_and_mask(), TakesPadding, {}),
     "pair": (Visits(), TokensAndLength, {}),
     "pair in one argument": (Visits(), Pair, {}),
     "ragged": ((ragged(), labels()), WithLengths, {}),

@@ -89,10 +89,69 @@ def test_whole_numbers_stay_floats_for_a_model_that_takes_floats():
     assert not isinstance(prepared((support.padded(), labels()), "mlp").job.network.module, InputAdapter)
 
 
-def test_a_triple_of_tensors_is_two_inputs_and_a_label():
-    ids = torch.from_numpy(support.padded())
-    triples = torch.utils.data.TensorDataset((ids > 0).long(), ids, torch.from_numpy(labels()))
-    assert "The model gets x[0] as float32; x[1] as int64." in prepared(triples, support.IdsAndMask).notices
+def test_rows_that_are_padded_to_different_widths_score_alike(run):
+    ids = [np.pad(row, (0, 12 + number % 2 - len(row))) for number, row in enumerate(ragged())]
+    plain = {"input_ids": ids, "label": labels()}
+    masked = plain | {
+        "input_ids": [np.where(row, row, 3) for row in ids],
+        "attention_mask": [1 * (row > 0) for row in ids],
+    }
+    expected, *others = (
+        run(experiment(source, SMALL_LSTM, rounds=1, train={})).results["fedavg"]["test"]
+        for source in ((ragged(), labels()), pa.table(plain), pa.table(masked))
+    )
+    assert others == [pytest.approx(expected, rel=1e-4, abs=1e-6)] * 2
+
+
+def test_files_may_be_padded_to_different_widths():
+    files = {
+        split: pa.table({"input_ids": list(support.padded(width)), "label": labels()})
+        for split, width in (("train", 10), ("test", 12))
+    }
+    found = prepared(files, SMALL_LSTM).job
+    x, _ = found.federation.samples(found.federation.central)
+    assert found.network.module.arguments_for(x)[1]["lengths"].tolist() == list(map(len, ragged()))
+
+
+def test_every_form_of_a_language_models_labels_counts_the_same_tokens():
+    ids = support.padded()
+    mask, shifted = 1 * (ids > 0), np.pad(ids[:, 1:], ((0, 0), (0, 1)))
+    expected = np.where(shifted > 0, shifted, -100)
+    sources = [support.triples(torch.from_numpy(np.where(mask, ids, -100)))]
+    sources += [
+        pa.table({"input_ids": list(ids), "attention_mask": list(mask), "labels": list(y)})
+        for y in (ids, shifted)
+    ]
+    for source in sources:
+        np.testing.assert_array_equal(
+            prepared(source, SMALL_LSTM, task="next_token").job.federation.y, expected
+        )
+
+
+def test_an_input_passes_over_the_arguments_that_rayfl_computes():
+    notices = prepared(support.with_age(), support.AlsoTakesAge).notices
+    assert "The model gets tokens as int64; features as float32; lengths as int64." in notices
+
+
+@pytest.mark.parametrize(("task", "outputs"), [("classification", 1), ("multilabel", 3)])
+def test_a_last_sigmoid_gets_a_caution(task, outputs):
+    source = support.measurements(), support.measurements()[:, :outputs] > 0
+    model = {"name": f"{support.HERE}:EndsInSigmoid", "outputs": outputs}
+    assert any(
+        "any output above 0 counts as a yes" in text for text in prepared(source, model, task=task).notices
+    )
+
+
+def test_a_warm_start_needs_the_same_vocabulary(run):
+    earlier = str(run(experiment(support.reviews(), "linear", rounds=1, **support.TEXT)).path)
+    assert prepared(support.reviews(), "linear", init=earlier, **support.TEXT).init
+    with pytest.raises(rayfl.InputError, match="has another vocabulary"):
+        prepared(support.reviews()[:60], "linear", init=earlier, **support.TEXT)
+
+
+def left_padded():
+    ids = support.padded()[:, ::-1]
+    return pa.table({"input_ids": list(ids), "attention_mask": list(1 * (ids > 0)), "label": labels()})
 
 
 def with_index():
@@ -101,6 +160,29 @@ def with_index():
 
 REFUSED = {
     "reads later tokens": ({"x": ragged()}, support.LooksAhead, {"task": "next_token"}),
+    "that it must predict": (
+        support.with_age().drop("label"),
+        SMALL_TRANSFORMER | {"causal": False},
+        {"task": "next_token"},
+    ),
+    "takes ids, lengths in forward": (support.with_age(), support.WithLengths, {}),
+    "Pad on the right": (left_padded(), SMALL_LSTM, {}),
+    "pass enforce_sorted=False": ((ragged(), labels()), support.NeedsSortedBatches, {}),
+    "an image and not its mask": (
+        support.masks(),
+        support.Masks,
+        {"task": "segmentation", "data": {"augment": "flip"}},
+    ),
+    "do not have one label for each position": (
+        (ragged(), [row[1:] for row in ragged()]),
+        SMALL_LSTM,
+        {"task": "segmentation"},
+    ),
+    "finds its labels among the inputs": (
+        (np.stack([support.padded()] * 2, 1), support.padded()),
+        SMALL_LSTM,
+        {"task": "next_token"},
+    ),
     "an embedding needs 21 rows": ((2 * support.padded(), labels()), support.Ids, {}),
     "takes attention_mask, input_ids in forward": (
         (support.measurements(), labels()),

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayfl.core.errors import InputError, suggest
+from rayfl.core.packing import TOKEN_NAMES
 from rayfl.data import limits
 from rayfl.data.array_fields import LISTS, array_field, padded_labels
 from rayfl.data.dataset import Array
@@ -217,7 +218,9 @@ class Frame:
             if isinstance(numbers, list):
                 fields[name] = array_field(numbers, LISTS)
                 continue
-            if numbers.ndim > 1 and len(columns) == 1:
+            # Another file's ids may be padded to another length.
+            are_ids = numbers.ndim == 2 and numbers.dtype.kind in "iu" and TOKEN_NAMES.fullmatch(name)
+            if numbers.ndim > 1 and len(columns) == 1 and not are_ids:
                 return numbers
             huge = (abs(numbers.reshape(len(numbers), -1)) > np.finfo(np.float32).max).any(axis=1)
             if huge.any():
@@ -259,9 +262,11 @@ class Frame:
             values = values.cast(pa.float64())
         numbers = values.to_numpy(zero_copy_only=False)
         if numbers.dtype.kind not in "iuf":
+            advice = "List it in data.ignore or data.categorical."
+            if ends is not None:
+                advice = "Turn lists of words into lists of ids, or list the column in data.ignore."
             raise InputError(
-                f"{self.origin}, column {name!r} holds {column.type}, not numbers or text. "
-                "List it in data.ignore or data.categorical."
+                f"{self.origin}, column {name!r} holds {column.type}, not numbers or text. {advice}"
             )
         if ends is None:
             return numbers

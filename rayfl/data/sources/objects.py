@@ -137,7 +137,7 @@ def _by_name(item: Any, columns: Columns, place: str) -> Mapping[str, Any]:
     if len(parts) == 1 and columns.has_optional_label:
         return {x: parts[0]}
     if len(parts) > 2 and all(getattr(part, "ndim", 0) for part in parts[:-1]):
-        return {x: tuple(parts[:-1]), "y": parts[-1]}
+        return {x: {f"{x}[{place}]": part for place, part in enumerate(parts[:-1])}, "y": parts[-1]}
     raise InputError(f"{place} must be (x, y), or a dict if it has further parts")
 
 

@@ -35,6 +35,7 @@ class PerPosition(Task):
         return False
 
     def encode_labels(self, labels: Labels) -> tuple[NDArray[Any], list[str]]:
+        _require_a_label_for_each_position(labels)
         y, inputs = np.nan_to_num(labels.y, nan=IGNORED), labels.inputs
         if y.ndim < 2:
             raise InputError(
@@ -49,6 +50,12 @@ class PerPosition(Task):
         y = np.where(is_ignored, IGNORED, y).astype(np.int64)
         if y.ndim == 2 and (lengths := inputs.lengths) is not None:
             y = _within(y, lengths, inputs.positions, inputs.is_ragged)
+        if inputs.mask and y.shape[1:] == (inputs.positions,):
+            y[inputs.values(inputs.mask) == 0] = IGNORED
+        if y.ndim > 2 and np.isin(y, (0, 255)).all() and y.any():
+            raise InputError(
+                f"task: {self.title} needs classes, but the masks are 0 and 255. Divide them by 255."
+            )
         if (y[labels.trained] == IGNORED).all():
             raise InputError(f"task: {self.title} finds no position with a label in the training samples")
         self._label_shape, self._classes = y.shape[1:], max(int(y.max()) + 1, 2)
@@ -67,9 +74,10 @@ class PerPosition(Task):
                 self._has_classes_last = is_last
                 return None
         places = ", ".join(map(str, self._label_shape))
+        hint = " (for one logit at each, set task: multilabel)" if 1 in shape and self._classes == 2 else ""
         return (
             f"logits for each position, of shape (samples, {places}, {self._classes}) or "
-            f"(samples, {self._classes}, {places})"
+            f"(samples, {self._classes}, {places}){hint}"
         )
 
     def describe_output(self) -> dict[str, Any]:
@@ -133,11 +141,17 @@ class NextToken(PerPosition):
         return self._is_shifted
 
     def encode_labels(self, labels: Labels) -> tuple[NDArray[Any], list[str]]:
+        _require_a_label_for_each_position(labels)
         y, inputs, notices = np.nan_to_num(labels.y, nan=IGNORED), labels.inputs, []
         tokens = inputs.tokens()
         if tokens is None and not y.size:
             raise InputError(
                 "task: next_token needs text (data.text), or a sequence of token ids for each sample"
+            )
+        if tokens is None and inputs.x.shape[2:] == y.shape[1:] != () and _are_among(y, inputs.x):
+            raise InputError(
+                "task: next_token finds its labels among the inputs, unshifted. Give the ids and the mask as "
+                "two inputs, as in a dict of input_ids and attention_mask."
             )
         if tokens is not None:
             following = np.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
@@ -147,8 +161,8 @@ class NextToken(PerPosition):
                 y[following == IGNORED] = IGNORED
             elif not y.size:
                 y = following
-            elif y.shape == tokens.shape and inputs.is_zero_padded and _agree(y, following):
-                y = np.where(y == 0, IGNORED, y)
+            elif y.shape == tokens.shape and _agree(y, following):
+                y = np.where((y == inputs.padding_id) & (following == IGNORED), IGNORED, y)
             self._is_shifted = y.shape == tokens.shape and _agree(y, following)
             if inputs.is_zero_padded:
                 notices.append("The id 0 occurs only at the ends of rows, so it is taken as padding.")
@@ -201,11 +215,31 @@ def _agree(y: NDArray[Any], tokens: NDArray[Any]) -> bool:
     return bool(has_both.any() and (y == tokens)[has_both].all())
 
 
+def _are_among(y: NDArray[Any], x: NDArray[Any]) -> bool:
+    return any(_agree(y, x[:, place]) for place in range(x.shape[1]))
+
+
+def _require_a_label_for_each_position(labels: Labels) -> None:
+    """Otherwise labels would land on the wrong tokens. A list may go on with labels that do not count."""
+    y, lengths = labels.y, labels.inputs.given_lengths
+    if lengths is None or y.ndim != 2 or not y.size:
+        return
+    is_given, is_within = ~np.isnan(y), np.arange(y.shape[1]) < lengths[:, None]
+    is_wrong = (is_given.sum(1) < lengths) | (is_given & ~is_within & (y != IGNORED)).any(1)
+    if is_wrong.any():
+        row = is_wrong.argmax()
+        advice = (
+            " rayfl's tokens are not those of another tool, so give ids." if labels.inputs.is_text else ""
+        )
+        raise InputError(
+            f"task: {is_wrong.sum():,} samples do not have one label for each position. One has "
+            f"{lengths[row]:,} positions and {is_given[row].sum():,} labels.{advice}"
+        )
+
+
 def _within(y: NDArray[Any], lengths: NDArray[Any], positions: int, is_ragged: bool) -> NDArray[Any]:
     """The labels, as wide as the inputs, with none for their padding."""
     is_beyond = np.arange(y.shape[1]) >= lengths[:, None]
-    if is_ragged and (y[is_beyond] != IGNORED).any():
-        raise InputError("task: a sample has more labels than its input has positions")
     if y.shape[1] != positions and not is_ragged:
         return y
     y = np.where(is_beyond, IGNORED, y)[:, :positions]
