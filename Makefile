@@ -53,7 +53,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 
 bench: $(INSTALLED)
-	missed=0; for one in rounds kernels fast_paths sweep scale scale_out costs large_data waiting privacy; do $(BIN)/python benchmarks/$$one.py || missed=1; done; exit $$missed
+	missed=0; for one in rounds kernels fast_paths sweep scale scale_out costs large_data waiting privacy sequence_engines; do $(BIN)/python benchmarks/$$one.py || missed=1; done; exit $$missed
 
 bench-peers: $(INSTALLED)
 	$(BIN)/python benchmarks/peers/install.py

@@ -1,18 +1,16 @@
-"""The cohort engine against the loop engine on sequence models, on one core. The rule for `auto` rests on this.
+"""The cohort engine against the loop engine on sequence models, on one core. `auto`'s rule rests on this.
 
     python benchmarks/sequence_engines.py [--repeats N] [CASE ...]
 
-Both engines play the same rounds of 16 clients in one process, in turns, on made-up token ids. The figures are
-ratios of CPU time. Exits with 1 if `auto` takes an engine that needs over 1.2 times as long as the other.
+Both engines play the same rounds in one process, in turns, on made-up token ids. The figures are ratios of
+CPU time. Exits with 1 if `auto` takes an engine that needs over 1.2 times as long as the other.
 """
 
 import argparse
 import statistics
 import sys
-import tempfile
 import time
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -25,7 +23,7 @@ from rayfl.simulation.job import Job
 from rayfl.simulation.process import keep_freed_memory
 from rayfl.simulation.rounds import first_state, run_round
 
-CLIENTS, STEPS, IDS, CLASSES = 16, 2, 80, 4
+STEPS, IDS, CLASSES = 2, 80, 4
 LARGEST_LOSS = 1.2
 
 
@@ -49,31 +47,48 @@ class TextCnn(nn.Module):
         return self.head(self.conv(self.embedding(x).transpose(1, 2)).relu().amax(2))
 
 
-# The model, the sequences' length and the batch size.
-CASES: dict[str, tuple[Any, int, int]] = {
-    "lstm": ("lstm", 80, 10),
-    "lstm_64": ({"name": "lstm", "hidden": 64, "layers": 1}, 80, 10),
-    "lstm_16": ({"name": "lstm", "hidden": 16, "layers": 1}, 20, 10),
-    "gru_64": ({"name": f"{__file__}:Gru", "hidden": 64}, 80, 10),
-    "gru_256": ({"name": f"{__file__}:Gru", "hidden": 256}, 80, 50),
-    "transformer_short": ("transformer", 20, 10),
-    "transformer": ("transformer", 80, 10),
-    "transformer_large_batch": ("transformer", 80, 50),
-    "cnn_16": ({"name": f"{__file__}:TextCnn", "width": 16}, 80, 10),
-    "cnn_100": ({"name": f"{__file__}:TextCnn", "width": 100}, 80, 50),
+class Case(NamedTuple):
+    model: Any
+    length: int = 80
+    batch_size: int = 10
+    clients: int = 16  # in a round
+    task: str = "classification"
+    is_ragged: bool = False  # whether the lengths are spread evenly from 2 to `length`
+
+
+def lstm(hidden: int) -> dict[str, Any]:
+    return {"name": "lstm", "hidden": hidden, "layers": 1}
+
+
+CASES = {
+    "lstm": Case("lstm", clients=4, task="next_token"),
+    "lstm_64": Case(lstm(64)),
+    "lstm_32": Case(lstm(32), task="next_token"),
+    "lstm_64_short": Case(lstm(64), 20, is_ragged=True),
+    "lstm_64_short_two_clients": Case(lstm(64), 20, clients=2, is_ragged=True),
+    "gru_64": Case({"name": f"{__file__}:Gru", "hidden": 64}),
+    "gru_256": Case({"name": f"{__file__}:Gru", "hidden": 256}, clients=4),
+    "transformer": Case("transformer", clients=8, task="next_token"),
+    "transformer_short": Case("transformer", 20, is_ragged=True),
+    "cnn_16": Case({"name": f"{__file__}:TextCnn", "width": 16}),
+    "cnn_100": Case({"name": f"{__file__}:TextCnn", "width": 100}, batch_size=50),
+    "linear": Case("linear", is_ragged=True),
+    "linear_next_token": Case("linear", task="next_token"),
 }
 
 
-def job_of(case: str, engine: str, folder: Path) -> Job:
-    model, length, batch_size = CASES[case]
-    samples, random = STEPS * batch_size + 1, np.random.default_rng(0)
-    x = random.integers(1, IDS, (CLIENTS * samples, length))
-    np.savez(folder / "ids.npz", x=x, y=np.arange(len(x)) % CLASSES)
-    data = {"source": str(folder / "ids.npz"), "partition": {"name": "iid", "clients": CLIENTS}}
+def job_of(case: Case, engine: str) -> Job:
+    samples, random = STEPS * case.batch_size + 1, np.random.default_rng(0)
+    x = list(random.integers(1, IDS, (case.clients * samples, case.length)))
+    if case.is_ragged:
+        x = [row[: random.integers(2, case.length + 1)] for row in x]
+    source = {"x": x} if case.task == "next_token" else {"x": x, "y": np.arange(len(x)) % CLASSES}
+    data = {"source": source, "partition": {"name": "iid", "clients": case.clients}}
     experiment = {
         "data": data | {"split": {"val": 0, "test": 1 / samples}},
-        "model": model,
-        "train": {"batch_size": batch_size, "lr": 0.01},
+        "task": case.task,
+        "model": case.model,
+        "train": {"batch_size": case.batch_size, "lr": 0.01},
         "engine": engine,
         "runtime": {"backend": "local", "gpus_per_actor": 0},
     }
@@ -108,11 +123,10 @@ def main() -> None:
     keep_freed_memory()
     losses = []
     for case in arguments.cases or CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            auto, loop, cohort = (job_of(case, engine, Path(folder)) for engine in ("auto", "loop", "cohort"))
-            gain = speed_up(loop, cohort, arguments.repeats)
+        auto, loop, cohort = (job_of(CASES[case], engine) for engine in ("auto", "loop", "cohort"))
+        gain = speed_up(loop, cohort, arguments.repeats)
         size = cohort.engine.cohort_size
-        print(f"{case:24}{gain:5.2f} in cohorts of {size}; auto takes {auto.engine.name}", flush=True)
+        print(f"{case:28}{gain:5.2f} in cohorts of {size}; auto takes {auto.engine.name}", flush=True)
         losses.append(gain if auto.engine.name == "loop" else 1 / gain)
     sys.exit(max(losses) > LARGEST_LOSS)
 

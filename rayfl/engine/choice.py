@@ -52,7 +52,7 @@ _COHORT_BYTES = 32 * 2**20
 _ACTIVATION_COPIES = 4  # a layer's output, its rectified form, and the gradients of both
 _LARGEST_COHORT = 32
 # How many clients of a sequence model must fit there, for cohorts to be faster than the loop engine.
-_FEWEST_FITTING, _FEWEST_FITTING_LSTMS = 4, 12
+_FEWEST_FITTING, _FEWEST_FITTING_LSTMS = 4, 10
 # On a GPU, a cohort may fill the actor's share of most of a small card's memory. Where the experiment names
 # no share, a run counts with that of a sweep's trial, so that the two give the same bits.
 _GPU_COHORT_BYTES, USUAL_GPU_SHARE = 12 * 10**9, 0.25

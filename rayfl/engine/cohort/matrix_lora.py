@@ -1,4 +1,4 @@
-"""LoRA on a recurrent or an attention layer, for a whole cohort: the layer's own rule, on changed matrices."""
+"""LoRA on a recurrent or an attention layer, for a whole cohort: that layer's rule, on changed matrices."""
 
 from collections.abc import Callable
 from dataclasses import replace
