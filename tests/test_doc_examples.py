@@ -48,6 +48,8 @@ NOT_RUN = {
     "export ": "it changes the shell",
     "python benchmarks/": "it needs published datasets and an idle machine",
     "python studies/feddpa.py ": "it downloads a backbone, and trains for many minutes",
+    "rayfl study studies/shakespeare.yaml": "it needs the plays",
+    "python studies/shakespeare_bigram.py ": "it needs the plays",
     "clusters/start.sh ": "it starts a node that listens on the network; tests/clusters runs it on loopback",
     "ssh ": "it needs another machine",
     "sbatch ": "it needs SLURM; tests/clusters runs the script with stand-ins",
@@ -93,6 +95,24 @@ def write_photos(path):
         Image.fromarray(np.full((6, 6, 3), 4 * n, np.uint8)).save(folder / f"{n}.png")
 
 
+def write_play(path):
+    speeches = [f"{name}:\n{'to be or not to be ' * 20}\n" for name in ("Ann", "Bo") * 4]
+    path.write_text("\n".join(speeches))
+
+
+def write_hospitals(path):
+    path.mkdir()
+    for site in ("north", "south"):
+        rows = [",".join(map(str, [*((n * k) % (k + 2) for k in range(1, 14)), n % 5])) for n in range(60)]
+        (path / f"processed.{site}.data").write_text("\n".join(rows))
+
+
+def write_reviews(path):
+    words = ("soup", "cat", "rice", "sun", "cake")
+    rows = [f"the {words[n % 5]},{n % 5 % 2},{('north', 'south')[n % 2]}" for n in range(60)]
+    path.write_text("\n".join(["review,label,shop", *rows]))
+
+
 def write_experiment(path):
     shutil.copy(ROOT / "examples/quickstart.yaml", path)
 
@@ -103,7 +123,10 @@ STAND_INS = {
     "prices.csv": write_prices,
     "heart.data": write_heart,
     "visits.xlsx": write_workbook,
+    "reviews.csv": write_reviews,
     "photos": write_photos,
+    "play.txt": write_play,
+    "examples/heart": write_hospitals,
     "experiment.yaml": write_experiment,
 }
 
@@ -201,8 +224,8 @@ class Shrinker:
     def _shorter(self, experiment):
         shorter = IN_THIS_PROCESS | less_data(experiment) | {"rounds": min(experiment.rounds, self._rounds)}
         if experiment.model.name == "hf":
-            tiny = self._backbones("gpt2" if experiment.data.source.is_text else "vit")
-            shorter["model.backbone"] = str(tiny)
+            kind = "bert" if experiment.data.text else "gpt2" if experiment.task.takes_text else "vit"
+            shorter["model.backbone"] = str(self._backbones(kind))
         return shorter
 
     def _take_folder(self, out, settings):
