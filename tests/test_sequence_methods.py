@@ -8,6 +8,7 @@ from rayfl.core.errors import InputError
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.personalize import PERSONALIZERS
 from rayfl.runner.preparation import prepare
+from rayfl.simulation.client_losses import measure_losses
 from tests.sequences import SEQUENCES, algorithm_changes, personalizer, refusals, running
 from tests.support import assert_engines_agree, outcome, simulate, small
 
@@ -78,3 +79,12 @@ def test_the_engines_agree_on_the_personalizers(task):
 def test_etf_ft_follows_fedetf(run, two_actors):
     changes = {"algorithm": "fedetf", "personalize": {"name": "etf_ft", "epochs": 1, "alternations": 1}}
     assert "etf_ft" in assert_one_outcome(run, two_actors, SEQUENCES["classification"], changes).results
+
+
+def test_a_sampler_gets_each_clients_loss_over_its_real_positions():
+    simulation = simulate(SEQUENCES["next_token"], sampler="power_of_choice", rounds=1)
+    federation, network = simulation.job.federation, simulation.job.network
+    [loss] = measure_losses(simulation.state, simulation.executor, np.array([1]), None)
+    network.load(simulation.weights)
+    x, y = federation.samples(federation.train.of(1))
+    assert loss == pytest.approx(network.losses(network.logits(x), y).mean().item(), rel=1e-5)

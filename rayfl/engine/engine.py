@@ -55,7 +55,7 @@ class Engine(ABC):
         return batches
 
     def logits(self, rows: Array) -> tuple[Tensor, Tensor]:
-        """Of the weights that the network holds, in evaluation mode; and the labels."""
+        """Of the weights that the network holds, in evaluation mode; and the labels. Both are condensed."""
         return logits_of(self.network, self.samples, rows)
 
     def outputs(self, weights: Tensors, rows: Array) -> tuple[Output, Tensor]:

@@ -94,7 +94,7 @@ class HeldOutRows:
     def outputs(self) -> tuple[Tensor, Tensor]:
         if self._outputs is None:
             rows = np.concatenate(self._rows)
-            if self._engine and not self._network.task.is_per_position:
+            if self._engine:
                 logits, y = self._engine.logits(rows)
             else:
                 logits, y = logits_of(

@@ -27,6 +27,8 @@ class LossTask:
     def __call__(self, worker: Worker, broadcast: Broadcast) -> list[float]:
         job, losses = worker.job, []
         context = worker.context(broadcast, self.round, job.training)
+        task = job.network.task
+        losses_of = task.condensed_losses if task.is_per_position else job.network.losses
         for index in self.clients:
             [client] = worker.clients(context, (index,), self.saved)
             rows = job.federation.train.of(index)
@@ -35,7 +37,7 @@ class LossTask:
                     rows, self.samples, replace=False
                 )
             job.network.load(client.weights)
-            losses.append(float(job.network.losses(*worker.engine.logits(rows)).mean()))
+            losses.append(float(losses_of(*worker.engine.logits(rows)).mean()))
         return losses
 
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import rayfl
 from rayfl.core.packing import IGNORED
-from rayfl.engine.choice import EngineSettings, choose_engine
+from rayfl.engine.choice import ENGINES, EngineSettings, choose_engine
 from rayfl.engine.cohort.stack import StackedFit
 from rayfl.models.tasks.multilabel import Multilabel
 from tests.engine.ragged import LONGEST, LSTM, TRANSFORMER, TaskBench, text_bench
@@ -268,6 +268,12 @@ def test_a_task_trains_as_on_the_loop_engine(name, engine):
         assert_alike(ours, theirs, 1e-4)
         assert [(one.hits, one.predicted) for one in ours] == [(one.hits, one.predicted) for one in theirs]
         assert all(map(bench.changed, ours))
+
+
+def test_the_compiled_engine_condenses_a_masks_logits_as_the_others_do():
+    bench = TaskBench(**LABELLED["masks"], dtype=torch.float32)
+    given = bench.network, bench.federation, torch.device("cpu")
+    torch.testing.assert_close(*(ENGINES[name](*given).logits(np.arange(9)) for name in ("compiled", "loop")))
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,8 @@ class CompiledEngine(LoopEngine):
 
     def logits(self, rows: Array) -> tuple[Tensor, Tensor]:
         stage = self.part.graph(EVALUATION).whole
-        if not stage.is_fixed:  # the batches matter, so they stay those of the other engines
+        # Where the batches matter, or the task condenses each one, they stay those of the other engines.
+        if not stage.is_fixed or self.network.task.is_per_position:
             return super().logits(rows)
         x, y = self._results(stage, self.network.tensors(), rows)
         if self.part.tail:
