@@ -1,4 +1,4 @@
-# Every algorithm but those for foundation models. Each tries the same six rates, and draws its other options.
+# docs/leaderboard.md has the results. Each algorithm tries the same six rates, and draws its other options.
 experiment:
   data:
     source: fashion_mnist

@@ -44,7 +44,9 @@ class SeveralModels(Algorithm):
 
     def send_models(self, client: Client, trained: dict[int, Tensors]) -> None:
         client.send_no_weights()
-        client.send_mean("models", flatten({f"model {n}": own for n, own in trained.items()}), self.weight(client))
+        client.send_mean(
+            "models", flatten({f"model {n}": own for n, own in trained.items()}), self.weight(client)
+        )
 
     def update(self, server: Server) -> None:
         means = unflatten(server.received["models"])

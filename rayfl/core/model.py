@@ -24,7 +24,10 @@ class Submodule:
     def __call__(self, weights: Tensors, *inputs: Tensor) -> Tensor:
         own = {n[len(self.name) :].lstrip("."): t for n, t in weights.items() if is_within(n, self.name)}
         # Inside `torch.func.grad`, `Module.to` crashes the process.
-        if any(tensor.device != inputs[0].device for tensor in (*self.module.parameters(), *self.module.buffers())):
+        if any(
+            tensor.device != inputs[0].device
+            for tensor in (*self.module.parameters(), *self.module.buffers())
+        ):
             self.module.to(inputs[0].device)
         return functional_call(self.module, own, inputs)
 

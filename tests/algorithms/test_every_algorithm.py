@@ -51,8 +51,10 @@ def test_the_engines_agree_to_rounding(name, fast):
 
 @pytest.mark.slow
 def test_it_learns(name):
-    rounds = 30 if name == "moon" else 10
-    simulation = simulate(overrides(name), {"data.source.separation": 12, "train.epochs": 2}, rounds=rounds)
+    slower = {"moon": {"rounds": 30}, "fedpm": {"train.lr": 0.3, "train.epochs": 3}}.get(name, {})
+    simulation = simulate(
+        overrides(name), {"data.source.separation": 12, "train.epochs": 2, "rounds": 10}, slower
+    )
     assert simulation.score().scores()["test"].metrics()["pooled"] > 0.8
 
 

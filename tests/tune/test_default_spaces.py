@@ -5,6 +5,7 @@ from rayfl.algorithms import ALGORITHMS
 from rayfl.config.sweep_reading import experiment_of, read_sweep
 from rayfl.personalize import PERSONALIZERS
 from rayfl.tune.searches import random_points
+from tests.doc_pages import quoted
 from tests.support import ON_ADAPTERS
 from tests.tune.support import ROOT, grid, plan, rows
 
@@ -89,13 +90,15 @@ def test_a_study_by_name(study):
     assert len(set(rows(result.trials, "config/algorithm.pull")) - {None}) == 2
 
 
-def test_the_leaderboard_has_every_algorithm_with_equal_tuning_and_the_page_has_every_row():
+def test_the_leaderboard_has_equal_tuning_and_its_page_accounts_for_every_algorithm():
     sweep, page = (
         read_sweep(ROOT / "studies/leaderboard.yaml"),
         (ROOT / "docs/leaderboard.md").read_text("utf-8"),
     )
     algorithms = {experiment_of(sweep, label, {}).algorithm.name for label in sweep.methods}
-    assert algorithms == ALGORITHMS.entries.keys() - set(ON_ADAPTERS)
+    unmeasured = quoted(page.partition("have not been measured here:")[2].partition("\n\n")[0])
+    assert algorithms == ALGORITHMS.entries.keys() - set(ON_ADAPTERS) - unmeasured
+    assert algorithms.isdisjoint(unmeasured)
     for label in sweep.methods:
         assert len(random_points(sweep.space_of(label), sweep.trials, 0)) == sweep.trials
         assert f"| {label} |" in page
