@@ -7,7 +7,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.notices import Caution
 from rayfl.core.uploads import Upload
 from rayfl.simulation.job import Job
-from rayfl.simulation.privacy import PrivacyNoise
+from rayfl.simulation.privacy import PrivacyNoise, shared_statistics_error
 
 _OTHER_ALGORITHM = "Choose an algorithm that uploads only weights, such as fedavg, fedprox, fedper or ditto."
 
@@ -30,11 +30,10 @@ def check_private_uploads(job: Job, uploads: dict[str, Upload]) -> None:
             f"privacy: each client of {algorithm.title} uploads a mask with its weights, and ε would not "
             f"cover the mask. {_OTHER_ALGORITHM}"
         )
-    if buffers := [name for name in job.network.layout.buffers() if name in weights.formed()]:
-        raise InputError(
-            f"privacy: the clients share {buffers[0]}. Such statistics describe their data, and ε would not "
-            "cover them. Use a model with group or layer normalization, or keep BatchNorm private with fedbn."
-        )
+    sent = weights.formed()
+    for name in job.network.layout.buffers():
+        if name in sent and (name in job.network.survey.changing or not sent[name].equal(job.initial[name])):
+            raise shared_statistics_error(name)
     if weights.weight != 1:
         has_option = "weighting" in type(algorithm).model_fields
         fix = "Set algorithm.weighting: uniform" if has_option else "Give it a method `weight` that returns 1"
@@ -63,3 +62,5 @@ def privacy_notices(experiment: Experiment, job: Job, noise: PrivacyNoise) -> It
         )
     if experiment.early_stopping:
         yield "early_stopping chooses a round by the clients' validation data, which ε does not cover."
+    if experiment.init:
+        yield "ε does not cover the data that the weights of init were trained on."

@@ -111,6 +111,13 @@ def _noise_beside_the_count(noise: float, on_count: float) -> float:
     return float((noise**-2 - (2 * on_count) ** -2) ** -0.5)
 
 
+def shared_statistics_error(buffer: str) -> InputError:
+    return InputError(
+        f"privacy: the clients share {buffer}. Such statistics describe their data, and ε would not cover "
+        "them. Use a model with group or layer normalization, or keep BatchNorm private with fedbn."
+    )
+
+
 @dataclass(frozen=True)
 class PrivacyNoise(RoundStep):
     clipping: Clipping
@@ -118,13 +125,19 @@ class PrivacyNoise(RoundStep):
     spending: Spending | None  # None without noise
 
     def on_client(self, client: Client, uploads: Uploads, start: Tensors) -> Uploads:
-        covered = UPDATE, self.clipping.key
+        covered, sent = (UPDATE, self.clipping.key, "weights"), uploads["weights"]
         if further := [key for key, one in uploads.items() if key not in covered and one.tensors]:
             raise InputError(
                 f"privacy: in round {client.round} the algorithm uploads {further[0]!r}, which is neither "
                 "clipped nor noised, so ε would not cover it. Choose an algorithm that uploads only weights."
             )
-        return uploads
+        if not sent.tensors:
+            return uploads
+        for name, buffer in sent.tensors.items():
+            if name not in start or not buffer.equal(start[name]):
+                raise shared_statistics_error(name)
+        # They are constants. Their mean could still round differently with the number of clients.
+        return uploads | {"weights": replace(sent, tensors={}, declared_bytes=sent.size_in_bytes())}
 
     def _columns_after(self, releases: int) -> dict[str, float]:
         if self.spending is None:

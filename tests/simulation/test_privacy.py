@@ -10,7 +10,7 @@ from rayfl.core.errors import InputError
 from rayfl.simulation.accounting import epsilon_of
 from rayfl.simulation.privacy import Privacy
 from tests.simulation.support import EVERYONE, UNIFORM, begun, column, next_change, next_shift, shifting
-from tests.support import MLP, assert_close, small
+from tests.support import MLP, assert_close, assert_same_bits, simulate, small
 
 WIDE = {"model.hidden": [1000]}  # 41,004 parameters, so a measured deviation is within about 0.4%
 SIZE = 496  # of the usual model
@@ -206,6 +206,55 @@ def test_an_upload_that_begins_in_a_later_round_is_refused_then():
     simulation = begun(EVERYONE, private(), algorithm=Late()).play()
     with pytest.raises(InputError, match="in round 2 the algorithm uploads 'sizes'"):
         simulation.play()
+
+
+WITH_A_CONSTANT = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self, persistent):
+        super().__init__()
+        self.head = torch.nn.Linear(36, 4)
+        self.register_buffer("offsets", torch.linspace(0, 1, 36), persistent)
+
+    def forward(self, x):
+        return self.head(x.flatten(1) + self.offsets)
+
+def build(persistent=True):
+    return Net(persistent)
+"""
+
+
+@pytest.fixture
+def with_a_constant(tmp_path):
+    (tmp_path / "constant.py").write_text(WITH_A_CONSTANT)
+    return {"model": {"name": f"{tmp_path}/constant.py:build"}}
+
+
+@pytest.mark.parametrize("engine", ["cohort", "loop"])
+@pytest.mark.parametrize("mode", ["central", "local"])
+def test_a_constant_buffer_is_allowed_and_stays_as_it_is(mode, engine, with_a_constant):
+    saved, unsaved = (
+        simulate(with_a_constant, {"model.persistent": one}, private(mode=mode), engine=engine)
+        for one in (True, False)
+    )
+    assert_same_bits(saved.weights, dict(unsaved.weights) | {"offsets": saved.job.initial["offsets"]})
+
+
+def test_a_buffer_that_changes_in_a_later_round_is_refused_then(with_a_constant):
+    class Late(rayfl.FedAvg):
+        def train(self, client):
+            if client.round == 2:
+                client.load({"offsets": client.weights["offsets"] + client.samples})
+
+    simulation = simulate(with_a_constant, EVERYONE, private(), algorithm=Late(), rounds=1)
+    with pytest.raises(InputError, match="the clients share offsets"):
+        simulation.play()
+
+
+def test_initial_weights_are_said_to_be_outside_epsilon(run):
+    notices = run(small(MLP, private(), init=str(run(small(MLP)).path))).summary["notices"]
+    assert "ε does not cover the data that the weights of init were trained on." in notices
 
 
 def test_a_closing_phase_adds_no_noise(run):
