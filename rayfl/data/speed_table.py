@@ -23,6 +23,7 @@ _REWORDINGS = {
     r" for data\.\w+": "",
     r", or list the column in data\..*| List it in data\..*": ".",
     r"regression needs numbers as labels": "it must be a number",
+    r"holds no samples": "has no rows",
     r"and so no label": "and so no number",
 }
 

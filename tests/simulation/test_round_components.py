@@ -15,6 +15,8 @@ from rayfl.config.reading import read_experiment
 from rayfl.core.errors import InputError
 from rayfl.runner.preparation import prepare
 from rayfl.runner.rehearsal import rehearse
+from tests.backbones import adapting
+from tests.simulation.support import UNIFORM
 from tests.support import ENVIRONMENT, MLP, ON_ADAPTERS, RANDOM, SETTINGS, assert_close, simulate, small
 
 NOISE = {"clip": 0.2, "noise_multiplier": 0.3}
@@ -130,6 +132,23 @@ def test_every_algorithm_runs_with_them_or_is_refused_before_the_run(name):
             assert name in refusal
             assert refusal.startswith(("privacy: ", "compression: ", "asynchronous: "))
             assert name not in ("fedavg", "fedprox", "fedadam", "fedper", "fedrep", "fedbn", "ditto", "local")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "backbone"), [("fedit", "gpt2"), ("feddpa_t", "vit")])
+def test_they_act_on_a_foundation_models_adapters_alone(name, backbone, backbones):
+    base = adapting(backbones(backbone)), {"algorithm": name, "rounds": 1}
+    plain = simulate(*base, UNIFORM)
+    whole = {"compression": {"name": "top_k", "share": 1}, "aggregation": "trimmed_mean"}
+    assert_close(simulate(*base, whole).weights, plain.weights)
+    delayed = simulate(*base, asynchronous={"buffer": 3})
+    assert delayed.log[0]["bytes_up"] == plain.log[0]["bytes_up"]
+    unnoised = {"mode": "local", "clip": 1e9, "noise_multiplier": 0}
+    if name == "fedit":
+        assert_close(simulate(*base, privacy=unnoised).weights, plain.weights)
+    else:
+        with pytest.raises(InputError, match="upload again after the last round"):
+            simulate(*base, privacy=unnoised)
 
 
 FAILING = """
