@@ -39,7 +39,8 @@ def encode_for(experiment: Experiment, federation: Federation, is_new: Array) ->
     encoded = task.encode_samples(federation.x, experiment.model)
     features = (federation.encoding or {}).get("features", ())
     are_pixels = federation.scale is not None
-    inputs = Inputs(encoded.x, federation.packing, features, vocabulary, is_text, are_pixels)
+    most_tokens = experiment.data.tokens.length
+    inputs = Inputs(encoded.x, federation.packing, features, vocabulary, is_text, are_pixels, most_tokens)
     names = federation.classes or federation.label_names
     y, label_notices = task.encode_labels(Labels(federation.y, names, trained, inputs))
     task.prepare(torch.from_numpy(y[trained]))
@@ -61,6 +62,8 @@ def _tokenized(
     if found := experiment.model.tokenized_text(federation.x, settings.length):
         if settings != Tokens(length=settings.length):
             raise InputError("data.tokens: the model has its own tokenizer, so only length applies")
+        if experiment.task.is_per_position:
+            raise InputError("model: hf gives one output for each text, not for each position. Try lstm.")
         return replace(federation, x=found[0], has_pretrained_tokens=True), None, found[1]
     text = tokenize(
         federation.x, settings.model_copy(update={"unit": settings.unit or federation.text_unit}), trained

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import NonNegativeInt
@@ -32,7 +32,7 @@ _SPEECH_STARTS = (
 class PlainText(Source):
     """A text file, or a folder of them."""
 
-    usual_task = "next_token"
+    usual_task: ClassVar[str] = "next_token"
 
     path: str
     by: Literal["file", "speaker"] = "file"
@@ -94,7 +94,8 @@ class PlainText(Source):
                 text, own_notes = decode_text(limits.read_text_file(path, "Use a part of it."), path)
             if "\0" in text:
                 raise InputError(f"{path} has a NUL byte, so it is not plain text. Save it as text in UTF-8.")
-            text, title = unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text)), printable(stem_of(path))
+            lines = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").splitlines()
+            text, title = "\n".join(line.rstrip() for line in lines), printable(stem_of(path))
             notes += own_notes
             if self.by == "file":
                 parts[title].append(text.strip())
