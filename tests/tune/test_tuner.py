@@ -153,7 +153,7 @@ def test_how_many_trials_fit(shared_ray, runtime, threads, gpus, room):
 @pytest.mark.parametrize(("actors", "fitting"), [(1, 3), (2, 1)])
 def test_trials_are_limited_by_the_memory_that_processes_may_use(shared_ray, monkeypatch, actors, fitting):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "2000")
-    footprints = [Footprint(data, 0, 0, 10**8, 4 * 10**8, 0) for data in (0, 10**8)]
+    footprints = [Footprint(data, 0, 0, 10**8, 4 * 10**8, 0, 0) for data in (0, 10**8)]
     assert trials_in_memory(ResourcePlan(actors, 1, 0), footprints) == fitting
 
 
