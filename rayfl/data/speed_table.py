@@ -23,7 +23,6 @@ _REWORDINGS = {
     r" for data\.\w+": "",
     r", or list the column in data\..*| List it in data\..*": ".",
     r"regression needs numbers as labels": "it must be a number",
-    r"holds no samples": "has no rows",
     r"and so no label": "and so no number",
 }
 

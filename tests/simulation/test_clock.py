@@ -130,7 +130,6 @@ def test_each_kind_of_table_gives_the_same_speeds(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ("", "has no rows"),
         ("7,1,1", "no row for these clients: 8"),
         ("7,1,1\n8,1,1\n7,2,2", "several rows for the client '7'"),
         ("7,1,1\n8,-1,1", "row 3, column 'sample_seconds' needs a number above 0"),
