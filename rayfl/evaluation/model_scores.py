@@ -94,11 +94,13 @@ class HeldOutRows:
     def outputs(self) -> tuple[Tensor, Tensor]:
         if self._outputs is None:
             rows = np.concatenate(self._rows)
-            if self._engine and not self._network.task.is_per_position:
+            if self._engine:
                 logits, y = self._engine.logits(rows)
             else:
                 logits, y = logits_of(
-                    self._network, lambda batch: self._federation.samples(*batch, self._device), rows
+                    self._network,
+                    lambda batch: self._federation.samples(batch.rows, None, self._device),
+                    rows,
                 )
             self._outputs = logits.cpu(), y.cpu()
         return self._outputs

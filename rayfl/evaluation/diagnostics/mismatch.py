@@ -26,6 +26,8 @@ from rayfl.models.tasks import Classification
 
 
 def _accuracy(logits: Tensor, y: Tensor) -> Array:
+    if logits[0].numel() == 1:  # of the second class against the first
+        logits = functional.pad(logits.reshape(-1, 1), (1, 0))
     return Classification().accuracy(logits, y).cpu().numpy().mean()
 
 
@@ -51,8 +53,9 @@ class Mismatch(MetricDiagnostic):
         network.set_trained(())
         (logits, features), y = subject.outputs("train")
         width, head = features.shape[1], network.module.get_submodule(network.head)
+        zeros = features.new_zeros(logits[0].numel(), width)
         classifiers = {
-            "probe": self._fit(subject, features, y, features.new_zeros(logits.shape[1], width), lambda z: z),
+            "probe": self._fit(subject, features, y, zeros, lambda z: z),
             "match": self._fit(subject, features, y, torch.eye(width).to(features), head),
         }
         row = {}
@@ -79,7 +82,7 @@ class Mismatch(MetricDiagnostic):
         optimizer = Optimizer(Training(lr=self.lr, momentum=0.9), None, {})
         random = generator(subject.seed, "mismatch", subject.index)
         for _ in range(self.epochs):
-            for rows, _ in epoch(np.arange(len(y)), self.batch_size, 0, random):
-                loss = subject.network.losses(classify(features[rows]), y[rows]).mean()
+            for batch in epoch(np.arange(len(y)), self.batch_size, 0, random):
+                loss = subject.network.losses(classify(features[batch.rows]), y[batch.rows]).mean()
                 optimizer.step(linear, gradients_of(loss, linear))
         return torch.no_grad()(classify)
