@@ -16,14 +16,14 @@ experiment:
     partition: {name: dirichlet, clients: 4, alpha: 0.5, min_samples: 30}
   model: {name: hf, backbone: sentence-transformers/all-MiniLM-L6-v2}
   rounds: 3
-  train: {optimizer: adamw, lr: 0.003, batch_size: 8, max_grad_norm: 1}
+  train: {optimizer: adamw, lr: 0.01, batch_size: 8, max_grad_norm: 1}
   eval: {every: 0}
 methods:
   FedAvg: {}
   Local: {set: {algorithm: local}}
   FedPer: {set: {algorithm: fedper}}
   FedAvg + LP-FT:
-    set: {personalize: {name: lp_ft, epochs: 6, lp_epochs: 5, optimizer: adamw, lr: 0.003, lp_lr: null}}
+    set: {personalize: {name: lp_ft, epochs: 3, lp_epochs: 2, optimizer: adamw, lr: 0.01, lp_lr: null}}
   FedDPA-F: {set: {algorithm: feddpa_f}}
   FedAvg, whole encoder: {set: {model.train: whole, train.lr: 0.0001}}
 seeds: [1, 2, 3]
