@@ -17,7 +17,7 @@ from rayfl.core.errors import InputError, RunError, failures_as_run_errors
 from rayfl.core.tensors import Tensors, copied
 from rayfl.data.wording import short_list
 from rayfl.models.foundation.adapted import Adapted
-from rayfl.models.foundation.encoder import TextEncoder, WholeEncoder
+from rayfl.models.foundation.encoder import WholeEncoder
 from rayfl.models.foundation.loading import save_pretrained
 from rayfl.models.foundation.peft_format import write_adapter
 from rayfl.models.foundation.weighting import Weigher
@@ -70,7 +70,7 @@ def export(
         return [*lines, f"These are the stored weights, since the model cannot be built again: {error}"]
 
     with failures_as_run_errors(), writing(out.absolute().parent), _staging(out) as scratch:
-        described = _description(restored, client)
+        described = describe_model(restored.prepared, restored.label, client)
         if is_folder:
             lines = _write_folder(restored, scratch / out.name)
             notes = out / "rayfl.json"
@@ -106,13 +106,6 @@ def _export_shared_weights(folder: RunFolder, out: Path, notes: Path) -> list[st
             f"The file lacks the private or frozen {short_list(missing)}, so load with strict=False."
         )
     return [f"{'Model':<10}{out}: the weights that all clients share", f"{'Inputs':<10}{notes}", *lines]
-
-
-def _description(restored: Restored, client: str | None) -> dict[str, Any]:
-    described = describe_model(restored.prepared, restored.label, client)
-    if isinstance(module := restored.module, TextEncoder):
-        described |= {"max_length": module.tokens.most_tokens, "pooling": module.pooling}
-    return described
 
 
 def _as_json(description: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from rayfl.core.errors import InputError
 from rayfl.core.model import Shape
+from rayfl.models.foundation.encoder import TextEncoder
 from rayfl.models.input_adapter import InputAdapter
 
 
@@ -20,13 +21,15 @@ def export_program(module: nn.Module, trained: nn.Module, shape: Shape) -> tuple
     """
     arguments: tuple[Any, ...] = (torch.zeros(2, *shape),)  # so that the file holds no one's sample
     keywords: dict[str, Any] = {}
-    positions = 0
+    positions, axis = 0, 1
     if isinstance(trained, InputAdapter):
         arguments, keywords = trained.arguments_for(trained.at_full_length(torch.ones(2, *shape)))
         positions = trained.binding.positions if trained.binding.padding != "longest" else 0
+    elif isinstance(trained, TextEncoder):
+        positions, axis = shape[1], 2
     sizes, tensors = ShapesCollection(), tree_leaves((arguments, keywords))
     for tensor in tensors:
-        sizes[tensor] = {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if _has_positions(tensor, positions) else {})
+        sizes[tensor] = {0: Dim.DYNAMIC} | ({axis: Dim.AUTO} if _has_size(tensor, axis, positions) else {})
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*_flat_weights")  # PyTorch's own LSTM sets them
@@ -38,9 +41,9 @@ def export_program(module: nn.Module, trained: nn.Module, shape: Shape) -> tuple
         ) from error
     given = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     lengths = [
-        node.meta["val"].shape[1]
+        node.meta["val"].shape[axis]
         for node, tensor in zip(given, tensors, strict=True)
-        if _has_positions(tensor, positions)
+        if _has_size(tensor, axis, positions)
     ]
     if not (lengths and all(map(_is_fixed, lengths))):
         return program, None
@@ -52,8 +55,8 @@ def export_program(module: nn.Module, trained: nn.Module, shape: Shape) -> tuple
     return program, positions
 
 
-def _has_positions(tensor: Tensor, positions: int) -> bool:
-    return positions > 1 and tensor.shape[1:2] == (positions,)
+def _has_size(tensor: Tensor, axis: int, positions: int) -> bool:
+    return positions > 1 and tensor.shape[axis : axis + 1] == (positions,)
 
 
 def _is_fixed(size: int | torch.SymInt) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rayfl.data.federation import Federation
+from rayfl.models.foundation.encoder import TextEncoder
 from rayfl.models.input_adapter import Argument, Binding, InputAdapter
 from rayfl.runner.preparation import Prepared
 from rayfl.storage.files import FORMAT
@@ -27,6 +28,9 @@ def describe_model(prepared: Prepared, label: str, client: str | None) -> dict[s
         return described
     if isinstance(module, InputAdapter):
         described |= _arguments(module.binding)
+    elif isinstance(module, TextEncoder):
+        described["input_shape"] = [2, None]
+        described |= {"max_length": module.tokens.most_tokens, "pooling": module.pooling}
     else:
         described["input_shape"] = list(federation.x.shape[1:])
     if federation.packing and not federation.packing.step and _takes_whole_rows(described):

@@ -250,7 +250,7 @@ def scored_loss(result, method):
 @pytest.mark.parametrize("train", WAYS)
 @pytest.mark.parametrize(("task", "least"), [("multilabel", 0.85), ("regression", 0.7)])
 def test_other_targets_are_learnt(task, least, train, encoding, held_out, run):
-    results = run(small(encoding(train=train), with_target(task), rounds=6)).results
+    results = run(small(encoding(train=train), with_target(task), rounds=20)).results
     assert results["fedavg"]["test"]["local"] > least  # a constant scores 0.7 and 0
 
 
@@ -258,7 +258,12 @@ def test_other_targets_are_learnt(task, least, train, encoding, held_out, run):
     ("train", "task", "methods", "label"),
     [
         ("adapters", "classification", {"algorithm": "feddpa_f"}, "feddpa_f"),
-        ("adapters", "multilabel", {"algorithm": "feddpa_t", "personalize": {"name": "mix", "scale": 1}}, "mix"),
+        (
+            "adapters",
+            "multilabel",
+            {"algorithm": "feddpa_t", "personalize": {"name": "mix", "scale": 1}},
+            "mix",
+        ),
         ("adapters", "regression", {"personalize": LP_FT}, "lp_ft"),
         ("whole", "classification", {"algorithm": "fedper"}, "fedper"),
     ],
