@@ -21,10 +21,12 @@ from rayfl.core.methods import Personalizer
 from rayfl.core.model import Model
 from rayfl.models.adapters import AdaptedBlock, Bottleneck, ChannelBottleneck, Convolution
 from rayfl.models.foundation.adapted import Adapted
+from rayfl.models.foundation.encoder import TextEncoder
 from rayfl.models.size_limit import require_memory_for
 from rayfl.models.trials import left_unchanged, nested_values, without_fast_path
 
 _BLOCK = re.compile(r"(.*\.)?(blocks|layers)\.\d+")
+_ENCODER_BLOCK = re.compile(r"backbone\.(.*\.)?(blocks|layers?)\.\d+")  # BERT's are in `layer`
 
 
 class AdapterTune(Personalizer):
@@ -80,7 +82,8 @@ def _first_map(module: nn.Module) -> nn.Module | None:
 
 def _transformer_blocks(model: Model) -> dict[str, int]:
     """Each block's width. Empty if one changes it, as the `layers` of a plain stack do."""
-    shapes = {name: shape for name, shape in model.shapes.items() if _BLOCK.fullmatch(name)}
+    pattern = _ENCODER_BLOCK if isinstance(model.module, TextEncoder) else _BLOCK
+    shapes = {name: shape for name, shape in model.shapes.items() if pattern.fullmatch(name)}
     widths = {name: shape[1] for name, shape in shapes.items() if len(shape) == 2}
     for name in widths:
         first = _first_map(model.module.get_submodule(name))
