@@ -1,6 +1,6 @@
 """Pretrained backbones from the timm library, under a new linear head."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import PositiveInt
@@ -52,5 +52,5 @@ class Timm(Architecture):
                 f"model: {self.backbone} cannot take images of shape {shape}. Set model.size. ({error})"
             ) from error
         module = classifier([*scaling, backbone], features, classes)
-        expected = backbone.pretrained_cfg
+        expected: Any = backbone.pretrained_cfg
         return with_normalization(module, self.pixels, expected["mean"], expected["std"], shape[0])
