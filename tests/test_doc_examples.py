@@ -9,6 +9,7 @@ rayfl's own reader first takes every experiment and sweep at its full size. `Shr
 in this process, unless the example needs a download or a GPU. No example reaches a cluster or the network.
 """
 
+import json
 import os
 import re
 import runpy
@@ -113,6 +114,16 @@ def write_reviews(path):
     path.write_text("\n".join(["review,label,shop", *rows]))
 
 
+def write_trec_records(path):
+    def record(n):
+        instruction = f"Q: the {('cat', 'soup', 'sun')[n % 3]} ?\n\nWhich one of the following is it about?"
+        return {"instruction": instruction, "output": f"class {n % 3}", "task": "trec"}
+
+    (path / "8").mkdir(parents=True)
+    (path / "8/local_training_0.json").write_text(json.dumps(list(map(record, range(300)))))
+    (path / "test.jsonl").write_text("\n".join(json.dumps(record(n)) for n in range(60)))
+
+
 def write_experiment(path):
     shutil.copy(ROOT / "examples/quickstart.yaml", path)
 
@@ -124,6 +135,7 @@ STAND_INS = {
     "heart.data": write_heart,
     "visits.xlsx": write_workbook,
     "reviews.csv": write_reviews,
+    "FedDPA/data/dataset1": write_trec_records,
     "photos": write_photos,
     "play.txt": write_play,
     "examples/heart": write_hospitals,

@@ -166,6 +166,22 @@ def test_a_resume_with_another_tokenizer_is_refused(train, backbones, table, run
         run(small(changes, rounds=2), tmp_path / "run")
 
 
+def test_records_and_leafs_tweets_give_the_tokens_of_a_table(encoding, table, tmp_path):
+    def tokens(source, **data):
+        federation = prepare(small(encoding() | {"data": {"source": str(source), **data}})).job.federation
+        return sorted(federation.x.tolist())
+
+    rows, pairs = pd.read_csv(table), {"text": PAIR, "client": "site"}
+    rows.to_json(records := tmp_path / "records.jsonl", orient="records", lines=True)
+    assert tokens(records, **pairs) == tokens(table, **pairs)
+    users = {
+        site: {"x": [["1", "Mon", "NO_QUERY", site, text] for text in own.text], "y": list(own.label)}
+        for site, own in rows.groupby("site")
+    }
+    (tweets := tmp_path / "tweets.json").write_text(json.dumps({"users": list(users), "user_data": users}))
+    assert tokens(tweets) == tokens(table, text="text", client="site")
+
+
 def test_long_texts_are_cut_and_counted(encoding, table):
     prepared = prepare(small(encoding(), {"data.tokens.length": 6}))
     cut = (pd.read_csv(table).text.str.split().str.len() > 4).sum()
