@@ -24,6 +24,7 @@ _REWORDINGS = {
     r", or list the column in data\..*| List it in data\..*": ".",
     r"regression needs numbers as labels": "it must be a number",
     r"and so no label": "and so no number",
+    r"holds no samples": "has no rows",
 }
 
 
