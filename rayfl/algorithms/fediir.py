@@ -14,9 +14,7 @@ from torch import Tensor
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client, Step
 from rayfl.core.model import Model, Submodule
-from rayfl.core.pure_loss import PureLoss
 from rayfl.core.server import Server
-from rayfl.core.tensors import State
 
 
 class FedIIR(FedAvg):
@@ -38,16 +36,18 @@ class FedIIR(FedAvg):
         server.broadcast["gradient"] = {name: torch.zeros_like(server.weights[name]) for name in head}
 
     def train(self, client: Client) -> None:
-        def loss(step: Step, own: State) -> Tensor:
+        means = client.received["gradient"]
+
+        def loss(step: Step) -> Tensor:
             (logits, features), weights = step.forward(), step.weights
             of_head = torch.func.grad(lambda head: step.task_loss(self._head(weights | head, features)))
-            gradient = of_head({name: weights[name] for name in own["mean"]})
-            gap = sum((gradient[name] - mean).square().sum() for name, mean in own["mean"].items())
+            gradient = of_head({name: weights[name] for name in means})
+            gap = sum((gradient[name] - mean).square().sum() for name, mean in means.items())
             return step.task_loss(logits) + self.alignment * gap
 
         self._head.module.to(client.device)
         client.send_mean("gradient", client.gradient("head"), client.samples)
-        client.fit(loss=PureLoss(loss, {"mean": client.received["gradient"]}) if self.alignment else None)
+        client.fit(loss=loss if self.alignment else None)
 
     def update(self, server: Server) -> None:
         super().update(server)

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rayfl.core.client import AfterStep, Client, Correction, Loss, Output, Step
 from rayfl.core.errors import InputError
@@ -179,7 +180,7 @@ class EngineClient(Client):
         if sample_weights is not None:
             if loss is not None or sample_weights.shape != (self.samples,):
                 raise ValueError("sample_weights needs one number for each sample, and the task's own loss")
-            loss = _weighted_loss(sample_weights, self._rows, batches)
+            loss = _weighted_loss(sample_weights, self._rows, batches, training.batch_size)
         if len(batches[0].rows) == 1:
             update_statistics = False  # one sample has no batch statistics: use the running ones
         body, head = (not self.layout.groups[part].isdisjoint(trained) for part in ("body", "head"))
@@ -337,11 +338,13 @@ class EngineClient(Client):
         self.uploads[key] = upload
 
 
-def _weighted_loss(weights: Tensor, rows: Array, batches: list[Batch]) -> PureLoss:
+def _weighted_loss(weights: Tensor, rows: Array, batches: list[Batch], batch_size: int) -> PureLoss:
+    """A cohort stacks its clients' draws, so each has the length of the largest possible batch."""
     order, weights = np.argsort(rows), weights.detach().cpu()
     each = (weights[order[np.searchsorted(rows, batch.rows, sorter=order)]] for batch in batches)
-    return PureLoss(_loss_with_factors, draw=partial(next, each))
+    padded = (functional.pad(own, (0, batch_size + 1 - len(own))) for own in each)
+    return PureLoss(_loss_with_factors, draw=partial(next, padded))
 
 
 def _loss_with_factors(step: Step, own: State) -> Tensor:
-    return step.task_loss(step.forward().logits, factors=own[DRAWN])
+    return step.task_loss(step.forward().logits, factors=own[DRAWN][: len(step.y)])

@@ -23,7 +23,15 @@ class HeadWithRule(nn.Module):
 
 
 def add_room_for_rule(model: Model) -> None:
-    model.replace(model.head, HeadWithRule(model.module.get_submodule(model.head)))
+    wrap_head(model, HeadWithRule(model.module.get_submodule(model.head)))
+
+
+def wrap_head(model: Model, wrapper: nn.Module) -> None:
+    """`wrapper` holds the head as its own `head`, which stays the model's."""
+    outer, model.head = model.head, f"{model.head}.head".lstrip(".")
+    model.replace(outer, wrapper)
+    if outer in model.shapes:
+        model.shapes = {**model.shapes, model.head: model.shapes[outer]}
 
 
 def head_with_rule(module: nn.Module) -> HeadWithRule:

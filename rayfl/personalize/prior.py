@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rayfl.core.client import Client
 from rayfl.core.model import Model
+from rayfl.models.prediction_rules import wrap_head
 from rayfl.personalize.untrained import TrainsNothing
 
 
@@ -31,7 +32,7 @@ class LabelPrior(TrainsNothing):
     def prepare(self, model: Model) -> None:
         model.require_classes(self.title)
         head = HeadWithPrior(model.module.get_submodule(model.head), model.classes)
-        model.replace(model.head, head)
+        wrap_head(model, head)
         model.group("prior", head.prior)
 
     def personalize(self, client: Client) -> None:

@@ -99,7 +99,10 @@ def step_counts(changes, clients, label):
 CHANGES = ALGORITHM_CHANGES | PERSONALIZER_CHANGES | {"clipping": {"train.max_grad_norm": 1.0}}
 
 
-@pytest.mark.parametrize("name", [name for name in CHANGES if name != "centralized"])  # which has one client
+# Of these, the first has one client, and the others take no step.
+@pytest.mark.parametrize(
+    "name", [name for name in CHANGES if name not in ("centralized", "prior", "knn_per")]
+)
 def test_a_step_takes_the_whole_cohort_at_once_or_the_docs_say_why_not(name):
     label = name if name in PERSONALIZER_CHANGES else None
     (few, _), (many, copies) = (step_counts(CHANGES[name], clients, label) for clients in (10, 100))
