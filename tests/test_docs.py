@@ -48,7 +48,7 @@ def test_every_key_method_and_option_is_documented():
         for part in (rayfl.Experiment, Training, Evaluation, EngineSettings, Runtime, Conditions)
         for key in part.model_fields
     }
-    assert keys | names(MODELS, TASKS) <= named_in("experiments", "feddpa")
+    assert keys | names(MODELS, TASKS) <= named_in("experiments", "feddpa", "encoders")
     assert names(ALGORITHMS, SERVER_OPTIMIZERS, PERSONALIZERS) <= named_in(
         "methods", "fedpft", "fedpews", "feddpa"
     )
