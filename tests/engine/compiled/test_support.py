@@ -92,7 +92,7 @@ def test_pytorch_runs_a_last_part_that_has_no_kernels(groups, bounds_checks):
         client.fit(loss=loss)
         client.state["logits"], client.state["features"] = client.outputs()[0]
 
-    bench = bench_of(with_attention(nn.Conv2d(2, 3, 3)), training={"lr": 0.01})
+    bench = bench_of(lambda: with_attention(nn.Conv2d(2, 3, 3))(), training={"lr": 0.01})
     assert choose(bench)[0].name == "compiled"
     agreed(bench, method, 2e-4)
 
