@@ -1,7 +1,12 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from examples.lpft_theory import World, draw
+# By its path, since Opacus installs a package that is named `examples`.
+EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples" / "lpft_theory.py")
+World, draw = EXAMPLE["World"], EXAMPLE["draw"]
 
 
 @pytest.mark.parametrize(

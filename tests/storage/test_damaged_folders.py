@@ -40,12 +40,19 @@ def whole(tmp_path_factory):
     return [run(tmp_path_factory.mktemp("run"), rounds=rounds) for rounds in (2, 3)]
 
 
+@pytest.fixture(scope="module")
+def with_first_defaults(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("run"), **{"data.scaling": "all_clients"})
+
+
 @pytest.fixture(params=["today", "release 1"])
-def folder(request, whole, tmp_path):
-    folder = RunFolder(shutil.copytree(whole[0].path, tmp_path / "run"))
-    if request.param == "release 1":
-        folder.backup.unlink()
-        folder.summary.write_text(json.dumps(json.loads(folder.summary.read_text()) | {"built": {}}))
+def folder(request, whole, with_first_defaults, tmp_path):
+    if request.param == "today":
+        return RunFolder(shutil.copytree(whole[0].path, tmp_path / "run"))
+    folder = RunFolder(shutil.copytree(with_first_defaults.path, tmp_path / "run"))
+    folder.backup.unlink()
+    summary = json.loads(folder.summary.read_text())
+    folder.summary.write_text(json.dumps(summary | {"built": {}, "changed_defaults": {}}))
     return folder
 
 

@@ -15,6 +15,9 @@ OPTIONS = {
     "resnet10": [{"width": 4, "stem": "cifar"}],
     "resnet18": [{"width": 2, "stem": "cifar"}],
     "timm": [],  # another library's models
+    "torchvision": [],
+    "lstm": [],  # these two take token ids, and have tests of their own
+    "transformer": [],
     "hf": [],  # it runs on the loop engine
 }
 BUILT_IN = [{"name": name, **options} for name in MODELS.entries for options in OPTIONS.get(name, [{}])]
