@@ -148,20 +148,22 @@ class Pointer:
     def __setitem__(self, index: Number, value: Number) -> None:
         _builder().store(constant(value).emitted, self._checked(index, 1))
 
-    def load(self, index: Number, lanes: Value | None = None) -> Value:
-        """Bytes are loaded as floats."""
+    def load(self, index: Number, lanes: Value | None = None, width: int = LANES) -> Value:
+        """Bytes are loaded as floats. With a `width`, it gives a shorter vector of floats."""
         kind, address = (
-            ir.VectorType(self.type, LANES),
-            self._checked(index, LANES if lanes is None else lanes),
+            ir.VectorType(self.type, width),
+            self._checked(index, width if lanes is None else lanes),
         )
         if lanes is None:
             loaded = _builder().load(address, typ=kind, align=1)
         else:
-            loaded = _intrinsic("masked.load", kind, [address, INT32(1), lanes.emitted, kind(None)], ".p0")
+            mask = part_of(lanes, 0, width).emitted
+            loaded = _intrinsic("masked.load", kind, [address, INT32(1), mask, kind(None)], ".p0")
         return Value(_builder().uitofp(loaded, VECTOR) if self.type == BYTE else loaded)
 
     def store(self, index: Number, value: Value, lanes: Value | None = None) -> None:
-        emitted, address = value.emitted, self._checked(index, LANES if lanes is None else lanes)
+        emitted = value.emitted
+        address = self._checked(index, emitted.type.count if lanes is None else lanes)
         if lanes is None:
             _builder().store(emitted, address, align=1)
         else:
@@ -245,6 +247,10 @@ def shuffled(first: Value, second: Value, lanes: Sequence[int]) -> Value:
     """Lanes of the two vectors, numbered as if they were end to end."""
     numbers = ir.VectorType(INT32, len(lanes))(list(lanes))
     return Value(_builder().shuffle_vector(first.emitted, second.emitted, numbers))
+
+
+def part_of(whole: Value, first: int, width: int) -> Value:
+    return shuffled(whole, whole, range(first, first + width))
 
 
 def where(condition: Value, chosen: Number, otherwise: Number) -> Value:

@@ -17,6 +17,7 @@ from rayfl.engine.compiled.kernels.language import (
     first_lanes,
     fma,
     loop,
+    part_of,
     shuffled,
     smaller,
     vector,
@@ -164,32 +165,43 @@ def dot_products(
 
     Each term is a dot product of two vectors. The first `whole` terms have 16 lanes, and the rest `lanes`.
     """
-    most_rows, width = (6, 4) if processor.registers >= 32 else (2, 2)
+    # Where few vectors fit into the registers, a tile takes the lower lanes of all terms, and then the upper.
+    most_rows, width, at_once = (6, 4, LANES) if processor.registers >= 32 else (4, 3, LANES // 2)
     count, height = terms_length // 2, _even_height(rows, most_rows)
     whole = smaller(whole, count)
+
+    def lane_sums(lefts: list[Pointer], rights: list[Pointer], first_lane: int) -> list[Value]:
+        sums = [[Variable(part_of(vector(0.0), 0, at_once)) for _ in rights] for _ in lefts]
+        last_lanes = first_lanes(lanes - first_lane)
+        for start, stop, used in ((0, whole, None), (whole, count, last_lanes)):
+            for term in loop(2 * stop, 2 * start, 2):
+                in_left, in_right = terms[term] + first_lane, terms[term + 1] + first_lane
+                loaded = [one.load(in_right, used, at_once) for one in rights]
+                for left_row, row_sums in zip(lefts, sums, strict=True):
+                    values = left_row.load(in_left, used, at_once)
+                    for total, other in zip(row_sums, loaded, strict=True):
+                        total.set(fma(values, other, total))
+        return [total for row_sums in sums for total in row_sums]
 
     for column in loop(columns_length, step=width):
         # The last tile repeats the last column, and stores it once.
         rights = [right.at(columns[smaller(column + c, columns_length - 1)]) for c in range(width)]
-        stored = first_lanes(smaller(columns_length - column, width))
+        stored = smaller(columns_length - column, width)
         for row in loop(rows, step=height):
             for own_height in cases(smaller(rows - row, height), range(1, most_rows + 1)):
                 lefts = [left.at((row + r) * left_pitch) for r in range(own_height)]
-                sums = [[Variable(vector(0.0)) for _ in rights] for _ in lefts]
-                for start, stop, used in ((0, whole, None), (whole, count, first_lanes(lanes))):
-                    for term in loop(2 * stop, 2 * start, 2):
-                        in_left, in_right = terms[term], terms[term + 1]
-                        loaded = [one.load(in_right, used) for one in rights]
-                        for left_row, row_sums in zip(lefts, sums, strict=True):
-                            values = left_row.load(in_left, used)
-                            for total, other in zip(row_sums, loaded, strict=True):
-                                total.set(fma(values, other, total))
-
-                flat = [total for row_sums in sums for total in row_sums]
+                flat = lane_sums(lefts, rights, 0)
+                if at_once < LANES:
+                    upper = lane_sums(lefts, rights, at_once)
+                    flat = [shuffled(*halves, range(LANES)) for halves in zip(flat, upper, strict=True)]
                 packed = [sums_across(flat[first : first + LANES]) for first in range(0, len(flat), LANES)]
-                for r in range(own_height):
-                    source, first = packed[r * width // LANES], r * width % LANES
-                    result = Variable(shuffled(source, source, [first + c % width for c in range(LANES)]))
-                    with when(addend.exists):
-                        result.set(result + addend.load((row + r) * addend_pitch + column, stored))
-                    out.store((row + r) * out_pitch + column, result, stored)
+                # A store of only some lanes is slow without AVX-512, so whole tiles have code of their own.
+                for is_whole, used in ((stored.equals(width), None), (stored < width, first_lanes(stored))):
+                    with when(is_whole):
+                        for r in range(own_height):
+                            source, first = packed[r * width // LANES], r * width % LANES
+                            own = width if used is None else LANES
+                            result = Variable(shuffled(source, source, [first + c % width for c in range(own)]))
+                            with when(addend.exists):
+                                result.set(result + addend.load((row + r) * addend_pitch + column, used, own))
+                            out.store((row + r) * out_pitch + column, result, used)
