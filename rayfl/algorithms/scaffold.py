@@ -47,7 +47,7 @@ class Scaffold(FedAvg):
 
         end, distance = client.weights, client.steps * client.training.lr
         change = {name: (start[name] - end[name]).div_(distance).sub_(control[name]) for name in control}
-        client.state["control"] = {name: own[name] + change[name] for name in control}
+        client.state["control"] = {name: own[name].add_(change[name]) for name in control}
         client.send_sum("control", change)
 
     def update(self, server: Server) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -42,12 +42,16 @@ class Request:
     method: str  # of the client actor
     arguments: tuple[Any, ...]
     outputs: int = 0  # further results, which stay where they are made
+    task: Any = None  # which keeps the states that it refers to from being overwritten
     deaths: int = 0
     hangs: int = 0
     # Once it is sent:
     slot: int = -1
     node: str = ""
     results: list[Any] = field(default_factory=list)  # references to the outputs
+
+    def in_place_of(self, lost: "Request") -> "Request":
+        return replace(self, deaths=lost.deaths, hangs=lost.hangs)
 
 
 class Calls:

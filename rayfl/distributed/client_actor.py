@@ -38,7 +38,7 @@ class TrainReport(NamedTuple):
 
     seconds: float
     sum_bytes: int
-    small_states: Packet  # by client
+    states: Packet  # by client: the small ones, and references into the state files
     stored_memory: dict[int, int]  # of the other states
 
 
@@ -85,6 +85,9 @@ class ClientActor:
             began, training = time.perf_counter(), unpack(task, states, copies=False)
             result: PartialSum = runner.run(training, unpack(sent, copies=False))
             saved, result.saved = result.saved, {}
+            for client, slot in training.slots.items():  # those that were on a GPU are not there yet
+                if isinstance(state := saved.get(client), dict):
+                    saved[client] = slot.put(state) or state
             sizes = {client: memory_of(state) for client, state in saved.items()} if stores else {}
             large = {client: size for client, size in sizes.items() if size >= LEAST_STORED_BYTES}
             clients = training.tree.clients if stores else ()

@@ -28,11 +28,16 @@ class PoolMembers:
         self.notices: list[str] = []
         self._failed_starts: Counter[int] = Counter()
         self._empty_since: float | None = None
+        self._here = this_node()
         for slot in range(len(actors)):
             self.call(slot)
 
     def node_of(self, slot: int) -> str:
         return self.descriptions[slot].node
+
+    def is_here(self, slot: int) -> bool:
+        """Whether it is on the driver's node."""
+        return self.node_of(slot) == self._here
 
     def idle_on(self, node: str) -> int | None:
         """An idle actor there. If the node has no actor that is up, any idle one."""
@@ -87,7 +92,7 @@ class PoolMembers:
             )
 
     def _check(self, description: Description) -> None:
-        if description.node != this_node():
+        if description.node != self._here:
             require_same_software(description.software, description.address)
         if self.plan.gpus and description.device == "cpu" and not self.descriptions:
             self.notices.append(

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from rayfl.simulation.executor import WorkerTask
 from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import StatesLostError
+from rayfl.storage.state_files import StateFiles
 
 R = TypeVar("R")
 
@@ -38,7 +40,7 @@ class ActorPool:
         """From now on, tasks belong to `run`, which holds a `Prepared`."""
         self.calls.abandon()
         self.calls.serve(run, timeout)
-        self._speeds = Speeds()
+        self._speeds, self._states = Speeds(), StateFiles.create()
 
     @property
     def workers(self) -> int:
@@ -55,23 +57,23 @@ class ActorPool:
 
     def train(self, work: TreeWork, broadcast: Broadcast) -> PartialSum:
         self.calls.abandon()
-        return TreeTraining(self.calls, self._speeds, work, broadcast).run()
+        return TreeTraining(self.calls, self._speeds, self._states, work, broadcast).run()
 
     def map(self, tasks: Iterable[WorkerTask[R]], broadcast: Broadcast) -> Iterator[R]:
         calls, idle, shared = self.calls, self.members.idle, ray.put(pack(broadcast))
         calls.abandon()
 
-        def requests() -> Iterator[Request]:
-            for number, (task, stored) in enumerate(map(pack_task, tasks)):
-                yield Request(number, "execute", (task, shared, *stored))
+        def packed(request: Request, slot: int) -> Request:
+            task, stored = pack_task(request.task, leaves_node=not self.members.is_here(slot))
+            return replace(request, arguments=(task, shared, *stored))
 
-        fresh = requests()
+        fresh = (Request(number, "execute", (), task=task) for number, task in enumerate(tasks))
         queue = deque(islice(fresh, 1))
         finished: dict[int, Any] = {}
         due = 0
         while queue or finished or calls.running:
             while idle and queue and queue[0].subject < due + (_LEAD + 1) * self.workers:
-                calls.send(idle[0], queue.popleft())
+                calls.send(idle[0], packed(queue.popleft(), idle[0]))
                 if not queue:
                     queue.extend(islice(fresh, 1))
             if due in finished:

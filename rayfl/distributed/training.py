@@ -1,6 +1,7 @@
-"""Trains one tree of clients on a pool. The sums and the large states stay in the actors' object stores."""
+"""Trains one tree of clients on a pool. The sums and the large states stay on the actors' nodes."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -17,13 +18,16 @@ from rayfl.simulation.plan import add_by_paths, clients_in_a_task
 from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import StatesLostError
+from rayfl.storage.state_files import StateFiles
 
 _MOST_LOSSES = 4  # of one sum
 
 
 class TreeTraining:
-    def __init__(self, calls: Calls, speeds: Speeds, work: TreeWork, broadcast: Broadcast) -> None:
-        self._calls, self._speeds, self._work = calls, speeds, work
+    def __init__(
+        self, calls: Calls, speeds: Speeds, files: StateFiles | None, work: TreeWork, broadcast: Broadcast
+    ) -> None:
+        self._calls, self._speeds, self._files, self._work = calls, speeds, files, work
         self._broadcast = ray.put(pack(broadcast))
         while not calls.members.idle:
             calls.wait()
@@ -65,7 +69,10 @@ class TreeTraining:
     def _send(self) -> None:
         calls, members = self._calls, self._calls.members
         while members.idle and self._again:
-            calls.send(members.idle[0], self._again.pop())
+            request, actor = self._again.pop(), members.idle[0]
+            if isinstance(request.subject, Subtree):
+                request = self._request(request.subject, actor).in_place_of(request)
+            calls.send(actor, request)
         for addition in list(self._sums.due):
             if (slot := members.idle_on(addition.best_node)) is not None:
                 self._sums.due.remove(addition)
@@ -79,12 +86,18 @@ class TreeTraining:
             for slot in fastest_first:
                 node = members.node_of(slot)
                 if slot in members.idle and (self._shares if may_help else self._shares.has_work_for(node)):
-                    calls.send(slot, self._request(self._shares.take(node, self._speeds.relative(slot))))
+                    subtree = self._shares.take(node, self._speeds.relative(slot))
+                    calls.send(slot, self._request(subtree, slot))
 
-    def _request(self, subtree: Subtree) -> Request:
-        task, stored = pack_task(self._work.task_of(subtree.tree))
-        states = subtree.tree.size if self._work.state_bytes >= LEAST_STORED_BYTES else 0
-        return Request(subtree, "train", (task, [self._broadcast], states > 0, *stored), outputs=1 + states)
+    def _request(self, subtree: Subtree, actor: int) -> Request:
+        members, task = self._calls.members, self._work.task_of(subtree.tree)
+        stored_states = subtree.tree.size if self._work.state_bytes >= LEAST_STORED_BYTES else 0
+        if stored_states and self._files and all(map(members.is_here, members.descriptions)):
+            task = replace(task, slots={client: self._files.lend() for client in subtree.tree.clients})
+            stored_states = 0
+        packet, stored = pack_task(task, leaves_node=not members.is_here(actor))
+        arguments = packet, [self._broadcast], stored_states > 0, *stored
+        return Request(subtree, "train", arguments, outputs=1 + stored_states, task=task)
 
     def _receive(self, request: Request, outcome: Any) -> None:
         subject: Subtree | Addition = request.subject
@@ -97,15 +110,17 @@ class TreeTraining:
         elif isinstance(outcome, Exception):
             self._errors[subject.path] = outcome
         elif isinstance(subject, Subtree):
-            self._keep_states(subject, outcome, request.results[1:])
+            self._keep_states(request, outcome)
             self._speeds.note(request.slot, subject.tree.total, outcome.seconds)
             self._sums.arrive(StoredSum(subject.path, request.results[0], request.node, outcome.sum_bytes))
         else:
             self._sums.arrive(StoredSum(subject.path, request.results[0], request.node, outcome))
 
-    def _keep_states(self, subtree: Subtree, report: TrainReport, references: list[Any]) -> None:
-        states = unpack(report.small_states)
-        for client, reference in zip(subtree.tree.clients, references, strict=False):
+    def _keep_states(self, request: Request, report: TrainReport) -> None:
+        states = unpack(report.states)
+        if self._files:
+            self._files.take_back(request.task.slots, states)
+        for client, reference in zip(request.task.tree.clients, request.results[1:], strict=False):
             if client in report.stored_memory:
                 states[client] = StoredState(reference, report.stored_memory[client])
         self._work.keep(states)

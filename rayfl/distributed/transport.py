@@ -20,6 +20,7 @@ from ray.exceptions import ObjectLostError
 from rayfl.core.tensors import Tensors, bytes_of
 from rayfl.data.dataset import Array
 from rayfl.storage.saved_states import StateReference, StatesLostError
+from rayfl.storage.state_files import SharedState
 
 # Ray sends a smaller result to the caller, and so to the driver, rather than store it.
 LEAST_STORED_BYTES = 100 * 2**10
@@ -55,6 +56,12 @@ class StoredState(StateReference):
 class _Packer(cloudpickle.CloudPickler):
     buffers: list[Array]
     stored: list[Any]
+    leaves_node: bool
+
+    def reducer_override(self, value: object) -> Any:
+        if self.leaves_node and type(value) is SharedState:
+            return dict, (value.load(),)
+        return super().reducer_override(value)
 
     def persistent_id(self, value: object) -> Any:
         if type(value) is torch.Tensor:
@@ -91,11 +98,14 @@ def pack(content: object) -> Packet:
     return pack_task(content)[0]
 
 
-def pack_task(task: object) -> tuple[Packet, list[Any]]:
-    """With the references of its stored states. As arguments of their own, Ray fetches them for the actor."""
+def pack_task(task: object, leaves_node: bool = False) -> tuple[Packet, list[Any]]:
+    """With the references of its stored states. As arguments of their own, Ray fetches them for the actor.
+
+    A task that leaves this node takes along the tensors of those states that lie in the state files.
+    """
     structure = io.BytesIO()
     packer = _Packer(structure)
-    packer.buffers, packer.stored = [], []
+    packer.buffers, packer.stored, packer.leaves_node = [], [], leaves_node
     packer.dump(task)
     return Packet(structure.getvalue(), packer.buffers), packer.stored
 

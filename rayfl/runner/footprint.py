@@ -19,6 +19,7 @@ from rayfl.simulation.rounds import first_state
 from rayfl.simulation.training import TrainTask
 from rayfl.simulation.worker import Worker
 from rayfl.storage.files import DiskTooSmallError
+from rayfl.storage.saved_states import loaded
 
 _PROCESS = 350_000_000  # once it has imported torch
 _CLIENT_COPIES = 3  # of a client's weights as it trains: its own, their gradients, and a moment
@@ -91,7 +92,7 @@ def measured_state_bytes(job: Job) -> int:
         [client] = group.clients.tolist()
         task = TrainTask(1, Tree({(client,): 1}), {}, stragglers={client: 1e-9}, rows=group.rows)
         saved = task(worker, group.broadcast).saved
-    return max(map(size_in_bytes, saved.values()), default=0)
+    return max((size_in_bytes(loaded(state)) for state in saved.values()), default=0)
 
 
 def require_room(prepared: Prepared, folder: Path, footprint: Footprint | None = None) -> Footprint:

@@ -22,13 +22,14 @@ from rayfl.simulation.updates import UPDATE
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import SavedState
+from rayfl.storage.state_files import StateSlot
 
 
 @dataclass
 class PartialSum:
     totals: Totals = field(default_factory=Totals)
     observations: Totals = field(default_factory=Totals)  # the server never sees these
-    saved: dict[int, Tensors] = field(default_factory=dict)  # the clients' new states
+    saved: dict[int, SavedState] = field(default_factory=dict)  # the clients' new states
     loss_sum: float = 0.0
     samples_seen: int = 0
     hits: float = 0.0
@@ -38,13 +39,18 @@ class PartialSum:
     bytes_up: int = 0
     excluded: dict[int, str] = field(default_factory=dict)  # why, by client
 
-    def include(self, client: EngineClient, aggregator: Aggregator) -> None:
+    def include(self, client: EngineClient, aggregator: Aggregator, slot: StateSlot | None = None) -> None:
         for key, upload in client.uploads.items():
             aggregator.add(self.totals, client.index, key, upload)
             self.bytes_up += upload.size_in_bytes()
         for key, upload in client.observations.items():
             self.observations.add(client.index, key, upload)
-        self.saved[client.index] = copied(client.to_save(), None)
+        state = client.to_save()
+        # One that is not finite stays here, for `is_finite` to find.
+        shared = (
+            slot and all(t.is_cpu for t in state.values()) and not first_not_finite(state) and slot.put(state)
+        )
+        self.saved[client.index] = shared or copied(state, None)
         self.loss_sum += client.loss_sum
         self.samples_seen += client.samples_seen
         self.hits += client.hits
@@ -75,12 +81,15 @@ class PartialSum:
 
     def on_cpu(self) -> "PartialSum":
         """Itself, after one download of all that lay on a GPU."""
-        download_in_place([*self.totals.holders(), *self.observations.holders(), *self.saved.values()])
+        download_in_place([*self.totals.holders(), *self.observations.holders(), *self._held_states()])
         return self
 
     def is_finite(self) -> bool:
-        states_are_finite = not any(map(first_not_finite, self.saved.values()))
+        states_are_finite = not any(map(first_not_finite, self._held_states()))
         return math.isfinite(self.loss_sum) and states_are_finite and self.totals.is_finite()
+
+    def _held_states(self) -> list[Tensors]:
+        return [state for state in self.saved.values() if isinstance(state, dict)]
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,7 @@ class TrainTask:
     observers: Sequence[RoundObserver] = ()
     concludes: bool = False  # whether this is the algorithm's closing phase, and not a round
     earlier_visits: int = 0  # of these clients in this round
+    slots: dict[int, StateSlot] = field(default_factory=dict)  # for the new states, by client
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
@@ -138,7 +148,7 @@ class TrainTask:
                 who = f"client {job.federation.names[client.index]}"
                 result.excluded[client.index] = f"{who} diverged in round {self.round}: {fault} is not finite"
             else:
-                result.include(client, job.aggregator)
+                result.include(client, job.aggregator, self.slots.get(client.index))
             client.release()
 
         clients = worker.clients(context, cohort, self.saved, self.rows)

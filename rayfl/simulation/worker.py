@@ -22,7 +22,7 @@ from rayfl.simulation.job import Job
 from rayfl.simulation.kept_tensors import with_tensors_on
 from rayfl.simulation.plan import Cohort
 from rayfl.storage.run_state import Broadcast
-from rayfl.storage.saved_states import SavedState, loaded
+from rayfl.storage.saved_states import SavedState, copy_of, loaded
 
 
 class Worker:
@@ -67,8 +67,9 @@ class Worker:
         rows: dict[int, Array] | None = None,
     ) -> list[EngineClient]:
         """A client that is in `rows` trains on those, and not on its own."""
-        clients = []
-        states = copied_together([loaded(saved.get(index, {})) for index in cohort], self.device)
+        clients, kept = [], [saved.get(index, {}) for index in cohort]
+        is_cpu = self.device.type == "cpu"
+        states = map(copy_of, kept) if is_cpu else copied_together(list(map(loaded, kept)), self.device)
         for index, state in zip(cohort, states, strict=True):
             trained_on = rows[index] if rows and index in rows else self.job.federation.train.of(index)
             clients.append(EngineClient(self.engine, context, index, trained_on, state))

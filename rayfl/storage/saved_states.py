@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from rayfl.core.errors import RunError
-from rayfl.core.tensors import Tensors
+from rayfl.core.tensors import Tensors, copied
 
 _TENSOR_OVERHEAD = 600  # bytes, of the Python and C++ objects around a tensor's numbers
 
@@ -19,12 +19,20 @@ class StateReference(ABC):
     def load(self) -> Tensors:
         """The tensors, which must only be read. It may raise `StatesLostError`."""
 
+    def copy(self) -> Tensors:
+        """As `copied` would give them."""
+        return copied(self.load())
+
 
 SavedState = Tensors | StateReference
 
 
 def loaded(state: SavedState) -> Tensors:
     return state if isinstance(state, dict) else state.load()
+
+
+def copy_of(state: SavedState) -> Tensors:
+    return copied(state) if isinstance(state, dict) else state.copy()
 
 
 def memory_of(state: SavedState) -> int:

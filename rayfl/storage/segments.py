@@ -4,12 +4,13 @@ A record is the length of a JSON header, the header (each tensor's name, type an
 tensors' bytes. A round may spill hundreds of small states, and safetensors takes six times as long for each.
 """
 
+import io
 import json
 import os
 import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 
@@ -26,20 +27,26 @@ class Place(NamedTuple):
     checksum: int
 
 
-def encode(tensors: Tensors) -> bytes:
+def record_parts(tensors: Tensors) -> list[bytes | memoryview]:
     header = json.dumps([(name, str(t.dtype).partition(".")[2], t.shape) for name, t in tensors.items()])
-    contents = [bytes_of(tensor.contiguous()).numpy().data for tensor in tensors.values()]
-    return b"".join([len(header).to_bytes(4, "little"), header.encode(), *contents])
+    contents = [bytes_of(tensor.detach().contiguous()).numpy().data for tensor in tensors.values()]
+    return [len(header).to_bytes(4, "little"), header.encode(), *contents]
+
+
+def read_record(file: BinaryIO) -> Tensors:
+    tensors = {}
+    for name, dtype, shape in json.loads(file.read(int.from_bytes(file.read(4), "little"))):
+        tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+        file.readinto(bytes_of(tensor).numpy())  # type: ignore[attr-defined]
+    return tensors
+
+
+def encode(tensors: Tensors) -> bytes:
+    return b"".join(record_parts(tensors))
 
 
 def decode(record: bytes) -> Tensors:
-    view, tensors = memoryview(record), {}
-    start = 4 + int.from_bytes(view[:4], "little")
-    for name, dtype, shape in json.loads(record[4:start]):
-        tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-        bytes_of(tensor).numpy().data[:] = view[start : start + tensor.nbytes]
-        start += tensor.nbytes
-    return tensors
+    return read_record(io.BytesIO(record))
 
 
 class Segments:

@@ -14,6 +14,7 @@ from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.compiled_part import compiled_part
+from rayfl.engine.compiled.constant_models import ConstantModels
 from rayfl.engine.compiled.forward import CompiledForward
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.plain_fit import PlainFits, has_compiled_loss, is_plain
@@ -121,7 +122,9 @@ class CompiledEngine(LoopEngine):
     def passes(self, network: Network, fit: Fit) -> ModulePasses:
         if network is not self.network or fit.holds_module:
             return super().passes(network, fit)
-        return CompiledPasses(network, fit, self.part, self.kernels)
+        varies = self.part.tail or self.federation.draws or not self.part.graph(EVALUATION).whole.is_fixed
+        constants = None if varies else ConstantModels(fit, lambda *given: self.outputs(*given)[0])
+        return CompiledPasses(network, fit, self.part, self.kernels, constants)
 
     def _is_plain(self, network: Network, fit: Fit) -> bool:
         return network is self.network and self._has_compiled_loss and not fit.holds_module and is_plain(fit)

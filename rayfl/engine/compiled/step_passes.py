@@ -9,6 +9,7 @@ from torch.nn import functional
 from rayfl.core.client import Output
 from rayfl.core.tensors import Tensors
 from rayfl.engine.compiled.compiled_part import CompiledPart
+from rayfl.engine.compiled.constant_models import ConstantModels
 from rayfl.engine.compiled.forward import CompiledForward, Draws
 from rayfl.engine.compiled.graph import Graph, Stage
 from rayfl.engine.compiled.linear import Linear
@@ -33,9 +34,17 @@ class CompiledPasses(ModulePasses):
 
     step_type = _CompiledStep
 
-    def __init__(self, network: Network, fit: Fit, part: CompiledPart, kernels: CompiledForward) -> None:
+    def __init__(
+        self,
+        network: Network,
+        fit: Fit,
+        part: CompiledPart,
+        kernels: CompiledForward,
+        constants: ConstantModels | None,
+    ) -> None:
         super().__init__(network, fit, "float32")
-        self._part, self._kernels = part, kernels
+        self._part, self._kernels, self._constants = part, kernels, constants
+        self._step = -1
         self._tail = part.tail and ModulePasses(part.tail, fit, "float32")
         self._draws = Draws(fit.seed, 0)
         self._forms = {name: (tensor.shape, tensor.dtype) for name, tensor in self._live.items()}
@@ -50,6 +59,10 @@ class CompiledPasses(ModulePasses):
             else super().optimizer()
         )
 
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
+        self._step += 1
+        return super().loss(x, y)
+
     def logits(self, x: Tensor) -> Tensor:
         mode = self._fit.mode
         stage = self._part.graph(mode).whole
@@ -61,6 +74,9 @@ class CompiledPasses(ModulePasses):
         graph, x = self._part.graph(mode), request.x
         if not self._suits(graph, request):
             return super().forward(request)
+        is_scoring = request.is_batch and not (request.train or request.tracked)
+        if is_scoring and self._constants and (known := self._constants.output(request.weights, self._step)):
+            return known
         weights, draws = self._begin_pass(graph.whole, request.weights)
         if request.tracked and graph.parts:
             features = self._tracked(mode, graph.parts[0], x, weights, draws)

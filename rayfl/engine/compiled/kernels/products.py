@@ -201,7 +201,9 @@ def dot_products(
                         for r in range(own_height):
                             source, first = packed[r * width // LANES], r * width % LANES
                             own = width if used is None else LANES
-                            result = Variable(shuffled(source, source, [first + c % width for c in range(own)]))
+                            result = Variable(
+                                shuffled(source, source, [first + c % width for c in range(own)])
+                            )
                             with when(addend.exists):
                                 result.set(result + addend.load((row + r) * addend_pitch + column, used, own))
                             out.store((row + r) * out_pitch + column, result, used)
