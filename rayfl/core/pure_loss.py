@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from rayfl.core.client import Step
@@ -15,8 +16,9 @@ DRAWN = "drawn"
 class PureLoss:
     """The loss `function(step, own)`, in which only `own` and the batch differ from client to client.
 
-    On a GPU the function runs under `torch.vmap`. So it must have no side effect, draw no random number, read
-    no tensor's value in Python, and change no tensor in place.
+    On a GPU the function runs under `torch.vmap`, and the compiled engine replays its operations. So it must
+    have no side effect, draw no random number, read no tensor's value in Python, and change no tensor in
+    place.
 
     Args:
         own: The client's tensors, or dicts of them. What the function assigns to an entry is there in the
@@ -29,6 +31,10 @@ class PureLoss:
     draw: Callable[[], Tensor] | None = None
 
     def __call__(self, step: Step) -> Tensor:
+        return self.function(step, self.own_for_step(step.x.device))
+
+    def own_for_step(self, device: torch.device) -> State:
+        """`own`, with the next step's random numbers."""
         if self.draw:
-            self.own[DRAWN] = self.draw().to(step.x.device)
-        return self.function(step, self.own)
+            self.own[DRAWN] = self.draw().to(device)
+        return self.own

@@ -211,6 +211,7 @@ class EngineClient(Client):
             snapshots=snapshots,
             after_step=after_step,
             holds_module=self._in_module,
+            round=self.round,
         )
         self._is_fitting = True
         try:

@@ -32,6 +32,7 @@ class Fit:
     snapshots: range  # the steps, counted from 1, after which to copy the weights
     after_step: AfterStep | None = None
     holds_module: bool = False  # whether the method has taken `client.model`, and so may have changed it
+    round: int = 0
 
     @property
     def device(self) -> torch.device:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from rayfl.core.client import Output
+from rayfl.core.client import Loss, Output
 from rayfl.core.randomness import seed_torch
+from rayfl.core.tensors import Tensors
 from rayfl.engine.batching import Batch
 from rayfl.engine.contract import ClientWork, Fit, Fitted, Samples
 from rayfl.engine.engine import Engine
@@ -22,6 +23,12 @@ _NO_CHECKPOINTS = (
     "this method runs the model with stand-in weights, but activation checkpointing would recompute the "
     "forward pass without them, and give wrong gradients. Turn it off in the model."
 )
+
+
+class StepResult(NamedTuple):
+    loss: Tensor
+    gradients: Tensors
+    logits: Tensor | None  # if the model ran on the step's batch
 
 
 class LoopEngine(Engine):
@@ -53,11 +60,11 @@ class LoopEngine(Engine):
         loss_sum, hits = sums
         snapshots, predicted, predicts_classes = [], 0, network.predicts_classes
         for step, (x, y) in enumerate(self._inputs(samples, fit.batches), 1):
-            loss = fit.training.flooded(passes.loss(x, y))
-            optimizer.step(trained, gradients_of(loss, trained), fit.mask)
-            loss_sum.add_(loss.detach(), alpha=len(fit.batches[step - 1].rows))
-            if predicts_classes and passes.batch_logits is not None:
-                hits.add_((passes.batch_logits.argmax(1) == y).sum())
+            loss, gradients, logits = passes.step(x, y, trained)
+            optimizer.step(trained, gradients, fit.mask)
+            loss_sum.add_(loss, alpha=len(fit.batches[step - 1].rows))
+            if predicts_classes and logits is not None:
+                hits.add_((logits.argmax(1) == y).sum())
                 predicted += len(y)
             if step in fit.snapshots:
                 snapshots.append(network.read(written))
@@ -74,23 +81,29 @@ class ModulePasses:
         self._network, self._fit, self._precision = network, fit, precision
         self._live = network.tensors()
         self._weights = {name: tensor for name, tensor in self._live.items() if name in fit.weights}
-        self.batch_logits: Tensor | None = None  # of the latest step, if the model ran on its batch
+        self._batch_logits: Tensor | None = None
 
     def optimizer(self) -> Optimizer:
         return Optimizer(self._fit.training, self._fit.correction, self._fit.rates, self._fit.after_step)
 
-    def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        self.batch_logits = None
-        if self._fit.loss is None:
-            self.batch_logits = self.logits(x)
-            return self._network.losses(self.batch_logits, y).mean()
-        return self._fit.loss(self.step_type(x, y, self._network, self._weights.copy, self._answer))
+    def step(self, x: Tensor, y: Tensor, trained: Tensors) -> StepResult:
+        return self._step_with(self._fit.loss, x, y, trained)
+
+    def _step_with(self, own_loss: Loss | None, x: Tensor, y: Tensor, trained: Tensors) -> StepResult:
+        self._batch_logits = None
+        if own_loss is None:
+            self._batch_logits = self.logits(x)
+            loss = self._network.losses(self._batch_logits, y).mean()
+        else:
+            loss = own_loss(self.step_type(x, y, self._network, self._weights.copy, self._answer))
+        loss = self._fit.training.flooded(loss)
+        return StepResult(loss.detach(), gradients_of(loss, trained), self._batch_logits)
 
     def _answer(self, request: Request) -> Any:
         if isinstance(request, Forward):
             output = self.forward(request)
             if request.predicts:
-                self.batch_logits = output.logits
+                self._batch_logits = output.logits
             return output
         loss, tensors = request
         return list(torch.autograd.grad(loss, tensors, retain_graph=True, materialize_grads=True))

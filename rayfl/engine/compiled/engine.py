@@ -19,6 +19,7 @@ from rayfl.engine.compiled.forward import CompiledForward
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.plain_fit import PlainFits, has_compiled_loss, is_plain
 from rayfl.engine.compiled.repeated_fit import RepeatedFit
+from rayfl.engine.compiled.replayed_loss import RecordedSteps
 from rayfl.engine.compiled.sources import Converted, SampleSource, Stored, stored_source
 from rayfl.engine.compiled.step_passes import CompiledPasses
 from rayfl.engine.contract import Fit, Fitted, Samples
@@ -37,6 +38,7 @@ class CompiledEngine(LoopEngine):
         self.part = compiled_part(network, self._shape)
         self.kernels = CompiledForward(self._live)
         self._plain_fits = PlainFits(network)
+        self._recorded_steps: RecordedSteps = {}
         outputs = network.survey.output_shape
         self._has_compiled_loss = has_compiled_loss(network.task) and len(outputs) == 1 and not self.part.tail
         self._classes = outputs[0] if self._has_compiled_loss else 0
@@ -123,8 +125,8 @@ class CompiledEngine(LoopEngine):
         if network is not self.network or fit.holds_module:
             return super().passes(network, fit)
         varies = self.part.tail or self.federation.draws or not self.part.graph(EVALUATION).whole.is_fixed
-        constants = None if varies else ConstantModels(fit, lambda *given: self.outputs(*given)[0])
-        return CompiledPasses(network, fit, self.part, self.kernels, constants)
+        constants = ConstantModels(fit, None if varies else lambda *given: self.outputs(*given)[0])
+        return CompiledPasses(network, fit, self.part, self.kernels, constants, self._recorded_steps)
 
     def _is_plain(self, network: Network, fit: Fit) -> bool:
         return network is self.network and self._has_compiled_loss and not fit.holds_module and is_plain(fit)

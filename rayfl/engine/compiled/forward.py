@@ -16,6 +16,7 @@ from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.passes import Node, Passes
 from rayfl.engine.compiled.plain_fit import WORK_IN_A_CALL
 from rayfl.engine.compiled.plans import KeptGradients, Plan, as_weights
+from rayfl.engine.compiled.recording import run_plan
 from rayfl.engine.compiled.slots import SCRATCH, Bound
 from rayfl.engine.compiled.sources import Form, SampleSource
 
@@ -67,7 +68,7 @@ class CompiledForward:
 
     def _run(self, plan: Plan, batches: tuple[int, ...], bound: Bound, first_step: int = 0) -> None:
         bound[SCRATCH] = self._scratch
-        plan.run(batches, bound, first_step)
+        run_plan(plan, batches, bound, first_step)
         self._scratch = bound[SCRATCH]
 
     def tracked(
@@ -106,7 +107,7 @@ class _StageFunction(torch.autograd.Function):
         ctx.save_for_backward(*(tensor for name, tensor in named if not name.endswith("bias")))
         result = _empty(x.shape[0], call.stage.last)
         bound = call.bound | {"out": result}
-        call.plan.run((x.shape[0],), bound, call.number)
+        run_plan(call.plan, (x.shape[0],), bound, call.number)
         call.bound[SCRATCH] = bound[SCRATCH]
         return result
 
@@ -121,7 +122,8 @@ class _StageFunction(torch.autograd.Function):
             for key, tensor, is_needed in zip(keys, inputs, needed, strict=True)
             if is_needed
         }
-        call.plan.run(
+        run_plan(
+            call.plan,
             (gradient.shape[0],),
             call.bound | found | {"gradient": gradient.contiguous()},
             call.number,

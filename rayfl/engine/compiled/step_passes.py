@@ -1,22 +1,25 @@
 """The passes of a fit that has Python between them, such as a custom loss."""
 
 from functools import partial
+from itertools import count
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from rayfl.core.client import Output
-from rayfl.core.tensors import Tensors
+from rayfl.core.pure_loss import PureLoss
+from rayfl.core.tensors import State, Tensors
 from rayfl.engine.compiled.compiled_part import CompiledPart
 from rayfl.engine.compiled.constant_models import ConstantModels
 from rayfl.engine.compiled.forward import CompiledForward, Draws
 from rayfl.engine.compiled.graph import Graph, Stage
 from rayfl.engine.compiled.linear import Linear
 from rayfl.engine.compiled.optimizer import CompiledSgd
+from rayfl.engine.compiled.replayed_loss import KnownOutput, RecordedSteps, ReplayedLoss
 from rayfl.engine.compiled.second_derivatives import in_pytorch
 from rayfl.engine.contract import Fit
-from rayfl.engine.loop import ModulePasses
+from rayfl.engine.loop import ModulePasses, StepResult
 from rayfl.engine.optimizer import Optimizer
 from rayfl.engine.step import Forward, RequestingStep
 from rayfl.models.network import EVALUATION, Mode, Network
@@ -40,11 +43,15 @@ class CompiledPasses(ModulePasses):
         fit: Fit,
         part: CompiledPart,
         kernels: CompiledForward,
-        constants: ConstantModels | None,
+        constants: ConstantModels,
+        recorded: RecordedSteps,
     ) -> None:
         super().__init__(network, fit, "float32")
         self._part, self._kernels, self._constants = part, kernels, constants
-        self._step = -1
+        # A recorded call of the kernels would drop the same units in every step.
+        has_dropout = any(part.graph(mode).whole.dropouts for mode in (fit.mode, EVALUATION))
+        self._replayed = None if has_dropout else ReplayedLoss(fit, self._live, constants, recorded)
+        self._numbers = count()
         self._tail = part.tail and ModulePasses(part.tail, fit, "float32")
         self._draws = Draws(fit.seed, 0)
         self._forms = {name: (tensor.shape, tensor.dtype) for name, tensor in self._live.items()}
@@ -59,9 +66,18 @@ class CompiledPasses(ModulePasses):
             else super().optimizer()
         )
 
-    def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        self._step += 1
-        return super().loss(x, y)
+    def step(self, x: Tensor, y: Tensor, trained: Tensors) -> StepResult:
+        number, loss = next(self._numbers), self._fit.loss
+
+        def take(x: Tensor, y: Tensor, own: State, known_output: KnownOutput) -> StepResult:
+            assert isinstance(loss, PureLoss)
+            self._known_output = known_output
+            return self._step_with(lambda step: loss.function(step, own), x, y, trained)
+
+        if self._replayed and self._replayed.suits(x):
+            return self._replayed.step(x, y, number, take)
+        self._known_output = partial(self._constants.known_output, step=number)
+        return super().step(x, y, trained)
 
     def logits(self, x: Tensor) -> Tensor:
         mode = self._fit.mode
@@ -75,7 +91,7 @@ class CompiledPasses(ModulePasses):
         if not self._suits(graph, request):
             return super().forward(request)
         is_scoring = request.is_batch and not (request.train or request.tracked)
-        if is_scoring and self._constants and (known := self._constants.output(request.weights, self._step)):
+        if is_scoring and (known := self._known_output(request.weights)):
             return known
         weights, draws = self._begin_pass(graph.whole, request.weights)
         if request.tracked and graph.parts:
