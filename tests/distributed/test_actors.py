@@ -1,6 +1,7 @@
 """Runs on the session's Ray. Actors take seconds to start, so the tests share them."""
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +15,12 @@ from rayfl.distributed.backend import ray_backend
 from rayfl.distributed.driver_actor import drive
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
+from rayfl.distributed.transport import StoredState
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.resources import Needs, ResourcePlan
+from rayfl.storage.client_store import ClientStore
 from rayfl.storage.folder import RunFolder
+from rayfl.storage.state_files import SharedState, StateFiles
 from tests.support import MLP, RANDOM, small
 
 pytestmark = pytest.mark.slow
@@ -266,3 +270,16 @@ def test_a_run_that_ray_cannot_host_leaves_no_folder(runtime, message, shared_ra
     with pytest.raises(rayfl.InputError, match=message):
         rayfl.run(small(runtime=runtime), quiet=True)
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("place", ["shared memory", "the object store"])
+@pytest.mark.parametrize("memory_mb", [1, 1000])
+def test_large_states_change_no_bit_wherever_they_lie(place, memory_mb, run, four_actors, monkeypatch):
+    changes = {"model.hidden": [1000], "runtime.state_memory_mb": memory_mb, "eval.every": 2}
+    experiment = small(MLP, changes, algorithm="scaffold", rounds=6)
+    expected, kinds, draft = outcome(run(experiment)), set(), ClientStore.draft
+    if place == "the object store":
+        monkeypatch.setattr(StateFiles, "create", lambda: None)
+    monkeypatch.setattr(ClientStore, "draft", lambda *a: kinds.update(map(type, a[1].values())) or draft(*a))
+    assert outcome(run(experiment, on=SomeActors(four_actors, 3))) == expected
+    assert kinds == {SharedState if place == "shared memory" and sys.platform == "linux" else StoredState}

@@ -1,22 +1,29 @@
 """SGD in one call of the kernels, for gradients that autograd has found."""
 
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayfl.core.tensors import Tensors
-from rayfl.engine.compiled.descent import Descent, Update, settings_of, spread_over
+from rayfl.engine.compiled.descent import Descent, Update, settings_of
 from rayfl.engine.compiled.kernels.descent import Rule
 from rayfl.engine.compiled.passes import Passes
 from rayfl.engine.compiled.plans import Plan
 from rayfl.engine.compiled.program import slot
-from rayfl.engine.compiled.slots import Bound
+from rayfl.engine.compiled.slots import Bound, KernelCall
 from rayfl.engine.contract import Fit
 from rayfl.engine.optimizer import Optimizer
 
 _ONE_ROW = np.zeros(1, np.int64)
+
+
+class _Descent(NamedTuple):
+    gradients: Tensors | None  # that the call reads, unless it reads copies
+    plan: Plan
+    call: KernelCall
 
 
 class CompiledSgd(Optimizer):
@@ -26,6 +33,8 @@ class CompiledSgd(Optimizer):
         super().__init__(fit.training, fit.correction, fit.rates, fit.after_step)
         self._may_differ = fit.correction is not None  # autograd's own gradients are like their weights
         self._prepared: dict[tuple[tuple[str, ...], frozenset[str]], tuple[Plan, Bound]] = {}
+        self._masks: Tensors = {}  # with an entry for each of the weight's
+        self._last: _Descent | None = None
 
     def _descend(self, weights: Tensors, gradients: Tensors, mask: Tensors) -> None:
         is_odd = self._may_differ and not all(_is_like(one, weights[name]) for name, one in gradients.items())
@@ -36,9 +45,17 @@ class CompiledSgd(Optimizer):
         if key not in self._prepared:
             self._prepared[key] = self._prepare(weights, *key)
         plan, bound = self._prepared[key]
-        bound |= {("gradient", name): gradient.contiguous() for name, gradient in gradients.items()}
-        bound |= {("mask", name): spread_over(mask[name], gradients[name]) for name in key[1]}
-        plan.run((1,), bound, first_step=1)  # as a later step, since the velocities have been cleared already
+        for name in key[1]:
+            self._masks[name].copy_(mask[name])
+        # A replayed loss gives the very same gradients in every step.
+        if not (self._last and self._last.gradients is gradients and self._last.plan is plan):
+            dense = {name: gradient.contiguous() for name, gradient in gradients.items()}
+            bound |= {("gradient", name): gradient for name, gradient in dense.items()}
+            # As a later step, since the velocities have been cleared already.
+            call = plan.bind((1,), bound, first_step=1)
+            is_in_place = all(dense[name] is gradients[name] for name in dense)
+            self._last = _Descent(gradients if is_in_place else None, plan, call)
+        self._last.call()
 
     def _prepare(
         self, weights: Tensors, names: tuple[str, ...], masked: frozenset[str]
@@ -50,6 +67,9 @@ class CompiledSgd(Optimizer):
         bound = settings_of(training, self._rates, names, pull=0) | {"rows": _ONE_ROW}
         for name in names:
             bound["weight", name] = bound["new weight", name] = weights[name]
+            if name in masked:
+                empty = torch.empty(weights[name].shape, dtype=torch.bool)
+                bound["mask", name] = self._masks.setdefault(name, empty).numpy()
             if training.momentum:
                 bound["first", name] = self._moment(name, 1, weights[name]).numpy()
         return _plan(update, tuple(weights[name].numel() for name in names)), bound

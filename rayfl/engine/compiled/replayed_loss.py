@@ -3,6 +3,7 @@
 Around a small model's kernels, autograd and the loss's Python take as long as the kernels do. A pure loss
 makes the same operations in every step and for every client, so only its inputs have to be exchanged.
 A replay has the recorded step's bits. So it does not matter which client was recorded, or on which actor.
+PyTorch may round otherwise while it is being recorded, so the fit alone decides which steps take this path.
 """
 
 import random

@@ -178,7 +178,8 @@ class Pointer:
             low, high = self.bounds
             is_outside = builder.icmp_unsigned("<", start.address, low)
             is_outside = builder.or_(is_outside, builder.icmp_unsigned(">", end.address, high))
-            with builder.if_then(is_outside):
+            touches = builder.icmp_unsigned("!=", start.address, end.address)
+            with builder.if_then(builder.and_(is_outside, touches)):
                 builder.ret(INT(OUT_OF_BOUNDS))
         return start.address
 
