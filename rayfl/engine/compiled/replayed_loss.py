@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rayfl.core.client import Output
+from rayfl.core.errors import RunError
 from rayfl.core.pure_loss import PureLoss
 from rayfl.core.tensors import State, Tensors
 from rayfl.engine.compiled.closures import UnknownCaptureError, closure_key
@@ -118,7 +119,7 @@ class ReplayedLoss:
         with recording.running():
             result = take(*batch, own, known_output)
         if changed := [path for path, tensor in inputs.items() if tensor._version]:
-            raise RuntimeError(f"a PureLoss changed own[{changed[0][0]!r}] in place. Assign a new tensor.")
+            raise RunError(f"a PureLoss changed own[{changed[0][0]!r}] in place. Assign a new tensor to it.")
         new_dicts = [entry for entry, v in own.items() if isinstance(v, dict) and v is not before.get(entry)]
         assigned = {
             path: torch.as_tensor(tensor).detach()

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from rayfl import PureLoss
-from rayfl.engine.compiled.constant_models import ConstantModels
+from rayfl import PureLoss, RunError
+from rayfl.engine.compiled.engine import CompiledEngine
 from rayfl.engine.compiled.recording import Recording
 from tests.engine.compiled.support import bench_of
 from tests.engine.support import assert_alike
@@ -154,7 +154,7 @@ def test_assignments_draws_and_masks_reach_the_next_step_and_the_method():
 
 def test_a_change_in_place_is_refused():
     loss = with_term(lambda step, own, logits, _: own["table"].mul_(2).sum() * logits.mean())
-    with pytest.raises(RuntimeError, match=r"changed own\['table'\] in place"):
+    with pytest.raises(RunError, match=r"changed own\['table'\] in place"):
         bench_of(mlp, (5,), sizes=SIZES).run("compiled", lambda client: loss(client, client.fit))
 
 
@@ -173,9 +173,12 @@ def test_a_constant_model_sees_each_sample_once(model, teacher_moves):
         teacher = client.weights | {"0.weight": client.weights["0.weight"] * (client.index + 2)}
         fit(loss=PureLoss(loss, {"teacher": teacher}))
 
-    with patch.object(ConstantModels, "output", autospec=True, side_effect=ConstantModels.output) as output:
-        counted_and_compared(method, model)
-    assert output.call_count == (len(SIZES) if teacher_moves else 2 * (4 + 3 + 1 + 4))
+    counted_and_compared(method, model)
+    with patch.object(
+        CompiledEngine, "outputs", autospec=True, side_effect=CompiledEngine.outputs
+    ) as outputs:
+        bench_of(model, (5,), sizes=SIZES).run("compiled", lambda client: method(client, client.fit))
+    assert tuple(len(call.args[2]) for call in outputs.call_args_list) == SIZES
 
 
 ALGORITHMS = ["moon", "fedpews", "fedpews_fixed", "apfl", "fedproto", "feduv", "pfedsd", "fedpm", "pfedme"]
