@@ -18,7 +18,7 @@ class UnknownCaptureError(Exception):
     """The function holds an object whose changes could not be noticed."""
 
 
-class _Identity:
+class _ByIdentity:
     def __init__(self, value: object) -> None:
         self._value = value
 
@@ -26,19 +26,19 @@ class _Identity:
         return id(self._value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other._value is self._value
+        return isinstance(other, _ByIdentity) and other._value is self._value
 
 
 def closure_key(value: object, depth: int = 0) -> Hashable:
     """Tensors and methods' settings count by identity, and numbers and containers by value."""
     if isinstance(value, _BY_VALUE):
-        return _Identity(type(value)), value
+        return _ByIdentity(type(value)), value
     if isinstance(value, Tensor | Options | type) or inspect.ismodule(value):
-        return _Identity(value)
+        return _ByIdentity(value)
     if depth > _MOST_DEPTH:
         raise UnknownCaptureError
     kind = value.__code__ if inspect.isfunction(value) else type(value)
-    return _Identity(kind), *(closure_key(part, depth + 1) for part in _parts(value))
+    return _ByIdentity(kind), *(closure_key(part, depth + 1) for part in _parts(value))
 
 
 def _parts(value: object) -> list[object]:

@@ -20,7 +20,7 @@ from rayfl.engine.optimizer import Optimizer
 _ONE_ROW = np.zeros(1, np.int64)
 
 
-class _Descent(NamedTuple):
+class _BoundDescent(NamedTuple):
     gradients: Tensors | None  # that the call reads, unless it reads copies
     plan: Plan
     call: KernelCall
@@ -34,7 +34,7 @@ class CompiledSgd(Optimizer):
         self._may_differ = fit.correction is not None  # autograd's own gradients are like their weights
         self._prepared: dict[tuple[tuple[str, ...], frozenset[str]], tuple[Plan, Bound]] = {}
         self._masks: Tensors = {}  # with an entry for each of the weight's
-        self._last: _Descent | None = None
+        self._last: _BoundDescent | None = None
 
     def _descend(self, weights: Tensors, gradients: Tensors, mask: Tensors) -> None:
         is_odd = self._may_differ and not all(_is_like(one, weights[name]) for name, one in gradients.items())
@@ -54,7 +54,7 @@ class CompiledSgd(Optimizer):
             # As a later step, since the velocities have been cleared already.
             call = plan.bind((1,), bound, first_step=1)
             is_in_place = all(dense[name] is gradients[name] for name in dense)
-            self._last = _Descent(gradients if is_in_place else None, plan, call)
+            self._last = _BoundDescent(gradients if is_in_place else None, plan, call)
         self._last.call()
 
     def _prepare(
