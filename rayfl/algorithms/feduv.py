@@ -21,6 +21,7 @@ from rayfl.core.pure_loss import PureLoss
 from rayfl.core.tensors import State
 
 _TINY = 1e-12
+_ROUNDING = 1e-10  # of the features' squared length: the distance that equal samples may get by rounding
 
 
 def crowding(features: Tensor) -> Tensor:
@@ -28,7 +29,7 @@ def crowding(features: Tensor) -> Tensor:
     is_pair = places[:, None] < places
     distances = (features[:, None] - features).square().sum(2) * is_pair
     in_order = distances.flatten().sort().values
-    zeros = (in_order == 0).sum()
+    zeros = (in_order <= _ROUNDING * features.detach().square().sum(1).mean()).sum()
     is_median = torch.arange(len(in_order), device=features.device) == (len(in_order) + zeros - 1) // 2
     median = (in_order * is_median).sum().clamp(min=_TINY)
     return ((-distances / median).exp() * is_pair).sum() / is_pair.sum()

@@ -128,3 +128,10 @@ def test_fedproto_can_predict_the_nearest_prototype(run):
     features = simulation.job.network.forward(x, simulation.private_weights(0)).features
     nearest = torch.cdist(features, simulation.state.broadcast.extras["prototypes/means"]).argmin(1)
     assert model(x).argmax(1).tolist() == nearest.tolist()
+
+
+def test_feduv_counts_equal_samples_as_equal_although_rounding_has_parted_them():
+    features = torch.tensor([[1.0, 2.0], [1.0, 2.0], [3.0, 1.0], [0.0, 5.0]])
+    parted = features.clone()
+    parted[1, 0] += 2e-7
+    assert crowding(parted).item() == pytest.approx(crowding(features).item())

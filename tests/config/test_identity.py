@@ -157,7 +157,7 @@ NEW_KEYS = [
     ("core/training.py", "    epochs: NonNegativeInt", "    extra: float | None = None\n{old}"),
     ("core/methods.py", "    epochs: NonNegativeInt", "    extra: bool = False\n{old}"),
     ("algorithms/fedavg.py", "    weighting: ", "    extra: tuple[int, ...] = ()\n{old}"),
-    ("models/tasks.py", "    metrics: Metrics\n", "    extra: str | None = None\n{old}"),
+    ("models/tasks/base.py", "    metrics: Metrics\n", "    extra: str | None = None\n{old}"),
 ]
 NEW_DEFAULTS = [
     ("core/training.py", "weight_decay: NonNegativeFloat = 0.0", "weight_decay: NonNegativeFloat = 0.01"),

@@ -97,6 +97,7 @@ def test_a_folder_of_release_1_resumes_with_the_images_as_it_had_them(model, tmp
     former = (
         {"model.pixels": None} if model["name"] == "timm" else {"model.pixels": [-1, 1], "model.chat": False}
     )
+    former["data.scaling"] = "all_clients"
 
     def trained(folder, changes):
         return rayfl.run(experiment, tmp_path / folder, overrides={"rounds": 2} | changes, quiet=True)
