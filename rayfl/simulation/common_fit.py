@@ -21,6 +21,7 @@ from rayfl.engine.contract import Fit, Fitted
 from rayfl.simulation.aggregation import Aggregator
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort, Tree
+from rayfl.simulation.updates import UPDATE, VECTOR
 from rayfl.simulation.worker import Worker
 
 if TYPE_CHECKING:
@@ -85,14 +86,17 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> Comm
     losses: dict[Cohort, Array] = {}
     bytes_up = size_in_bytes(context.weights)
 
+    keys = {client: (context.seed, context.round, client) for client in rows}
+    orders = {
+        client: keyed_order(rows[client], key, _STREAM, training.epochs) for client, key in keys.items()
+    }
+    seeds = {client: model_seed(key, _STREAM, 0) for client, key in keys.items()}
+
     def train(leaf: Tree) -> _Sum:
         [(client,)] = leaf.work
-        own, key = rows[client], (context.seed, context.round, client)
-        weights, weight = spare.pop() if spare else repeated.new_weights(), weight_of(len(own))
-        order = keyed_order(own, key, _STREAM, training.epochs)
-        call, losses[leaf.clients] = repeated.call(
-            order, sizes[len(own)], model_seed(key, _STREAM, 0), weights
-        )
+        count = len(rows[client])
+        weights, weight = spare.pop() if spare else repeated.new_weights(), weight_of(count)
+        call, losses[leaf.clients] = repeated.call(orders[client], sizes[count], seeds[client], weights)
         calls.append(call)
         return _Sum(weights, weight, weight)
 
@@ -114,6 +118,8 @@ def sum_of_common_fit(worker: Worker, context: RoundContext, tree: Tree) -> Comm
             spare.append(trained.weights)
         for key, upload in uploads.items():
             totals.add(leaf.clients[0], key, upload)
+        if update := totals.sums.get((UPDATE, VECTOR)):
+            update.is_borrowed = False  # the steps have made it, so the others can be added to it in place
         bytes_up = sum(upload.size_in_bytes() for upload in uploads.values())
         return totals
 
