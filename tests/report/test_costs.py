@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rayfl
-from rayfl.report.plots import curves
+from rayfl.report.plots import spending
 from rayfl.report.study_table import study_notes, study_tables
 from rayfl.report.table import result_table, table_notes
 from tests.report.support import BASE, drawn, plots_of, points, tables_of
@@ -18,9 +18,9 @@ def test_the_curves_stand_at_the_runs_own_time_epsilon_and_uploads(run):
     result = run(small(BASE, TIMED, privacy=privacy, compression="quantize"))
     scores = 100 * result.rounds["test/pooled"].to_numpy()
     for drawing, x in (
-        (curves.against_time, result.rounds["simulated_seconds"].to_numpy()),
-        (curves.against_epsilon, result.rounds["epsilon"].to_numpy()),
-        (curves.against_uploads, result.rounds["bytes_up"].to_numpy().cumsum() / 1000),
+        (spending.against_time, result.rounds["simulated_seconds"].to_numpy()),
+        (spending.against_epsilon, result.rounds["epsilon"].to_numpy()),
+        (spending.against_uploads, result.rounds["bytes_up"].to_numpy().cumsum() / 1000),
     ):
         [plot] = drawn(drawing, result)
         np.testing.assert_allclose(points(plot.figure.axes[0], "fedavg"), np.stack([x, scores], 1))
@@ -40,7 +40,7 @@ def test_a_methods_own_epsilon_is_not_taken_for_privacy(run):
 
     result = run(small(BASE, algorithm=Logging()))
     assert "epsilon" not in result.summary["training"]
-    assert not drawn(curves.against_epsilon, result)
+    assert not drawn(spending.against_epsilon, result)
 
 
 def test_the_epsilon_of_a_noise_cohort_is_labelled(run):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rayfl.report.loading import open_folder
-from rayfl.report.plots import curves
+from rayfl.report.plots import curves, spending
 from rayfl.report.plots.series import Series
 from rayfl.storage.tables import write_table
 from tests.report.support import BASE, copy_of, drawn, legend_of, lines, points, runs_of, tables_of
@@ -30,7 +30,7 @@ def test_methods_that_share_a_stage_share_a_curve_and_the_warmup_is_marked(study
 
 
 def test_bytes_add_up_both_ways(study):
-    (plot,) = drawn(curves.against_bytes, study)
+    (plot,) = drawn(spending.against_bytes, study)
     axes, runs = plot.figure.axes[0], runs_of(study, "$x$")
     sent = np.cumsum(column(runs, "bytes_up") + column(runs, "bytes_down"), axis=1).mean(axis=0)
     assert axes.get_xlabel().endswith("(kB)")
@@ -39,8 +39,8 @@ def test_bytes_add_up_both_ways(study):
 
 def test_a_method_that_sends_nothing_is_a_level_line(study, run):
     local = run(small(BASE, algorithm="local"))
-    assert not drawn(curves.against_bytes, local)
-    (plot,) = drawn(curves.against_bytes, local, study)
+    assert not drawn(spending.against_bytes, local)
+    (plot,) = drawn(spending.against_bytes, local, study)
     assert "local, sending nothing" in legend_of(plot)
     level = plot.figure.axes[0].lines[-1].get_ydata()
     assert level == pytest.approx([100 * local.results["local"]["test"]["local"]] * 2)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from rayfl.report.canvas import Canvas
 from rayfl.report.figures import Plot
 from rayfl.report.methods import ReportData
-from rayfl.report.plots import clients, curves, diagnostics, label_map, logged, matrix, scores, tsne
+from rayfl.report.plots import clients, curves, diagnostics, label_map, logged, matrix, scores, spending, tsne
 
 PlotFunction = Callable[[ReportData], Iterator[Plot]]
 # Such a function yields at most one plot, and can draw it as one setting's panel.
@@ -22,10 +22,10 @@ TRAINING_PANELS: tuple[PanelFunction, ...] = (
     curves.central,
     curves.train_accuracy,
     curves.loss,
-    curves.against_bytes,
-    curves.against_uploads,
-    curves.against_time,
-    curves.against_epsilon,
+    spending.against_bytes,
+    spending.against_uploads,
+    spending.against_time,
+    spending.against_epsilon,
 )
 OWN_SCALES = (curves.loss,)  # two settings' losses need not be comparable
 CLIENT_PANELS: tuple[PanelFunction, ...] = (clients.ranked,)

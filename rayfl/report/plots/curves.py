@@ -1,15 +1,12 @@
 """What happened over the rounds, with one curve for each federated stage."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-import pyarrow as pa
 from matplotlib.axes import Axes
 
-from rayfl.data.dataset import Array
 from rayfl.report.canvas import Canvas, in_parts, parts_for
 from rayfl.report.figures import (
     GREY,
@@ -27,7 +24,7 @@ from rayfl.report.figures import (
 )
 from rayfl.report.methods import ReportData, ReportedMethod, ReportedRun, ReportedStage, float_column
 from rayfl.report.number_formats import scale_of
-from rayfl.report.plots.series import BAND_NOTE, Line, Series, draw_backdrop, draw_lines
+from rayfl.report.plots.series import BAND_NOTE, Series, draw_backdrop
 from rayfl.report.table import capitalized, short
 
 MASKS = {
@@ -43,7 +40,7 @@ _FEATURES = {
     "cosine": "Feature–classifier cosine",
 }
 _GRADIENTS = {"gradient_divergence": "Divergence", "relative_gradient_divergence": "Relative divergence"}
-_THIN: DrawOptions = {"marker": "none", "linestyle": "dashed", "linewidth": 1}
+THIN: DrawOptions = {"marker": "none", "linestyle": "dashed", "linewidth": 1}
 _DIVERGED: DrawOptions = {"marker": "x", "markersize": 8, "markeredgewidth": 1.8, "linestyle": "none"}
 
 _FINAL: DrawOptions = {"markersize": 8, "markeredgecolor": "white", "markeredgewidth": 0.7, "zorder": 5}
@@ -53,11 +50,11 @@ Curves = Sequence[tuple[ReportedStage, Series]]
 
 
 def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
-    if not (own := _curves(report, f"{report.split}/{report.metric}")):
+    if not (own := curves_of(report, f"{report.split}/{report.metric}")):
         return
     shared = [
         (replace(_as_shared_model(stage), methods=[]), series)
-        for stage, series in _curves(report, f"{report.split}/shared_{report.metric}")
+        for stage, series in curves_of(report, f"{report.split}/shared_{report.metric}")
         if any(method.is_shared_model for method in stage.methods)
     ]
     curves = [*own, *shared]
@@ -68,10 +65,10 @@ def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
             [entry for stage, _ in drawn for entry in _mark_final_scores(axes, report, stage)], part
         )
         if len(own) == 1 and report.split == "test":
-            for stage, series in _curves(report, f"val/{report.metric}"):
-                axes.plot(series.x, series.mean, color=stage.style.colour, **_THIN)
-                canvas.explain([("on validation data", {"color": stage.style.colour} | _THIN)])
-        _mark_targets(report, canvas, axes, part)
+            for stage, series in curves_of(report, f"val/{report.metric}"):
+                axes.plot(series.x, series.mean, color=stage.style.colour, **THIN)
+                canvas.explain([("on validation data", {"color": stage.style.colour} | THIN)])
+        mark_targets(report, canvas, axes, part)
     caption = "Each client's model on its own data, before any personalizer."
     if any(_ends_off_the_curve(report, method) for method in report.methods):
         caption += " A large mark is the score after a personalizer or a closing phase."
@@ -86,14 +83,14 @@ def accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
         if missing := [label for label in of_shared if label not in drawn_labels]:
             caption += f" It does not show {', '.join(missing)}."
     title = f"{capitalized(report.score_name)} over the rounds"
-    yield Plot("accuracy_curves", title, caption + _band_note(curves), canvas.finish())
+    yield Plot("accuracy_curves", title, caption + band_note(curves), canvas.finish())
 
 
-def _mark_targets(report: ReportData, canvas: Canvas, axes: Axes, part: int) -> None:
+def mark_targets(report: ReportData, canvas: Canvas, axes: Axes, part: int) -> None:
     for target in sorted({run.target for run in report.runs} - {None}) if report.metric == "pooled" else ():
         axes.axhline(100 * target, color=TEXT_COLOUR, linestyle="dotted", linewidth=1)
         canvas.explain(
-            [(f"target, {100 * target:g}%", _THIN | {"color": TEXT_COLOUR, "linestyle": "dotted"})], part
+            [(f"target, {100 * target:g}%", THIN | {"color": TEXT_COLOUR, "linestyle": "dotted"})], part
         )
 
 
@@ -103,7 +100,7 @@ def _mark_final_scores(axes: Axes, report: ReportData, stage: ReportedStage) -> 
         return
     kept = np.mean([run.kept_round for run in stage.runs])
     if any(run.result.summary["best_round"] for run in stage.runs) and (
-        last := _kept_scores(report, stage.runs)
+        last := kept_scores(report, stage.runs)
     ):
         axes.plot(kept, 100 * np.mean(last), color=stage.style.colour, label="kept", **_KEPT)
         yield "the round that is kept", _KEPT | {"color": GREY}
@@ -116,7 +113,7 @@ def _mark_final_scores(axes: Axes, report: ReportData, stage: ReportedStage) -> 
             yield label, method.style.point | _FINAL
 
 
-def _kept_scores(report: ReportData, runs: Sequence[ReportedRun]) -> list[float]:
+def kept_scores(report: ReportData, runs: Sequence[ReportedRun]) -> list[float]:
     """Of each run's curve, at the round that is kept."""
     curves = ((run, float_column(run.result.rounds, f"{report.split}/{report.metric}")) for run in runs)
     scores = (curve[run.kept_round - 1] for run, curve in curves if 0 < run.kept_round <= len(curve))
@@ -127,16 +124,16 @@ def _ends_off_the_curve(report: ReportData, method: ReportedMethod) -> bool:
     final = method.values(report.metric)
     if method.is_shared_model or not len(final):
         return False
-    last = _kept_scores(report, method.scored_runs)
+    last = kept_scores(report, method.scored_runs)
     return method.is_personalizer or (bool(last) and abs(final.mean() - np.mean(last)) > 1e-4)
 
 
 def central(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
-    if report.split != "test" or not (curves := _curves(report, "test/central")):
+    if report.split != "test" or not (curves := curves_of(report, "test/central")):
         return
     of_shared_models = [(_as_shared_model(stage), series) for stage, series in curves]
     _draw_in_parts(canvas, of_shared_models, ylabel=report.score_label("central"))
-    caption = "The shared model on the source's whole test set." + _band_note(curves)
+    caption = "The shared model on the source's whole test set." + band_note(curves)
     yield Plot("central_curves", f"Central {report.score_name} over the rounds", caption, canvas.finish())
 
 
@@ -146,98 +143,10 @@ def _as_shared_model(stage: ReportedStage) -> ReportedStage:
     return replace(stage, label=shared.label, style=shared.style) if shared else stage
 
 
-def against_bytes(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
-    score = capitalized(report.score_name)
-    if curves := _draw_against_bytes(report, canvas, ("bytes_up", "bytes_down"), "Sent so far, up and down"):
-        caption = f"{score} against all that the server and the participants have sent each other."
-        title = f"{score} against communication"
-        yield Plot("accuracy_vs_bytes", title, caption + _band_note(curves), canvas.finish())
-
-
-def against_uploads(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
-    if not any(run.result.config.get("compression") for run in report.runs):
-        return
-    score = capitalized(report.score_name)
-    if curves := _draw_against_bytes(report, canvas, ("bytes_up",), "Uploaded so far"):
-        caption = f"{score} against all that the participants have sent to the server." + _band_note(curves)
-        yield Plot("accuracy_vs_uploads", f"{score} against uploads", caption, canvas.finish())
-
-
-def against_time(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
-    if curves := _draw_against_measure(report, canvas, "simulated_seconds", "Simulated time (s)"):
-        score = capitalized(report.score_name)
-        caption = f"{score} against the time on the simulated clock. A round stands at its mean time."
-        title = f"{score} against simulated time"
-        yield Plot("accuracy_vs_time", title, caption + _band_note(curves), canvas.finish())
-
-
-def against_epsilon(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
-    if curves := _draw_against_measure(report, canvas, "epsilon", "ε spent so far"):
-        score = capitalized(report.score_name)
-        caption = f"{score} against the privacy budget that the rounds have spent." + _band_note(curves)
-        yield Plot("accuracy_vs_epsilon", f"{score} against ε", caption, canvas.finish())
-
-
-def _scores_against(report: ReportData, spent: Callable[[pa.Table], Array]) -> Curves:
-    """Each evaluated round stands at the seeds' mean of what `spent` gives for it."""
-    curves = []
-    for stage, series in _curves(report, f"{report.split}/{report.metric}"):
-        logs = [run.result.rounds for run in stage.runs]
-        if so_far := Series.of((float_column(log, "round"), spent(log)) for log in logs):
-            curves.append((stage, replace(series, x=np.interp(series.x, so_far.x, so_far.mean))))
-    return curves
-
-
-def _draw_against_measure(report: ReportData, canvas: Canvas, column: str, xlabel: str) -> Curves:
-    """A method may log a column of the same name. That is no measure of the rounds."""
-    curves = [
-        (stage, series)
-        for stage, series in _scores_against(report, partial(float_column, column=column))
-        if not any(column in logged for run in stage.runs for logged in run.result.summary["logged"].values())
-    ]
-    if curves:
-        grid = canvas.panels(parts_for(len(curves)), xlabel=xlabel, ylabel=report.score_label(report.metric))
-        draw_lines(canvas, grid, [Line(stage.label, stage.style, series) for stage, series in curves])
-        for part, axes in enumerate(grid):
-            _mark_targets(report, canvas, axes, part)
-    return curves
-
-
-def _draw_against_bytes(report: ReportData, canvas: Canvas, columns: Sequence[str], xlabel: str) -> Curves:
-    curves = _scores_against(report, lambda log: np.cumsum(sum(float_column(log, one) for one in columns)))
-    totals = [series.x[-1] for _, series in curves if series.x[-1]]
-    if not totals:
-        return []
-    power = int(np.clip(np.log10(max(totals) / 3) // 3, 1, 4))
-    unit = ("B", "kB", "MB", "GB", "TB")[power]
-    lines = [
-        Line(stage.label, stage.style, replace(series, x=series.x / 1000**power))
-        for stage, series in curves
-        if series.x[-1]
-    ]
-    xlabel = f"{xlabel} ({unit})"
-    grid = canvas.panels(parts_for(len(lines)), xlabel=xlabel, ylabel=report.score_label(report.metric))
-    draw_lines(canvas, grid, lines)
-    for part, axes in enumerate(grid):
-        for stage, series in curves:
-            if not series.x[-1]:
-                kept = _kept_scores(report, stage.runs)
-                axes.axhline(
-                    100 * np.mean(kept) if kept else series.mean[-1], color=stage.style.colour, **_THIN
-                )
-                canvas.explain(
-                    [(f"{stage.label}, sending nothing", {"color": stage.style.colour} | _THIN)], part
-                )
-        if max(totals) > 20 * min(totals):
-            axes.set_xscale("log")
-            log_ticks(axes.xaxis)
-    return curves
-
-
 def train_accuracy(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
-    if curves := _curves(report, "train_accuracy"):
+    if curves := curves_of(report, "train_accuracy"):
         _draw_in_parts(canvas, curves, ylabel="Training accuracy (%)")
-        caption = "The participants' models on each batch of local training, before its step." + _band_note(
+        caption = "The participants' models on each batch of local training, before its step." + band_note(
             curves
         )
         yield Plot("train_accuracy_curves", "Training accuracy", caption, canvas.finish())
@@ -249,7 +158,7 @@ def loss(report: ReportData, canvas: Canvas) -> Iterator[Plot]:
     curves, *others = groups
     for axes, _ in _draw_in_parts(canvas, curves, ylabel="Training loss"):
         _use_log_scale(axes, curves)
-    caption = "The participants' mean loss during local training." + _band_note(curves)
+    caption = "The participants' mean loss during local training." + band_note(curves)
     if others:
         caption += (
             f" Other losses are drawn apart: {', '.join(stage.label for one in others for stage, _ in one)}."
@@ -268,14 +177,14 @@ def other_losses(report: ReportData) -> Iterator[Plot]:
             panel_legend(axes, entries)
         _use_log_scale(axes, curves)
     grid[0].set_ylabel("Training loss")
-    caption = "Each panel has a loss of its own, so their heights cannot be compared." + _band_note(groups[0])
+    caption = "Each panel has a loss of its own, so their heights cannot be compared." + band_note(groups[0])
     yield Plot("other_loss_curves", "Other training losses", caption, figure)
 
 
 def _comparable_losses(report: ReportData) -> list[Curves]:
     """The curves of one function on one source go together. The task's own loss comes first."""
     groups: dict[tuple[bool, str], list[tuple[ReportedStage, Series]]] = {}
-    for stage, series in _curves(report, "train_loss"):
+    for stage, series in curves_of(report, "train_loss"):
         config, is_tasks = (
             stage.runs[0].result.config,
             stage.runs[0].result.summary["training_loss"] == "task",
@@ -306,16 +215,16 @@ def gradient_divergence(report: ReportData) -> Iterator[Plot]:
 
 
 def own_activation(report: ReportData) -> Iterator[Plot]:
-    if not (curves := _curves(report, f"{report.split}/own_activation")):
+    if not (curves := curves_of(report, f"{report.split}/own_activation")):
         return
     figure, axes = panel(ylabel="Activation on own neurons (%)")
     entries = _draw(axes, curves)
-    for stage, series in _curves(report, f"{report.split}/own_neurons"):
-        axes.plot(series.x, series.mean, color=stage.style.colour, **_THIN)
-    legend(figure, [*entries, ("own share of the neurons", {"color": GREY} | _THIN)])
+    for stage, series in curves_of(report, f"{report.split}/own_neurons"):
+        axes.plot(series.x, series.mean, color=stage.style.colour, **THIN)
+    legend(figure, [*entries, ("own share of the neurons", {"color": GREY} | THIN)])
     caption = "A line above its dashed twin means that a client's data excites its own neurons most."
     title = "Specialization over the rounds"
-    yield Plot("own_activation_curves", title, caption + _band_note(curves), figure)
+    yield Plot("own_activation_curves", title, caption + band_note(curves), figure)
 
 
 def column_panels(
@@ -328,7 +237,7 @@ def column_panels(
     scale: int | None = None,
 ) -> Iterator[Plot]:
     """One figure, with a panel for each of the log's `columns` that has values."""
-    found = {column: curves for column in columns if (curves := _curves(report, column, scale))}
+    found = {column: curves for column in columns if (curves := curves_of(report, column, scale))}
     if not found:
         return
     figure, grid = panels(len(found), across=4, height=2.6)
@@ -341,10 +250,10 @@ def column_panels(
         if column == "gradient_divergence":
             _use_log_scale(axes, curves)
     legend(figure, entries)
-    yield Plot(name, title, caption + _band_note(next(iter(found.values()))), figure)
+    yield Plot(name, title, caption + band_note(next(iter(found.values()))), figure)
 
 
-def _curves(report: ReportData, column: str, scale: int | None = None) -> Curves:
+def curves_of(report: ReportData, column: str, scale: int | None = None) -> Curves:
     scale = scale or scale_of(column)
     curves = []
     for stage in report.stages:
@@ -402,7 +311,7 @@ def _mark_warmups(axes: Axes, stages: list[ReportedStage]) -> list[LegendEntry]:
     if len(ends) > 1:
         for end, stage in ends.items():
             axes.axvline(end, color=stage.style.colour, linestyle="dotted", linewidth=1.2)
-        entries.append(("end of a warmup", _THIN | {"color": GREY, "linestyle": "dotted"}))
+        entries.append(("end of a warmup", THIN | {"color": GREY, "linestyle": "dotted"}))
     return entries
 
 
@@ -427,7 +336,7 @@ def _use_log_scale(axes: Axes, curves: Curves) -> None:
                 line.set_ydata(np.minimum(line.get_ydata(), top))
 
 
-def _band_note(curves: Curves) -> str:
+def band_note(curves: Curves) -> str:
     if not any(len(series.y) > 1 for _, series in curves):
         return ""
     lengths = ({len(run.result.rounds) for run in stage.runs} for stage, _ in curves)
