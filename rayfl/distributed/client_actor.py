@@ -13,14 +13,14 @@ from rayfl.core.heartbeat import listening
 from rayfl.distributed.heartbeat import HeartbeatSender
 from rayfl.distributed.nodes import Software, software, this_node
 from rayfl.distributed.parcels import Parcel
-from rayfl.distributed.transport import LEAST_STORED_BYTES, Packet, pack, unpack
+from rayfl.distributed.transport import Packet, pack, unpack
 from rayfl.runner.resources import ResourcePlan
 from rayfl.simulation.devices import describe_device, make_repeatable, pick_device
 from rayfl.simulation.executor import TaskRunner
 from rayfl.simulation.plan import add_by_paths
 from rayfl.simulation.process import keep_freed_memory
 from rayfl.simulation.training import PartialSum
-from rayfl.storage.saved_states import memory_of
+from rayfl.storage.saved_states import LEAST_STORED_BYTES, memory_of
 
 Handle = Any  # of an actor
 

@@ -13,11 +13,11 @@ from rayfl.distributed.calls import Calls, InputLostError, Request
 from rayfl.distributed.client_actor import TrainReport
 from rayfl.distributed.shares import Shares, Speeds, Subtree
 from rayfl.distributed.sums import Addition, PendingSums, StoredSum
-from rayfl.distributed.transport import LEAST_STORED_BYTES, StoredState, pack, pack_task, unpack
+from rayfl.distributed.transport import StoredState, pack, pack_task, unpack
 from rayfl.simulation.plan import add_by_paths, clients_in_a_task
 from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.storage.run_state import Broadcast
-from rayfl.storage.saved_states import StatesLostError
+from rayfl.storage.saved_states import LEAST_STORED_BYTES, StatesLostError
 from rayfl.storage.state_files import StateFiles
 
 _MOST_LOSSES = 4  # of one sum

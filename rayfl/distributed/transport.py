@@ -22,8 +22,6 @@ from rayfl.data.dataset import Array
 from rayfl.storage.saved_states import StateReference, StatesLostError
 from rayfl.storage.state_files import SharedState
 
-# Ray sends a smaller result to the caller, and so to the driver, rather than store it.
-LEAST_STORED_BYTES = 100 * 2**10
 _LEAST_BUFFER_BYTES = 2**14  # a smaller tensor is copied faster than Ray keeps track of one more array
 
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)

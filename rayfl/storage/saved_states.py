@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from rayfl.core.errors import RunError
 from rayfl.core.tensors import Tensors, copied
 
+# A smaller state travels with its task's answer. Ray would send it to the driver anyway.
+LEAST_STORED_BYTES = 100 * 2**10
 _TENSOR_OVERHEAD = 600  # bytes, of the Python and C++ objects around a tensor's numbers
 
 

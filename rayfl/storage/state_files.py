@@ -15,10 +15,15 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from rayfl.core.tensors import Tensors
-from rayfl.storage.saved_states import SavedState, StateReference, StatesLostError, memory_of
+from rayfl.storage.saved_states import (
+    LEAST_STORED_BYTES,
+    SavedState,
+    StateReference,
+    StatesLostError,
+    memory_of,
+)
 from rayfl.storage.segments import read_record, record_parts
 
-LEAST_SHARED_BYTES = 100 * 2**10  # a smaller state travels with its task's answer
 _SLOT_BYTES = 2**36
 _FILES = 32  # only one process at a time can write to each
 
@@ -31,7 +36,7 @@ class StateSlot(NamedTuple):
     def put(self, tensors: Tensors) -> "SharedState | None":
         """For CPU tensors. None if the state is too small or too large, or the file is out of reach."""
         memory = memory_of(tensors)
-        if not LEAST_SHARED_BYTES <= memory < _SLOT_BYTES:
+        if not LEAST_STORED_BYTES <= memory < _SLOT_BYTES:
             return None
         try:
             with self.opened("r+b") as file:
@@ -100,4 +105,5 @@ class StateFiles:
                 self._release(slot)
 
     def _release(self, slot: StateSlot) -> None:
+        """A state's finalizer holds this method, and so keeps the files open."""
         self._free.append(slot)
