@@ -23,7 +23,7 @@ methods:
   Local: {set: {algorithm: local}}
   FedPer: {set: {algorithm: fedper}}
   FedAvg + LP-FT:
-    set: {personalize: {name: lp_ft, epochs: 3, lp_epochs: 2, optimizer: adamw, lr: 0.01, lp_lr: null}}
+    set: {personalize: {name: lp_ft, epochs: 3, lp_epochs: 2, optimizer: adamw, lr: 0.01}}
   FedDPA-F: {set: {algorithm: feddpa_f}}
   FedAvg, whole encoder: {set: {model.train: whole, train.lr: 0.0001}}
 seeds: [1, 2, 3]

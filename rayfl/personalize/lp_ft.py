@@ -19,7 +19,7 @@ class ProbeThenTune(Personalizer):
 
     paper = "Chen et al., 2025"
     lp_epochs: NonNegativeInt = 5
-    lp_lr: NonNegativeFloat | None = 0.01  # None: `lr`, so that one search covers both phases
+    lp_lr: NonNegativeFloat | None = None  # None: `lr`, so that one search covers both phases
     update_statistics: bool = True  # while fine-tuning
 
     @model_validator(mode="after")
