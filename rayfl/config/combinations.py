@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rayfl.core.errors import InputError
+from rayfl.core.methods import ExchangingPersonalizer
 from rayfl.simulation.attacks import InformedAttack
 from rayfl.simulation.robust_rules import ClippedMean, Mean, RobustRule
 from rayfl.simulation.sampling_rules import PoissonSampling, PowerOfChoice, UniformSampling
@@ -36,6 +37,12 @@ def check_combination(experiment: "Experiment") -> None:
             "privacy: power_of_choice selects by the clients' losses, which ε does not cover. "
             "Use sampler: poisson."
         )
+    for method in experiment.personalize:
+        if experiment.privacy and isinstance(method, ExchangingPersonalizer):
+            raise InputError(
+                f"privacy: under {method.title}, clients upload more than their updates, which ε does not "
+                "cover. Use another personalizer, such as lp."
+            )
     if experiment.has_central_privacy and (problem := _against_central_privacy(experiment)):
         raise InputError(f"privacy: {problem}, or use privacy.mode: local.")
     if experiment.asynchronous and (problem := _against_asynchrony(experiment)):

@@ -13,7 +13,7 @@ from rayfl.core.errors import InputError
 from rayfl.core.model import Model
 from rayfl.core.options import Component
 from rayfl.core.server import Server
-from rayfl.core.tensors import Layout
+from rayfl.core.tensors import Layout, Tensors
 from rayfl.core.training import OptimizerName, Training
 
 Hook = TypeVar("Hook")
@@ -176,6 +176,14 @@ class Personalizer(Method):
     @abstractmethod
     def personalize(self, client: Client) -> None:
         """Train the client's copy of the model. The weights that it ends with are scored."""
+
+
+class ExchangingPersonalizer(Personalizer):
+    """Starts from the shared model, after one exchange in which clients describe their data under it."""
+
+    @abstractmethod
+    def contribute(self, client: Client) -> Tensors:
+        """What one client uploads. Every client then finds the unweighted mean in `received["mean"]`."""
 
 
 _COMMON_HOOKS: set[object] = {Algorithm.weight}

@@ -5,6 +5,7 @@ from rayfl.core.options import Registry
 from rayfl.personalize.adapt import Adapt
 from rayfl.personalize.adapter import AdapterTune
 from rayfl.personalize.etf_ft import FrameTune
+from rayfl.personalize.fedthe import FedTHE
 from rayfl.personalize.ft import FineTune
 from rayfl.personalize.knn_per import KnnPer
 from rayfl.personalize.lora import LoraTune
@@ -33,6 +34,7 @@ PERSONALIZERS = Registry(
         "adapt": Adapt,
         "prior": LabelPrior,
         "knn_per": KnnPer,
+        "fedthe": FedTHE,
         "etf_ft": FrameTune,
         "mix": Remix,
     },

@@ -11,7 +11,7 @@ from rayfl.config.identity import Identity
 from rayfl.config.messages import explained
 from rayfl.config.schema import Experiment
 from rayfl.core.errors import InputError
-from rayfl.core.methods import Personalizer, Setup
+from rayfl.core.methods import ExchangingPersonalizer, Personalizer, Setup
 from rayfl.core.notices import Caution
 from rayfl.core.randomness import generator
 from rayfl.core.tensors import Tensors
@@ -155,6 +155,15 @@ def _prepare(
     )
     for method in experiment.personalize:
         algorithm.accept(method)
+        if (
+            isinstance(method, ExchangingPersonalizer)
+            and job.has_personal_models
+            and not algorithm.has_shared_model
+        ):
+            raise InputError(
+                f"{method.title} starts from a whole shared model, which {algorithm.title} does not train. "
+                "Use it after an algorithm such as fedavg or fedrod."
+            )
         job.personalizations[method.title] = _personalization(method, job, examples, notices, verdicts)
     notices += regression_cautions(job)
     for _, _, sources in own_sources(experiment, job):

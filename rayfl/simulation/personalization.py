@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from rayfl.core.client import Client
 from rayfl.core.errors import DivergenceError
-from rayfl.core.methods import Method
+from rayfl.core.methods import ExchangingPersonalizer, Method
 from rayfl.core.tensors import Tensors, are_finite, first_not_finite, flatten
 from rayfl.engine.client import EngineClient, RoundContext
+from rayfl.simulation.exchange import mean_contribution
 from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Cohort, form_cohorts
 from rayfl.simulation.worker import Worker
@@ -62,6 +63,7 @@ def personalize(
     job = worker.job
     stage = job.personalizations[personalizer] if personalizer else None
     predictor: Method = job.algorithm
+    localizes = job.algorithm.localizes
     if stage is None:
         host, context = worker, worker.context(broadcast, 0, job.training)
     else:
@@ -70,11 +72,15 @@ def personalize(
         context = host.context(renamed, 0, stage.method.training(job.training))
         if stage.method.has_hook("deployed"):
             predictor = stage.method
+        if isinstance(stage.method, ExchangingPersonalizer):
+            mean = mean_contribution(stage.method, host, context)
+            context = replace(context, broadcast=context.broadcast | {"mean": mean})
+            saved, localizes = {}, False
     context = replace(context, keeps_epochs=keeps_epochs)
 
     for cohort in cohorts:
         states, diverged, logged = saved, set[int](), [dict[str, float]() for _ in cohort]
-        if job.algorithm.localizes:
+        if localizes:
             states, diverged, logged = _localize(worker, broadcast, cohort, saved)
         if stage:
             states = {c: stage.rename(loaded(states[c]), "weights/") for c in cohort if c in states}

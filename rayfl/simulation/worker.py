@@ -9,7 +9,7 @@ import torch
 from rayfl.core.client import Client
 from rayfl.core.errors import RunError
 from rayfl.core.randomness import seed_also, seed_of, seed_python
-from rayfl.core.tensors import flatten, unflatten
+from rayfl.core.tensors import Tensors, flatten, unflatten
 from rayfl.core.training import Training
 from rayfl.core.transfers import copied_together
 from rayfl.data.dataset import Array
@@ -34,6 +34,7 @@ class Worker:
         self.engine = ENGINES[job.engine.name](job.network, job.federation, device, job.engine.precision)
         self._initial = copied_together([job.initial], device)[0]
         self._personalizing: dict[str, Worker] = {}
+        self.last_exchange: dict[tuple[str, bytes], Tensors] = {}  # by personalizer and the weights' digest
 
     def personalizing(self, label: str) -> "Worker":
         """The worker for a personalizer's network."""

@@ -8,8 +8,10 @@ from rayfl.core.errors import InputError
 from rayfl.personalize import PERSONALIZERS
 from tests.support import MIXTURES, ON_ADAPTERS, RANDOM, assert_close, simulate, small
 
-# etf_ft is tested with FedETF, and those that train nothing have tests of their own.
-NAMES = [name for name, entry in PERSONALIZERS.entries.items() if entry.trains and name != "etf_ft"]
+# etf_ft is tested with FedETF. fedthe, and those that train nothing, have tests of their own.
+NAMES = [
+    name for name, entry in PERSONALIZERS.entries.items() if entry.trains and name not in ("etf_ft", "fedthe")
+]
 
 
 def method(name, epochs=2):
