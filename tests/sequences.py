@@ -49,13 +49,14 @@ _ALWAYS_REFUSED = {
     "fedbn": "keeps BatchNorm layers private, but the model has none",
     "fedpft_moco": "needs images",
     "etf_ft": "trains the frame of fedetf",
+    "attention": "needs prompts",
     "mix": "needs two adapters",
     "mixing": "looks at the adapters of a model: hf",
 }
 _REFUSED_FOR_NEXT_TOKEN = {
     **{
         name: f"{name} is a method for classification: it needs one class for each"
-        for name in (*FOR_CLASSES, "prior", "knn_per")
+        for name in (*FOR_CLASSES, "prior", "knn_per", "fedthe")
     },
     **dict.fromkeys(
         ("moon", "feddecorr", "fedfn", "fediir", "fedpft", "fedpft_adapter"), "one prediction for each sample"

@@ -44,18 +44,24 @@ class Transformation(nn.Module):
             nn.init.zeros_(layer.bias)
         self.prompts = new_prompts(prompts, features) if prompts else None
 
-    def forward(self, f: Tensor) -> Tensor:
-        def by_head(rows: Tensor) -> Tensor:
-            return rows.unflatten(1, (self.heads, -1))
+    def by_head(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (self.heads, -1))
 
+    def scores(self, f: Tensor) -> Tensor:
+        """By sample and head, the logits of f's attention: first to itself, and then to each prompt."""
+        query = self.by_head(self.query(f)) * self.scale
+        to_self = (query * self.by_head(self.key(f))).sum(2, keepdim=True)
+        to_prompts = torch.einsum("bhe,nhe->bhn", query, self.by_head(self.key(self.prompts)))
+        return torch.cat([to_self, to_prompts], 2)
+
+    def forward(self, f: Tensor) -> Tensor:
         mixed = self.value(f)  # alone, f attends to itself
         if self.prompts is not None:
-            query = by_head(self.query(f)) * self.scale
-            to_self = (query * by_head(self.key(f))).sum(2, keepdim=True)
-            to_prompts = torch.einsum("bhe,nhe->bhn", query, by_head(self.key(self.prompts)))
-            shares = torch.cat([to_self, to_prompts], 2).softmax(2)
-            from_prompts = torch.einsum("bhn,nhe->bhe", shares[:, :, 1:], by_head(self.value(self.prompts)))
-            mixed = (shares[:, :, :1] * by_head(mixed) + from_prompts).flatten(1)
+            shares = self.scores(f).softmax(2)
+            from_prompts = torch.einsum(
+                "bhn,nhe->bhe", shares[:, :, 1:], self.by_head(self.value(self.prompts))
+            )
+            mixed = (shares[:, :, :1] * self.by_head(mixed) + from_prompts).flatten(1)
         return f + self.output(mixed) if self.residual else self.output(mixed)
 
 

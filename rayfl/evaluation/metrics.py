@@ -29,7 +29,7 @@ SHARES = {
     *(set(METRICS) - {"loss"}),
     *("central", "shared_local", "shared_pooled", "train_accuracy"),
     *(prefix + name for prefix in ("", "pooled_", "central_") for name in _TASK_SHARES),
-    *("probe", "match", "mismatch", "own_activation", "own_neurons", "weight_auroc"),
+    *("probe", "match", "mismatch", "own_activation", "own_neurons", "weight_auroc", "prompt_attention"),
 }
 _TITLES = {
     **{"auroc": "AUROC", "f1": "F1", "r2": "R²", "client_r2": "client R²"},

@@ -34,6 +34,8 @@ _DIAGNOSTICS = {
     "own_neurons": "Own neurons (%)",
     "own_weight": "Own weight",
     "other_weight": "Other weight",
+    "prompt_attention": "Prompt attention (%)",
+    "prompts_used": "Prompts used",
     "weight_auroc": "Weight AUROC (%)",
     "training/relative_gradient_divergence": "Relative gradient divergence",
 }

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import rayfl
+from rayfl.algorithms.fedpft import Transformation
 from rayfl.core.uploads import Totals
 from rayfl.evaluation.diagnostics import DIAGNOSTICS
 from rayfl.evaluation.diagnostics.gradient_divergence import gradient_divergence, gradient_upload
@@ -182,3 +183,29 @@ def test_rounds_to_a_target(run):
 def test_a_diagnostic_that_does_not_fit_the_model_is_refused():
     with pytest.raises(rayfl.InputError, match="no hidden neurons"):
         Simulation.of(small({"eval.diagnostics": "activations"}, model={"name": "mlp", "hidden": []}))
+
+
+def test_attention_is_that_of_pytorchs_own_layer(run):
+    experiment = small(
+        MLP, {"eval.diagnostics": "attention"}, algorithm={"name": "fedpft", "prompts": 3, "heads": 2}
+    )
+    result, federation = run(experiment), Simulation.of(experiment).job.federation
+    model, seen = result.model(2), []
+    module = next(layer for layer in model.modules() if isinstance(layer, Transformation))
+    with module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        model(federation.samples(federation.splits["test"].of(2))[0])
+    layer = nn.MultiheadAttention(seen[0].shape[1], 2, batch_first=True)
+    layer.in_proj_weight.data = torch.cat([one.weight for one in module.maps[:3]])
+    layer.in_proj_bias.data = torch.cat([one.bias for one in module.maps[:3]])
+    tokens = torch.cat([seen[0][:, None], module.prompts.expand(len(seen[0]), -1, -1)], 1)
+    shares = layer(tokens, tokens, tokens, average_attn_weights=False)[1][:, :, 0, 1:].detach()
+    [row] = [row for row in result.clients.to_pylist() if (row["client"], row["split"]) == ("2", "test")]
+    assert row["prompt_attention"] == pytest.approx(shares.sum(2).mean().item(), rel=1e-5)
+    used = torch.distributions.Categorical(shares).perplexity().mean().item()
+    assert row["prompts_used"] == pytest.approx(used, rel=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", {"name": "fedpft", "prompts": 0}], ids=str)
+def test_attention_needs_prompts(algorithm, run):
+    with pytest.raises(rayfl.InputError, match="attention needs prompts"):
+        run(small(MLP, {"eval.diagnostics": "attention"}, algorithm=algorithm))

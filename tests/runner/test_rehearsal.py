@@ -120,7 +120,7 @@ def test_it_leaves_no_trace(run, tmp_path):
 
 @pytest.mark.slow
 def test_no_built_in_method_fails_it():
-    diagnostics = [name for name in DIAGNOSTICS.entries if name != "mixing"]
+    diagnostics = [name for name in DIAGNOSTICS.entries if name not in ("mixing", "attention")]
     for name in ALGORITHMS.entries.keys() - set(ON_ADAPTERS):
         rehearse(
             prepare(

@@ -2,6 +2,7 @@
 
 from rayfl.core.options import Registry
 from rayfl.evaluation.diagnostics.activations import Activations
+from rayfl.evaluation.diagnostics.attention import PromptAttention
 from rayfl.evaluation.diagnostics.diagnostic import Diagnostic
 from rayfl.evaluation.diagnostics.epochs import Epochs
 from rayfl.evaluation.diagnostics.features import Cosine, Distortion
@@ -21,6 +22,7 @@ DIAGNOSTICS = Registry(
         "gradient_divergence": GradientDivergence,
         "tsne": Tsne,
         "activations": Activations,
+        "attention": PromptAttention,
         "mixing": Mixing,
     },
     other=lambda name: None,
