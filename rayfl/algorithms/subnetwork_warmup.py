@@ -4,13 +4,17 @@ During the warmup each client trains and uploads only a subnetwork: a mask z ove
 keeps a weight if it keeps the neurons at both its ends. The server takes each weight's mean over the
 clients that kept it, and leaves it alone if none did. After that, the `base` algorithm runs as usual.
 The result is one dense model. Clients have `base`'s weights, where the paper counts them equally.
+
+A base with a loss of its own, as MOON has, sees the step's subnetwork in every model that it consults. The
+masks are still learned on the task's loss. Private weights are masked in training, and stay on the client.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Annotated, Any, Literal, cast
+from functools import partial
+from typing import Annotated, Literal, cast
 
 import numpy as np
 import torch
@@ -18,9 +22,14 @@ from pydantic import Field, NonNegativeInt, PrivateAttr
 from torch import Tensor
 
 from rayfl.algorithms.fedavg import FedAvg
+from rayfl.algorithms.fedbn import FedBN
 from rayfl.algorithms.fedopt import FedAdagrad, FedAdam, FedAvgM, FedYogi
+from rayfl.algorithms.fedper import FedPer
 from rayfl.algorithms.fedprox import FedProx
-from rayfl.core.client import Client, Step
+from rayfl.algorithms.fedrep import FedRep
+from rayfl.algorithms.masked_training import MaskedClient, MaskedStep
+from rayfl.algorithms.moon import Moon
+from rayfl.core.client import Client, Loss, Step
 from rayfl.core.errors import InputError
 from rayfl.core.methods import Algorithm, Personalizer, Setup
 from rayfl.core.model import Model
@@ -40,6 +49,10 @@ BASES = Registry(
         "fedadagrad": FedAdagrad,
         "fedadam": FedAdam,
         "fedyogi": FedYogi,
+        "moon": Moon,
+        "fedper": FedPer,
+        "fedrep": FedRep,
+        "fedbn": FedBN,
     },
 )
 
@@ -54,6 +67,10 @@ class SubnetworkWarmup(Algorithm):
     gate: Literal["auto", "weights", "activations"] = "auto"
     _neurons: Neurons = PrivateAttr()
     _parameters: list[str] = PrivateAttr()
+
+    @property
+    def private(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.base.private
 
     def has_hook(self, name: str) -> bool:
         if name in ("conclude", "conclude_server", "deployed"):
@@ -90,9 +107,15 @@ class SubnetworkWarmup(Algorithm):
             raise InputError(
                 f"algorithm.warmup_rounds is {warmup}, but the run has only {setup.rounds} rounds"
             )
-        if self.base.private or self.base.localizes:
+        if self.base.localizes:
             raise InputError(
-                f"algorithm.base: {self.base.name} keeps a part private, but {self.name} trains one model"
+                f"algorithm.base: {self.base.name} makes a second model for each client, but {self.name} "
+                "trains one model"
+            )
+        private = setup.layout.select(*self.private) if self.private else ()
+        if private and set(setup.layout.parameters("body")) <= set(private):
+            raise InputError(
+                f"algorithm.base: {self.base.name} keeps the body private, so clients share no neurons"
             )
         if self.base.pools_data:
             raise InputError(
@@ -139,16 +162,30 @@ class SubnetworkWarmup(Algorithm):
         """
         choice = choose if isinstance(choose, PureLoss) else PureLoss(lambda step, own: choose(step))
         function = choice.function
+        choice.own["mask"] = {}
 
-        def loss(step: Step, own: State) -> Tensor:
+        def draw(step: Step, own: State) -> tuple[Tensor, Tensors]:
             z = function(step, own)
             kept = self._neurons.masks(z)
             own["mask"].update({name: mask.bool() for name, mask in kept.items()})
+            return z, kept
+
+        def loss(step: Step, own: State) -> Tensor:
+            z, kept = draw(step, own)
             return step.task_loss(step.forward(weights=self.masked(step.weights, z, kept=kept)).logits)
 
-        choice.own["mask"], pure = {}, replace(choice, function=loss)
-        options = {"loss": pure if choice is choose else pure.__call__, "mask": choice.own["mask"]}
-        self.base.train(cast(Client, _WithFitOptions(client, **options)))
+        def confine(base_loss: Loss | None) -> Loss:
+            if base_loss is None:
+                pure = replace(choice, function=loss)
+                return pure if choice is choose else pure.__call__
+
+            def confined(step: Step) -> Tensor:
+                z, kept = draw(step, choice.own_for_step(step.x.device))
+                return base_loss(MaskedStep(step, partial(self.masked, z=z, kept=kept)))
+
+            return confined
+
+        self.base.train(cast(Client, MaskedClient(client, confine, choice.own["mask"])))
 
     def masked(
         self, weights: Tensors, z: Tensor, client: Client | None = None, kept: Tensors | None = None
@@ -189,18 +226,3 @@ class SubnetworkWarmup(Algorithm):
                 (both / either.clip(min=1))[np.triu_indices(len(kept), 1)].mean()
             )
         return described
-
-
-class _WithFitOptions:
-    """A client whose every `fit` gets further arguments."""
-
-    def __init__(self, client: Client, **options: Any) -> None:
-        self._client, self._options = client, options
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)
-
-    def fit(self, *groups: str, **options: Any) -> float:
-        if clashing := [key for key in self._options if options.get(key) is not None]:
-            raise InputError(f"algorithm.base trains with its own {clashing[0]}, which a warmup cannot wrap")
-        return self._client.fit(*groups, **options | self._options)

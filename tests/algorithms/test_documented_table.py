@@ -49,7 +49,7 @@ def test_the_paper_and_the_options_are_true(name):
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_is_true(name, monkeypatch, backbones):
     shared, private = ROWS[name]
-    entry, uploads, add = ALGORITHMS.entries[name], {}, Totals.add
+    uploads, add = {}, Totals.add
 
     def noting(totals, client, key, upload):
         uploads.setdefault(key, set()).update(upload.formed())
@@ -71,4 +71,4 @@ def test_a_row_is_true(name, monkeypatch, backbones):
     else:
         assert sent == (set(layout.select(*groups)) if groups else set(layout.select()) - job.private)
     states = (simulation.client_state(client) for client in simulation.state.clients)
-    assert quoted(private) == set(entry.private).union(*states)
+    assert quoted(private) == set(job.algorithm.private).union(*states)

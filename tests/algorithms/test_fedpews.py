@@ -5,6 +5,8 @@ import torch
 
 import rayfl
 from rayfl.algorithms.fedpews import FedPeWS
+from rayfl.algorithms.lg_fedavg import LGFedAvg
+from rayfl.algorithms.moon import Moon
 from rayfl.algorithms.server_optimizers import Sgd
 from rayfl.core.server import Server
 from rayfl.core.tensors import Layout, Role
@@ -19,6 +21,9 @@ PAPER = {
 }
 
 
+RICHER_BASES = ("moon", "fedper", "fedrep", "fedbn")
+
+
 def pews(**options):
     return {"name": "fedpews", "warmup_rounds": 2} | options
 
@@ -27,17 +32,60 @@ def prepared(*overrides, **options):
     return Simulation.of(small(*overrides, algorithm=pews(**options))).job.algorithm
 
 
-@pytest.mark.parametrize("base", ["fedavg", {"name": "fedprox", "mu": 0.5}, "fedadam"], ids=str)
+@pytest.mark.parametrize(
+    "base", ["fedavg", {"name": "fedprox", "mu": 0.5}, "fedadam", *RICHER_BASES], ids=str
+)
 def test_with_no_warmup_it_is_its_base(base):
     fingerprint = simulate(algorithm=pews(warmup_rounds=0, base=base)).state.fingerprint()
     assert fingerprint == simulate(algorithm=base).state.fingerprint()
 
 
-@pytest.mark.parametrize("base", [{"name": "fedavg"}, {"name": "fedprox", "mu": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "base", [{"name": "fedprox", "mu": 0.5}, *({"name": name} for name in ("fedavg", *RICHER_BASES))], ids=str
+)
 def test_masks_that_keep_everything_change_nothing(base):
     base, changes = base | {"weighting": "uniform"}, {"engine.name": "loop", "train.momentum": 0.9}
     dense = simulate(changes, algorithm=pews(sparsity=0, base=base))
-    assert_same_bits(dense.weights, simulate(changes, algorithm=base).weights)
+    # With no loss of its own, FedRep computes a frozen body's features once, which rounds otherwise.
+    compare = assert_close if base["name"] == "fedrep" else assert_same_bits
+    compare(dense.weights, simulate(changes, algorithm=base).weights)
+
+
+@pytest.mark.parametrize("base", RICHER_BASES)
+def test_a_base_with_a_loss_or_a_private_part_is_the_same_on_every_engine(base):
+    algorithm = pews(base=base, warmup_rounds=3)
+    loop, *others = (
+        simulate({"engine.name": e}, algorithm=algorithm) for e in ("loop", "cohort", "compiled")
+    )
+    assert loop.job.private == Simulation.of(small(algorithm=base)).job.private
+    assert not loop.job.private & loop.weights.keys()
+    for other in others:
+        assert_close(other.weights, loop.weights, 1e-4)
+
+
+def test_moon_compares_features_of_one_subnetwork():
+    seen = []
+
+    class Watching(Moon):
+        def train(self, client):
+            start = client.weights
+
+            def loss(step):
+                own, fixed = step.forward(), step.forward(weights=start, train=False)
+                seen.append((own.features.detach(), fixed.features.detach()))
+                return step.task_loss(own.logits)
+
+            client.fit(loss=loss)
+
+    changes = {"model": PAPER["model"], "data.partition.clients": 2, "clients_per_round": 2, "rounds": 1}
+    simulate(
+        changes, engine="loop", algorithm={"name": "fedpews_fixed", "warmup_rounds": 1, "base": Watching()}
+    )
+    assert torch.equal(*seen[0])
+    for own, fixed in seen:
+        halves = [[bool(half.any()) for half in features.chunk(2, dim=1)] for features in (own, fixed)]
+        assert halves[0] == halves[1]
+        assert sum(halves[0]) == 1
 
 
 def test_masked_aggregation_selects_and_leaves_the_rest():
@@ -190,6 +238,7 @@ def test_a_share_of_the_rounds_stops_a_run_from_growing(run):
         (pews(warmup_rounds=4), "only 3 rounds"),
         (pews(sparsity=0.5, mask_threshold=0.5), "keep one"),
         (pews(base="scaffold"), "unknown base for a warmup 'scaffold'"),
+        (pews(base=LGFedAvg()), "keeps the body private"),
         ({"name": "fedpews_fixed"}, r"4 neurons of layer body\.0"),
         ({"name": "fedpews_fixed", "shares": [1, 2]}, "2 numbers for 7 clients"),
     ],
