@@ -5,7 +5,6 @@ data:
   partition: {name: classes, assign: [[0], [1], [2], [3]]}
 model: {name: mlp, hidden: [32, 64, 128, 32]}
 algorithm: {name: fedpews, warmup_rounds: 50, diversity: 0}
-rounds: 300
-train: {batch_size: 32, lr: 0.01}
+rounds: 400
+train: {batch_size: 32, lr: 0.01, schedule: {name: steps, after: [300]}}  # the late fall steadies the score
 eval: {every: 5, diagnostics: {name: activations, curve: true}}
-engine: {cohort_size: 4}

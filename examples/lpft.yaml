@@ -1,7 +1,8 @@
-# LP-FT and eight other personalizers. Each client's digits have a different corruption. Needs no download.
+# LP-FT and eight other personalizers. Each client has a few kinds of digit, and its own corruption. Needs no download.
+# FT and LP-FT fit their own client about equally well, but LP-FT forgets less about the other clients.
 data:
   source: digits
-  partition: {name: iid, clients: 12}
+  partition: {name: dirichlet_mix, clients: 12, alpha: 0.1}
   shift: corruptions
 model: {name: cnn, channels: [16, 32], hidden: [64]}
 rounds: 60

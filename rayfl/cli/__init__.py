@@ -240,7 +240,7 @@ def inspect(
 
     \b
     Example:
-      rayfl inspect examples/quickstart.yaml data.partition.alpha=0.1 --plot labels.png
+      rayfl inspect examples/quickstart.yaml data.partition.alpha=0.5 --plot labels.png
     """
     with exit_status():
         from rayfl.cli import inspection
