@@ -21,7 +21,7 @@ experiment:
   train: {optimizer: adam, lr: 0.0005, batch_size: 32}
   eval: {every: 0, diagnostics: distortion}
 methods:
-  FT: {set: {personalize: ft}, space: &rates {personalize.lr: {grid: [0.0003, 0.003, 0.03]}}}
+  FT: {set: {personalize: ft}, space: &rates {personalize.lr: {grid: [0.0003, 0.003, 0.03, 0.1]}}}
   FT, 10 epochs: {set: {personalize: {name: ft, epochs: 10}}, space: *rates}
   LP-FT: {set: {personalize: lp_ft}, space: *rates}
   LP: {set: {personalize: lp}, space: *rates}
