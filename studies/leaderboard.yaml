@@ -37,7 +37,7 @@ methods:
   FedPeWS: {set: {algorithm: fedpews}, space: default}
   FedPeWS-Fixed: {set: {algorithm: {name: fedpews_fixed, dense: [body.0, body.4]}}, space: default}
   FedAvg + FT: {set: {algorithm: fedavg, personalize: ft}, space: default}
-  FedAvg + LP-FT: {set: {algorithm: fedavg, personalize: lp_ft}, space: default}
+  FedAvg + LP-FT: {set: {algorithm: fedavg, personalize: {name: lp_ft, lp_lr: 0.01}}, space: default}
   FedBABU + FT: {set: {algorithm: fedbabu, personalize: ft}, space: default}
   FedETF + ETF-FT: {set: {algorithm: fedetf, personalize: etf_ft}, space: default}
   Per-FedAvg: {set: {algorithm: per_fedavg}, space: default}

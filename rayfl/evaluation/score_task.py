@@ -80,8 +80,8 @@ class ScoreTask:
         self, cohort: CohortModels, model: ClientModel, on_panel: dict[str, Array]
     ) -> ScoreRecord:
         worker, job, client, record = cohort.worker, cohort.worker.job, model.client, ScoreRecord()
+        engine = None if cohort.predictor.has_hook("deployed") else worker.engine
         if not self.has_one_model:
-            engine = None if cohort.predictor.has_hook("deployed") else worker.engine
             record.splits = score_on_panel(
                 job.network,
                 job.federation,
@@ -109,6 +109,7 @@ class ScoreTask:
             weights=model.weights,
             start=model.start,
             epoch_weights=client.epoch_weights,
+            engine=engine,
         )
         for diagnostic in self.diagnostics:
             record.diagnostics[diagnostic.name] = stack_rows([diagnostic.measure(subject)])

@@ -14,6 +14,7 @@ from rayfl.core.uploads import Totals, Upload
 from rayfl.data.dataset import Array
 from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
+from rayfl.engine.engine import Engine
 from rayfl.engine.passes import outputs_of
 from rayfl.evaluation.metrics import Scores
 from rayfl.evaluation.model_scores import score_on_panel
@@ -36,6 +37,7 @@ class Subject:
     start: Tensors  # before personalization
     epoch_weights: list[Tensors]  # after each of its epochs, if a diagnostic asks for them
     place: int = 0  # among the scored clients, which is its `index` unless they are a sample
+    engine: Engine | None = None  # that scores, unless the module itself must run
 
     @property
     def splits(self) -> list[str]:
@@ -58,7 +60,7 @@ class Subject:
         """The client's scores with these weights, as `SPLIT/own`, `SPLIT/loss` and `SPLIT/cross`."""
         self.network.load(weights or {})
         splits = score_on_panel(
-            self.network, self.federation, self.index, self.panel, self.device, known or {}
+            self.network, self.federation, self.index, self.panel, self.device, known or {}, self.engine
         )
         self.network.load(self.weights if weights else {})
         return {name: rows[0] for name, rows in ScoreRecord(splits).to_columns().items()}
