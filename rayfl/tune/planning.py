@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,18 +17,16 @@ from rayfl.config.space import Point, describe
 from rayfl.config.sweep_reading import experiment_of
 from rayfl.config.sweep_schema import Sweep
 from rayfl.core.errors import InputError, RunError, suggest
-from rayfl.core.labels import LabelKind
-from rayfl.data.federation import Federation
-from rayfl.data.settings import DataSettings
 from rayfl.engine.choice import EngineVerdicts
 from rayfl.launch import finds_gpu
 from rayfl.runner.footprint import Footprint
-from rayfl.runner.preparation import Prepared, build_data, prepare
+from rayfl.runner.preparation import Prepared, prepare
 from rayfl.storage.files import write_text
 from rayfl.storage.folder import DamagedFolderError, RunFolder
 from rayfl.storage.run_state import short_hash
 from rayfl.storage.summary import Summary
 from rayfl.storage.sweep_folder import SweepFolder, file_name
+from rayfl.tune.kept_data import KeptData
 from rayfl.tune.naming import FolderNames
 from rayfl.tune.trial import final_results, without_final_diagnostics
 
@@ -156,7 +154,7 @@ class Planner:
         self.names = FolderNames(folder)
         self._has_stages = folder is not None and any(SweepFolder(folder).stages.glob("*"))
         self._stored_settings = cache(_stored_settings)
-        self._federation = lru_cache(maxsize=2)(_build)
+        self._data = KeptData()
         self._verdicts: dict[str, EngineVerdicts] = defaultdict(EngineVerdicts)
         self._trials: dict[str, Trial] = {}
         self._code: dict[str, str] = {}  # the digests of the user's files, as first seen
@@ -200,9 +198,7 @@ class Planner:
         return finds_gpu(self.base.runtime)
 
     def prepare(self, experiment: Experiment, verdicts: EngineVerdicts | None = None) -> Prepared:
-        data = self._federation(
-            _Data(experiment.data, experiment.task.label_kind, experiment.new_clients, experiment)
-        )
+        data = self._data.of(experiment)
         prepared = prepare(experiment, data, self._has_stages, lambda _: self._finds_gpu, verdicts)
         for name, digest in prepared.identity.code.items():
             if self._code.setdefault(name, digest) != digest:
@@ -269,20 +265,3 @@ def _stored_settings(root: Path, prefix: str) -> list[dict[str, Any]]:
 def require_validation_data(prepared: Prepared) -> None:
     if "val" not in prepared.job.federation.held_out:
         raise InputError("there is no validation data to choose a trial on. Set data.split.val, such as 0.1")
-
-
-@dataclass(frozen=True)
-class _Data:
-    """Settings as a cache key."""
-
-    settings: DataSettings
-    labels: LabelKind
-    new_clients: int
-    experiment: Experiment = field(compare=False)
-
-    def __hash__(self) -> int:
-        return hash(json.dumps(self.settings.to_dict()))
-
-
-def _build(data: _Data) -> tuple[Federation, str]:
-    return build_data(data.experiment)
