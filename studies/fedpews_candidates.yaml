@@ -7,7 +7,6 @@ experiment:
   rounds: 500
   train: {batch_size: 32, lr: 0.01}
   eval: {every: 5}
-  engine: {cohort_size: 4}
 methods:
   FedAvg, late decay: {set: &decay {train.schedule: {name: steps, after: [300]}}}
   FedPeWS, late decay: {set: {<<: *decay, algorithm: &pews {name: fedpews, warmup_rounds: 50, diversity: 0}}}
@@ -17,4 +16,5 @@ methods:
   FedPeWS, He: {set: {<<: *he, algorithm: *pews}}
   FedAvg, 4 steps: {set: &steps {train.batch_size: 180}}
   FedPeWS, 4 steps: {set: {<<: *steps, algorithm: *pews}}
+seeds: [1, 2, 3, 4, 5]
 columns: [test/pooled]
