@@ -50,7 +50,7 @@ NOT_RUN = {
     "python benchmarks/": "it needs published datasets and an idle machine",
     "python studies/feddpa.py ": "it downloads a backbone, and trains for many minutes",
     "rayfl study studies/lpft_pacs.yaml": "it needs PACS",
-    "python studies/mnist_sample.py ": "it needs the package mlxtend",
+    "python studies/mnist_sample.py": "it needs the package mlxtend",
     "rayfl study studies/shakespeare.yaml": "it needs the plays",
     "python studies/shakespeare_bigram.py ": "it needs the plays",
     "clusters/start.sh ": "it starts a node that listens on the network; tests/clusters runs it on loopback",
@@ -233,6 +233,11 @@ class Shrinker:
             changes = sweep_changes(earlier.to_dict(), read_experiment(earlier.experiment), full, base)
             assert not changes, f"{out} holds a different sweep: {changes}"
         shorter |= self._shorter(base) | {"trials": 1, "seeds": full.seeds[: self._seeds], "scheduler": None}
+        if any("rounds" in setting for setting in full.settings.values()):
+            cut = {key: shorter.pop(key) for key in ("rounds", *less_data(base))} | {
+                "algorithm.warmup_rounds": 1
+            }
+            shorter["settings"] = {label: setting | cut for label, setting in full.settings.items()}
         return command(sweep, out, overrides={**overrides, **shorter}, **options)
 
     def _shorter(self, experiment):
