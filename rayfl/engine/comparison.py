@@ -106,14 +106,15 @@ def _gaps(fit: Fit, ours: Fitted, theirs: Fitted) -> Iterator[Gap]:
     steps: Tensors = {name: theirs.weights[name].sub_(fit.weights[name]) for name in fit.trained}
     # A bias before BatchNorm has only noise for a gradient, so a step counts against the largest one too.
     floor = 0.01 * max(float(step.norm()) for step in steps.values()) + 1e-30
+    reached = fit.weights | ours.weights  # an engine may leave out what it did not change
     for name, step in steps.items():
-        own = ours.stacks[name].member(ours.position) if name in ours.stacks else ours.weights[name]
+        own = ours.stacks[name].member(ours.position) if name in ours.stacks else reached[name]
         yield Gap(
             relative_gap(own - fit.weights[name], step, floor), f"the gradient of {name}", is_gradient=True
         )
     for name, buffer in theirs.weights.items():
         if name not in steps:
-            yield Gap(relative_gap(ours.weights.get(name, fit.weights[name]), buffer), f"the buffer {name}")
+            yield Gap(relative_gap(reached[name], buffer), f"the buffer {name}")
     yield Gap(relative_gap(torch.tensor(ours.loss_sum), torch.tensor(theirs.loss_sum), 0.01), "its loss")
 
 

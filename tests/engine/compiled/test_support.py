@@ -97,11 +97,16 @@ def test_pytorch_runs_a_last_part_that_has_no_kernels(groups, bounds_checks):
     agreed(bench, method, 2e-4)
 
 
+def with_an_unused_layer():
+    return Net(lambda net, x: net.a(x.flatten(1)), unused=nn.Linear(2, 2), a=nn.Linear(72, 3))
+
+
 @pytest.mark.parametrize(
     ("model", "settings", "has_gpu", "engine", "reason"),
     [
         (mlp, "auto", False, "compiled", "the fastest"),
         (normed, "auto", False, "compiled", "the fastest"),
+        (with_an_unused_layer, "auto", False, "compiled", "the fastest"),
         (
             lambda: chain(nn.Flatten(), nn.Linear(72, 2100), nn.Linear(2100, 2100)),
             {},
