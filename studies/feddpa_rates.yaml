@@ -28,5 +28,5 @@ experiment:
   eval: {every: 0, panel: 2}
 methods:
   FedLoRA: {set: {algorithm: fedlora}, space: {train.lr: {grid: [0.001, 0.003, 0.009]}}}
-  FedDPA-T: {set: {algorithm: feddpa_t}, space: {train.lr: {grid: [0.001, 0.003, 0.009]}}}
-  Local: {set: {algorithm: local}, space: {train.lr: {grid: [0.001, 0.003, 0.009]}}}
+  FedDPA-T: {set: {algorithm: feddpa_t}, space: {train.lr: {grid: [0.001, 0.003, 0.009, 0.027]}}}
+  Local: {set: {algorithm: local}, space: {train.lr: {grid: [0.0003, 0.001, 0.003, 0.009]}}}
