@@ -17,13 +17,13 @@ methods:
     space: {train.lr: {grid: [0.01, 0.04, 0.16]}}
   FedRoD:
     set: {algorithm: fedrod}
-    space: {train.lr: {grid: [0.01, 0.04, 0.16, 0.64]}}
+    space: {train.lr: {grid: [0.01, 0.04, 0.16, 0.64, 2.56]}}
   FedBABU + FT:
     set: {algorithm: fedbabu, personalize: ft}
     space: {train.lr: {grid: [0.01, 0.04, 0.16, 0.64]}, personalize.lr: {grid: [0.001, 0.004, 0.016, 0.064]}}
   No prompts:
     set: {algorithm: {name: fedpft, align_epochs: 3, prompts: 0}, train.epochs: 2}
-    space: {train.lr: {grid: [0.01, 0.04, 0.16, 0.64]}}
+    space: {train.lr: {grid: [0.01, 0.04, 0.16, 0.64, 2.56]}}
   Private adapter:
     set: {algorithm: {name: fedpft_adapter, align_epochs: 3}, train.epochs: 2}
     space: {train.lr: {grid: [0.01, 0.04, 0.16]}}
