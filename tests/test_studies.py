@@ -34,7 +34,9 @@ def test_feddpas_tables_keep_the_unseen_task_apart(backbones, tmp_path, monkeypa
     rows = study.results.to_pylist()
     assert any(0 < row["test/local"] != row["test/global"] for row in rows)
     for row in rows:
-        own, other, all_seen, unseen = script["scores_of"](study.run(row["method"], seed=row["seed"])).values()
+        own, other, all_seen, unseen = script["scores_of"](
+            study.run(row["method"], seed=row["seed"])
+        ).values()
         assert own == pytest.approx(100 * row["test/local"])
         assert (2 * other + unseen) / 3 == pytest.approx(100 * row["test/global"])
         assert (3 * all_seen + unseen) / 4 == pytest.approx(100 * row["test/overall"])
