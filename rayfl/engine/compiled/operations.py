@@ -66,7 +66,8 @@ class Operation:
         if name in _ALLOCATIONS or Tag.inplace_view in overload.tags:
             return None
         if overload._schema.is_mutable:
-            return partial(overload, *arguments, **options)
+            call = partial(overload, *arguments, **options)
+            return call if memory_of(results) <= read else partial(_copy_results, call, results)
         if len(results) == 1 and (name in _CONSTANTS or not read):  # a later operation may write over it
             return partial(results[0].copy_, results[0].clone())
         if memory_of(results) <= read:
@@ -95,6 +96,8 @@ def _aliased(value: Any) -> Any:
 def _form_with_outputs(overload: Any) -> tuple[Any, list[str]]:
     """The form that takes the same arguments and tensors for the results; and their names, if it exists."""
     wanted = [(one.name, str(one.type)) for one in overload._schema.arguments]
+    if ("reduction", "int") in wanted:  # such a form resizes its result to hold the terms of a loss
+        return None, []
     for form in (getattr(overload.overloadpacket, name) for name in overload.overloadpacket.overloads()):
         outputs = [one for one in form._schema.arguments if one.is_out]
         has_same_inputs = [(a.name, str(a.type)) for a in form._schema.arguments if not a.is_out] == wanted

@@ -93,6 +93,30 @@ def test_one_recording_serves_every_client(term, model, bounds_checks):
     assert counted_and_compared(with_term(REPEATABLE[term]), model) == 15
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    "name", ["mse_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy"]
+)
+def test_pytorchs_losses_are_replayed_without_a_warning(name, reduction, capfd):
+    def term(step, own, logits, features):
+        loss = getattr(nn.functional, name)
+        return loss(features.sigmoid(), own["table"][step.y].clamp(max=1), reduction=reduction).mean()
+
+    assert counted_and_compared(with_term(term)) == 15
+    assert "Warning" not in capfd.readouterr().err
+
+
+def test_an_operation_that_changes_an_argument_and_has_other_results_is_replayed():
+    x, recording = torch.tensor([[0.0], [2.0]]), Recording()
+    with recording.running():
+        _, mean, _ = torch._native_batch_norm_legit(
+            x, None, None, torch.zeros(1), torch.ones(1), True, 0.1, 1
+        )
+    x += 4
+    recording.replay()
+    assert mean.item() == 5
+
+
 @pytest.mark.parametrize("term", UNREPEATABLE)
 def test_a_loss_that_reads_values_or_draws_is_not_replayed(term):
     assert counted_and_compared(with_term(UNREPEATABLE[term])) == 0
