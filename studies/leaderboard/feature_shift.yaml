@@ -133,7 +133,7 @@ methods:
     space: {train.lr: {grid: [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4]}, algorithm.models: {grid: [2, 3, 5, 8, 12, 20]}}
   FedRC:
     set: {algorithm: fedrc}
-    space: {train.lr: {grid: [0.4, 0.8, 1.6, 3.2]}, algorithm.models: {grid: [2, 3, 5, 8, 12]}}
+    space: {train.lr: {grid: [0.4, 0.8, 1.6, 3.2]}, algorithm.models: {grid: [2, 3, 5, 8, 12, 20]}}
   FedPFT:
     set: {algorithm: fedpft}
     space: {train.lr: {grid: [0.1, 0.2, 0.4]}, algorithm.prompt_rate: {grid: [0.1, 1, 10]}}
