@@ -156,6 +156,10 @@ def _had_no_effect(key: str, trials: list[Trial]) -> bool:
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(repr(trial.point | {key: None}), []).append(trial)
-    return len(groups) < len(trials) and all(
-        t.fingerprints == g[0].fingerprints for g in groups.values() for t in g
-    )
+    return len(groups) < len(trials) and all(len(set(map(_outcome, own))) == 1 for own in groups.values())
+
+
+def _outcome(trial: Trial) -> str:
+    """The scores count too, since an option may change how the same weights predict."""
+    scores = {name: value for name, value in trial.results.items() if name.startswith("val/")}
+    return repr((trial.fingerprints, scores))

@@ -290,6 +290,14 @@ def test_cautions(study, notes):
     ]
 
 
+def test_an_option_that_changes_only_the_predictions_has_an_effect(tune):
+    methods = {"kNN": {"set": {"personalize": "knn_per"}, "space": {"personalize.share": grid(0, 1)}}}
+    result = tune(plan(methods=methods))
+    assert len(set(rows(result.trials, "personalized_fingerprint"))) == 1
+    [notice] = result.summary["notices"]
+    assert "edge of its range" in notice
+
+
 def test_a_winners_own_notices_are_passed_on(tune):
     experiment = {"personalize": {"name": "ft", "lr": DIVERGING}, "on_divergence": "exclude"}
     [notice] = tune(plan(experiment)).summary["notices"]
