@@ -54,9 +54,10 @@ class ColumnFormat:
         if not values:
             return "-"
         text = self.text(statistics.mean(values))
-        is_fixed_size = bool(self.unit) and len(set(values)) == 1
-        if len(values) > 1 and not is_fixed_size:
-            text += f" ± {self.text(statistics.stdev(values))}"
+        if len(values) > 1:
+            spread = self.text(statistics.stdev(values))
+            is_fixed_size = bool(self.unit) and spread == self.text(0)
+            text += "" if is_fixed_size else f" ± {spread}"
         if len(values) < expected:
             text += f" (n={len(values)})"
         return text
