@@ -5,7 +5,6 @@ from rayfl.algorithms import ALGORITHMS
 from rayfl.config.sweep_reading import experiment_of, read_sweep
 from rayfl.personalize import PERSONALIZERS
 from rayfl.tune.searches import random_points
-from tests.doc_pages import quoted
 from tests.support import ON_ADAPTERS
 from tests.tune.support import ROOT, grid, plan, rows
 
@@ -90,15 +89,14 @@ def test_a_study_by_name(study):
     assert len(set(rows(result.trials, "config/algorithm.pull")) - {None}) == 2
 
 
-def test_the_leaderboard_has_equal_tuning_and_its_page_accounts_for_every_algorithm():
-    sweep, page = (
-        read_sweep(ROOT / "studies/leaderboard.yaml"),
-        (ROOT / "docs/leaderboard.md").read_text("utf-8"),
-    )
+@pytest.mark.parametrize("setting", ["label_skew", "feature_shift"])
+def test_the_leaderboard_tunes_every_algorithm_and_its_page_has_a_row_for_each(setting):
+    sweep = read_sweep(ROOT / f"studies/leaderboard/{setting}.yaml")
+    page = (ROOT / "docs/leaderboard.md").read_text("utf-8")
     algorithms = {experiment_of(sweep, label, {}).algorithm.name for label in sweep.methods}
-    unmeasured = quoted(page.partition("have not been measured here:")[2].partition("\n\n")[0])
-    assert algorithms == ALGORITHMS.entries.keys() - set(ON_ADAPTERS) - unmeasured
-    assert algorithms.isdisjoint(unmeasured)
+    assert algorithms == ALGORITHMS.entries.keys() - set(ON_ADAPTERS)
     for label in sweep.methods:
-        assert len(random_points(sweep.space_of(label), sweep.trials, 0)) == sweep.trials
-        assert f"| {label} |" in page
+        method, space = sweep.cell(label).method, sweep.space_of(label)
+        assert "train.lr" in space or method == "FedPFT-MoCo"
+        assert all(len(values.grid) >= 3 for values in space.values())
+        assert page.count(f"\n| {method} |") == 2  # its scores, and its chosen settings
