@@ -33,7 +33,7 @@ _LIKE_SPACES = "\t\N{NO-BREAK SPACE}"
 class _StoredLoader(yaml.SafeLoader):
     """For what rayfl wrote. Release 1 wrote the texts `08` and `-.5` without quotes, so they stay texts."""
 
-    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """`1:30` and dates are text."""
         tag = super().resolve(kind, value, implicit)
         if kind is yaml.ScalarNode and (":" in value or tag == _TAG + "timestamp"):
