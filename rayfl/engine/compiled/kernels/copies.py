@@ -26,6 +26,8 @@ from rayfl.engine.compiled.kernels.language import (
 )
 from rayfl.engine.compiled.kernels.vectors import along, overlapping, transposed
 
+_AHEAD = 3  # samples. They lie anywhere in the data, so the processor cannot foresee them
+
 
 @kernel(
     lambda k: {
@@ -49,10 +51,11 @@ def read_rows(
 ) -> None:
     """The step's rows of `floats` or of `pixels`, times any `scale`, plus `offset`."""
     for sample in loop(batch):
-        start = rows[step[FIRST_ROW] + sample] * length
+        start, later = (rows[step[FIRST_ROW] + smaller(sample + n, batch - 1)] * length for n in (0, _AHEAD))
         for source in (floats, pixels):
             with when(source.exists):
                 for i, lanes in overlapping(length):
+                    source.prefetch(later + i)
                     values = Variable(source.load(start + i, lanes))
                     with when(scale.exists):
                         values.set(values * scale.load(i, lanes) + offset.load(i, lanes))

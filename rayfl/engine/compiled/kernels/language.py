@@ -170,6 +170,11 @@ class Pointer:
             arguments = [emitted, address, INT32(1), lanes.emitted]
             _intrinsic("masked.store", emitted.type, arguments, ".p0", ir.VoidType())
 
+    def prefetch(self, index: Number) -> None:
+        """Ask for its cache line, without waiting. No address can fault, so none is checked."""
+        arguments = [self.at(index).address, INT32(0), INT32(3), INT32(1)]  # data to read, into every cache
+        _intrinsic("prefetch", ADDRESS, arguments, result=ir.VoidType())
+
     def _checked(self, index: Number, reach: Value | int) -> Any:
         """The address of an access to `reach` numbers, or to the lanes that `reach` selects."""
         builder, start = _builder(), self.at(index)
