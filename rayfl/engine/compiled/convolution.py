@@ -159,7 +159,7 @@ class Convolution(Layer):
                     addend=addend,
                     addend_pitch=width,
                     left=dy,
-                    rows=dy.rows,
+                    ends=np.array([dy.rows]),
                     right=image,
                     columns=columns,
                     terms=terms[:, ::-1],

@@ -27,6 +27,7 @@ class Update(NamedTuple):
     clips: bool
     masked: frozenset[str]
     has_term: bool = False
+    pulls: bool = False
     has_anchor: bool = False
     has_offset: bool = False
 
@@ -68,8 +69,9 @@ class Descent:
                     yield RowBlock(range(rows), gradient)
             return
         self._unseen.remove(name)
-        if update.rule is Rule.SGD and not (update.decays or update.has_term or name in update.masked):
-            yield RowBlock(range(rows), self._new_weight(name), self._minus_lr(name))
+        if update.rule is Rule.SGD and not (update.decays or update.pulls or name in update.masked):
+            offset = self._slot("offset", name) if update.has_offset else None
+            yield RowBlock(range(rows), self._new_weight(name), self._minus_lr(name), offset, constants(1))
             return
         height = _TILE_ROWS * max(_BLOCK_NUMBERS // (_TILE_ROWS * width), 1)
         for first in range(0, rows, height):

@@ -5,6 +5,8 @@ any momentum and any pull towards the start W₀, only ever adds multiples cⱼ 
 
     W = W₀ + Σⱼ cⱼ·dⱼ·xⱼᵀ        and        W·x = W₀·x + Σⱼ cⱼ·(xⱼ·x)·dⱼ.
 
+A constant offset D in the gradient adds a multiple a·D as well, so each step has W₀ + a·D in place of W₀.
+
 X·W₀ᵀ and X·Xᵀ are computed before the first step, and W after the last. Those are large products, where each
 of many small steps would have had to read and write all of W.
 """
@@ -18,15 +20,15 @@ import torch
 from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
-from rayfl.data.dataset import Array
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.kernels.history import MOST_ROWS, recall, scale_rows
 from rayfl.engine.compiled.kernels.language import LANES
 from rayfl.engine.compiled.layers import Reshape
-from rayfl.engine.compiled.linear import Linear, emit_dot_products, emit_outer_products
+from rayfl.engine.compiled.linear import Linear, Offsets, emit_dot_products, emit_outer_products
 from rayfl.engine.compiled.passes import Node, Passes, RowBlock, Values
 from rayfl.engine.compiled.program import STEP, constants, slot
 from rayfl.engine.compiled.scratch import whole_vectors
+from rayfl.engine.compiled.slots import Bound
 from rayfl.engine.compiled.sources import Form
 from rayfl.engine.contract import Fit
 
@@ -66,9 +68,9 @@ class History:
             return False
         if name not in fit.trained or name in (fit.mask or ()):
             return False
-        if isinstance(term, GradientTerm):
+        if isinstance(term, GradientTerm) and term.scale:
             pulls_to_start = term.anchor is not None and _is_same(term.anchor[name], fit.weights[name])
-            if term.offset is not None or not pulls_to_start:
+            if not pulls_to_start:
                 return False
         return len(sizes) >= _FEWEST_STEPS and sum(sizes) <= min(MOST_ROWS, self.layer.outputs, self.inputs)
 
@@ -79,12 +81,13 @@ class History:
         widths = {"data": whole_vectors(self.inputs) | LANES, "starts": outputs, "overlaps": MOST_ROWS}
         return {role: MOST_ROWS * width for role, width in (widths | {"output gradients": outputs}).items()}
 
-    def emit_before(self, form: Form, passes: Passes) -> None:
+    def emit_before(self, form: Form, has_offset: bool, sizes: tuple[int, ...], passes: Passes) -> None:
         """Here and in `emit_after`, the batch is all the fit's samples."""
         x = self._kept("data", passes.batch, self.inputs)
         passes.read("x", x.shape, *form, into=x)
         starts = self._kept("starts", x.rows, self.layer.outputs)
-        emit_dot_products(passes, starts, x, passes.tensor(self.layer.weight), self.inputs)
+        offsets = self._offsets(sizes, passes) if has_offset else None
+        emit_dot_products(passes, starts, x, passes.tensor(self.layer.weight), self.inputs, offsets=offsets)
         for first in range(0, x.rows, _OVERLAP_ROWS):
             stop = min(first + _OVERLAP_ROWS, x.rows)
             overlaps = self._kept("overlaps", stop - first, stop, first)
@@ -114,14 +117,21 @@ class History:
         passes.write("output gradients", dy)
         self.layer.emit_bias_gradient(passes, dy)
 
-    def emit_after(self, passes: Passes) -> None:
+    def emit_after(self, has_offset: bool, sizes: tuple[int, ...], passes: Passes) -> None:
         name, outputs = self.layer.weight, self.layer.outputs
         dy = self._kept("output gradients", passes.batch, outputs)
         passes.emit(scale_rows, out=dy, rows=dy.rows, length=outputs, coefficients=_COEFFICIENTS, step=STEP)
         block = RowBlock(range(outputs), slot(("new weight", name), passes.sizes[name]), constants(1))
+        if has_offset:
+            offset, multiples, _ = self._offsets(sizes, passes)
+            block = block._replace(offset=offset, multiple=multiples.at(len(sizes)))
         emit_outer_products(
             passes, [block], dy, self._kept("data", dy.rows, self.inputs), passes.tensor(name)
         )
+
+    def _offsets(self, sizes: tuple[int, ...], passes: Passes) -> Offsets:
+        name = self.layer.weight
+        return Offsets(slot(("offset", name), passes.sizes[name]), slot("multiples", MOST_ROWS + 1), sizes)
 
     def _kept(self, role: str, rows: int, length: int, first: int = 0) -> Values:
         size = self.sizes[role]
@@ -135,11 +145,13 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 
 @lru_cache(256)
-def coefficients(batches: tuple[int, ...], lr: float, momentum: float, pull: float) -> Array:
-    """Row t has each sample's c before step t. The optimizer's rule is applied to them, in place of W."""
-    table, velocity = np.zeros((len(batches) + 1, MOST_ROWS)), np.zeros(MOST_ROWS)
+def coefficients(batches: tuple[int, ...], lr: float, momentum: float, pull: float) -> Bound:
+    """Each sample's c, and the offset's a, before each step. They follow the optimizer's rule, as W would."""
+    table, velocity = np.zeros((len(batches) + 1, MOST_ROWS + 1)), np.zeros(MOST_ROWS + 1)
     for step, end in enumerate(np.cumsum(batches)):
         velocity = momentum * velocity + pull * table[step]
         velocity[end - batches[step] : end] += 1
+        velocity[-1] += 1
         table[step + 1] = table[step] - lr * velocity
-    return table.astype(np.float32)
+    multiples = np.pad(table[:, -1], (0, MOST_ROWS - len(batches)))
+    return {"coefficients": table[:, :-1].astype(np.float32), "multiples": multiples.astype(np.float32)}

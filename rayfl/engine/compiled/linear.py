@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,21 +61,37 @@ class Linear(Layer):
         return dx
 
 
+class Offsets(NamedTuple):
+    """For each group of a product's rows, a multiple of `matrix` is added to the product's matrix."""
+
+    matrix: Buffer
+    multiples: Buffer
+    rows: tuple[int, ...]  # of each group
+
+
 def emit_dot_products(
-    passes: Passes, y: Values, x: Values, matrix: Buffer | None, pitch: int, bias: Buffer | None = None
+    passes: Passes,
+    y: Values,
+    x: Values,
+    matrix: Buffer | None,
+    pitch: int,
+    bias: Buffer | None = None,
+    offsets: Offsets | None = None,
 ) -> None:
     """y = x·matrixᵀ + bias, for a matrix whose rows begin `pitch` apart."""
-    offsets = np.arange(0, x.length, LANES)
+    starts = np.arange(0, x.length, LANES)
     passes.emit(
         products.dot_products,
         out=y,
         left=x,
         right=matrix,
-        terms=pairs(offsets, offsets),
+        terms=pairs(starts, starts),
         whole=x.length // LANES,
         lanes=x.length % LANES,
         columns=np.arange(y.length) * pitch,
-        rows=x.rows,
+        ends=np.cumsum(offsets.rows if offsets else [x.rows]),
+        offset=offsets and offsets.matrix,
+        multiples=offsets and offsets.multiples,
         addend=bias,
         addend_pitch=0,
     )
@@ -86,7 +103,7 @@ def emit_outer_products(
     """dyᵀ·x, which has the shape of `weight`."""
     samples, row_vectors = np.arange(x.rows), _row_vectors(x.length)
     terms = pairs(samples * dy.pitch, samples * x.pitch)
-    for rows, out, factor in blocks:
+    for rows, out, factor, offset, multiple in blocks:
         for columns, lanes in row_vectors:
             passes.emit(
                 products.scaled_sums,
@@ -101,6 +118,8 @@ def emit_outer_products(
                 rows=len(rows),
                 factor=factor,
                 base=None if factor is None else weight,
+                offset=offset,
+                multiple=multiple,
                 block_rows=_BLOCK_ROWS * math.ceil(x.rows / LANES),
                 block_terms=_BLOCK_TERMS,
             )

@@ -64,11 +64,16 @@ class Node:
 
 
 class RowBlock(NamedTuple):
-    """Some rows of a matrix's gradient. With a `factor`, `out` is to get the weight plus that multiple."""
+    """Some rows of a matrix's gradient.
+
+    With a `factor`, `out` is to get weight + factor·(gradient + multiple·offset), if there is an offset.
+    """
 
     rows: range
     out: Buffer
     factor: Buffer | Array | None = None
+    offset: Buffer | None = None
+    multiple: Buffer | Array | None = None
 
 
 class Gradients(Protocol):

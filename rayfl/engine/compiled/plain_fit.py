@@ -69,7 +69,7 @@ class BoundFit:
         fit = self.fit
         if self.history:
             lr = fit.training.lr * fit.rates.get(self.history.layer.weight, 1)
-            bound["coefficients"] = coefficients(sizes, lr, fit.training.momentum, _pull(fit))
+            bound |= coefficients(sizes, lr, fit.training.momentum, _pull(fit))
         if self.update.rule >= Rule.ADAM:
             bound["corrections"] = _adam_corrections(first, first + len(sizes))
         return bound
@@ -147,7 +147,10 @@ class PlainFits:
     ) -> tuple[Plan, Bound]:
         """The plan, and the memory in which it keeps something from step to step."""
         sizes = {(role, name): self._sizes[name] for role in update.moments for name in update.trained}
-        around = (partial(history.emit_before, form), history.emit_after) if history else None
+        around = None
+        if history:
+            before = partial(history.emit_before, form, update.has_offset)
+            around = before, partial(history.emit_after, update.has_offset)
         plan = Plan(self._sizes, partial(self._emit_step, stage, form, update, floods, history), around)
         kept = (*sizes.items(), *(history.sizes.items() if history else ()))
         return plan, {key: self._memory(key, size) for key, size in kept}
@@ -205,6 +208,7 @@ def _update_of(fit: Fit, history: History | None) -> Update:
         decays=training.weight_decay > 0,
         clips=training.max_grad_norm is not None,
         has_term=term is not None,
+        pulls=bool(_pull(fit)),
         has_anchor=term is not None and term.anchor is not None and bool(term.scale),
         has_offset=term is not None and term.offset is not None,
         masked=frozenset(fit.mask or ()),
@@ -224,7 +228,7 @@ def _step_data(fit: Fit, update: Update) -> Bound:
             ("offset", term.offset),
         ):
             if tensors is not None:
-                for name in update.trained:
+                for name in fit.trained:
                     tensor = torch.as_tensor(tensors[name], dtype=torch.float32)
                     bound[role, name] = spread_over(tensor, fit.weights[name])
     for name, mask in (fit.mask or {}).items():

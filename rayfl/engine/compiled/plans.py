@@ -1,8 +1,8 @@
 """A plan is one kind of work on a stage of the model, with a program for each batch size that it meets."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from rayfl.engine.compiled.program import AssembledProgram, Buffer, slot
 from rayfl.engine.compiled.slots import SCRATCH, Bound, KernelCall, ProgramError, Slots
 
 Emit = Callable[[Passes], None]
+EmitAround = Callable[[tuple[int, ...], Passes], None]  # it takes the steps' batch sizes
 
 _KEPT_PROGRAMS = 512
 
@@ -28,7 +29,9 @@ class _StepRecords(NamedTuple):
 
 
 class Plan:
-    def __init__(self, sizes: Mapping[str, int], emit: Emit, around: tuple[Emit, Emit] | None = None) -> None:
+    def __init__(
+        self, sizes: Mapping[str, int], emit: Emit, around: tuple[EmitAround, EmitAround] | None = None
+    ) -> None:
         """`sizes` are those of the model's tensors. What comes `around` the steps gets all their rows."""
         self._slots, self._sizes, self._emit, self._around = (Slots(), Slots()), sizes, emit, around
         self._program = lru_cache(_KEPT_PROGRAMS)(self._assemble)
@@ -55,16 +58,16 @@ class Plan:
         emit(passes)
         return passes.assembler.finish(self._slots)
 
-    def _scheduled(self, batches: Sequence[int], first_step: int, part: int) -> _StepRecords:
+    def _scheduled(self, batches: tuple[int, ...], first_step: int, part: int) -> _StepRecords:
         firsts = accumulate(batches, initial=0)
-        calls = [(self._emit, batch, next(firsts), step) for step, batch in enumerate(batches)]
+        calls = [(self._program(self._emit, batch), next(firsts), step) for step, batch in enumerate(batches)]
         if self._around:
-            before, after = self._around
-            calls = [(before, sum(batches), 0, 0), *calls, (after, sum(batches), 0, len(batches))]
-        programs = [self._program(emit, batch) for emit, batch, _, _ in calls]
+            before, after = (self._assemble(partial(emit, batches), sum(batches)) for emit in self._around)
+            calls = [(before, 0, 0), *calls, (after, 0, len(batches))]
+        programs = [program for program, _, _ in calls]
         steps = np.empty((len(calls), STEP_WORDS), np.int64)
         steps[:, PROGRAM] = [program.addresses[part] for program in programs]
-        steps[:, [FIRST_ROW, CALL_STEP]] = [call[2:] for call in calls]
+        steps[:, [FIRST_ROW, CALL_STEP]] = [call[1:] for call in calls]
         steps[:, FIT_STEP] = steps[:, CALL_STEP] + first_step
         scratch_size = max(program.scratch_size for program in programs)
         return _StepRecords(steps.ctypes.data, len(steps), scratch_size, (steps, programs))

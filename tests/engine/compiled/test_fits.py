@@ -87,7 +87,10 @@ def test_adam_agrees_closely_where_no_gradient_is_near_zero(optimizer):
     [
         ({}, True),
         ({"momentum": 0.9, "rates": {"body": 0.3}}, True),
-        ({"momentum": 0.5, "correction": "to the start"}, True),
+        ({"momentum": 0.5, "pull": 0.5}, True),
+        ({"offset": True}, True),
+        ({"offset": True, "batch_size": 13, "epochs": 3}, True),
+        ({"offset": True, "momentum": 0.5, "pull": 0.5, "rates": {"body": 0.3}}, True),
         ({"correction": rayfl.GradientTerm(0.5)}, False),
         ({"weight_decay": 0.1}, False),
         ({"epochs": 12}, False),
@@ -96,8 +99,13 @@ def test_adam_agrees_closely_where_no_gradient_is_near_zero(optimizer):
 def test_a_short_fit_keeps_a_history_where_that_is_exact(options, is_used, bounds_checks):
     def method(client):
         start = {name: tensor.clone() for name, tensor in client.weights.items()}
-        own = {"correction": rayfl.proximal(start, 0.5)} if isinstance(options.get("correction"), str) else {}
-        client.fit(**options | own)
+        own = dict(options)
+        if "pull" in own or "offset" in own:
+            offset = (
+                {name: tensor.flip(0) for name, tensor in start.items()} if own.pop("offset", 0) else None
+            )
+            own["correction"] = rayfl.GradientTerm(own.pop("pull", 0), start, offset)
+        client.fit(**own)
 
     bench = bench_of(wide, (300,), sizes=(13, 41), training={"lr": 0.02}, context={"keeps_epochs": True})
     with patch.object(History, "emit_after", autospec=True, side_effect=History.emit_after) as after:

@@ -16,6 +16,7 @@ from rayfl.engine.compiled.kernels.language import (
     cases,
     first_lanes,
     fma,
+    larger,
     loop,
     part_of,
     shuffled,
@@ -51,8 +52,8 @@ def _column_tiles(count: Value, lanes: Value, width: int) -> Iterator[tuple[Valu
         "numbers": span(k.rows, k.numbers_pitch, k.terms[::2].max() + 1),
         "vectors": k.terms[1::2].max() + k.columns[::2].max() + k.lanes,
         "bias": k.rows,
-        "factor": 1,
-        "base": span(k.rows, k.out_pitch, k.columns[1::2].max() + k.lanes),
+        **dict.fromkeys(("factor", "multiple"), 1),
+        **dict.fromkeys(("base", "offset"), span(k.rows, k.out_pitch, k.columns[1::2].max() + k.lanes)),
     }
 )
 def scaled_sums(
@@ -71,6 +72,8 @@ def scaled_sums(
     bias: Floats,
     factor: Floats,
     base: Floats,
+    offset: Floats,
+    multiple: Floats,
     block_rows: Int,
     block_terms: Int,
 ) -> None:
@@ -78,7 +81,7 @@ def scaled_sums(
 
         out[r, o] = bias[r] + Σ numbers[r, n]·vectors[v + c]
 
-    With a `factor`, `out` gets `base` plus that multiple of the sum.
+    With a `factor`, `out` gets base + factor·(sum + multiple·offset). The offset may be left out.
     The block sizes only keep the work in cache.
     """
     count, height = terms_length // 2, _even_height(rows, 6)
@@ -113,9 +116,13 @@ def scaled_sums(
                     total.set(fma(number, values, total))
 
         with when(factor.exists):
-            multiple = vector(factor[0])
+            with when(offset.exists):
+                of_offset = vector(multiple[0])
+                for total, place in cells(offset):
+                    total.set(fma(of_offset, place.load(0, used), total))
+            of_sum = vector(factor[0])
             for total, place in cells(base):
-                total.set(fma(multiple, total, place.load(0, used)))
+                total.set(fma(of_sum, total, place.load(0, used)))
         for total, place in cells(out):
             place.store(0, total, used)
 
@@ -134,14 +141,18 @@ def _end(terms: Any, whole: int, lanes: int) -> int:
     return max(terms[:whole].max(initial=-LANES) + LANES, terms[whole:].max(initial=-lanes) + lanes)
 
 
-@kernel(
-    lambda k: {
-        "out": span(k.rows, k.out_pitch, len(k.columns)),
-        "left": span(k.rows, k.left_pitch, _end(k.terms[::2], k.whole, k.lanes)),
-        "right": k.columns.max() + _end(k.terms[1::2], k.whole, k.lanes),
-        "addend": span(k.rows, k.addend_pitch, len(k.columns)),
+def _dot_products_reach(k: Any) -> dict[str, int]:
+    rows = k.ends.max()
+    return {
+        "out": span(rows, k.out_pitch, len(k.columns)),
+        "left": span(rows, k.left_pitch, _end(k.terms[::2], k.whole, k.lanes)),
+        **dict.fromkeys(("right", "offset"), k.columns.max() + _end(k.terms[1::2], k.whole, k.lanes)),
+        "multiples": len(k.ends),
+        "addend": span(rows, k.addend_pitch, len(k.columns)),
     }
-)
+
+
+@kernel(_dot_products_reach)
 def dot_products(
     processor: Processor,
     out: Floats,
@@ -155,55 +166,69 @@ def dot_products(
     lanes: Int,
     columns: Table,
     columns_length: Int,
-    rows: Int,
+    ends: Table,
+    ends_length: Int,
+    offset: Floats,
+    multiples: Floats,
     addend: Floats,
     addend_pitch: Int,
 ) -> None:
-    """For each row r, and the i-th offset c of `columns`, a sum over the pairs (l, v) of `terms`:
+    """For each row r, and the i-th entry c of `columns`, a sum over the pairs (l, v) of `terms`:
 
         out[r, i] = addend[r, i] + Σ left[r, l] · right[c + v]
 
     Each term is a dot product of two vectors. The first `whole` terms have 16 lanes, and the rest `lanes`.
+    The rows come in groups, which have these `ends`. With an `offset`, group g takes
+    right + multiples[g]·offset in place of `right`.
     """
     # Where few vectors fit into the registers, a tile takes the lower lanes of all terms, and then the upper.
     most_rows, width, at_once = (6, 4, LANES) if processor.registers >= 32 else (4, 3, LANES // 2)
-    count, height = terms_length // 2, _even_height(rows, most_rows)
+    count = terms_length // 2
     whole = smaller(whole, count)
 
-    def lane_sums(lefts: list[Pointer], rights: list[Pointer], first_lane: int) -> list[Value]:
+    def lane_sums(rows: list[Value], starts: list[Value], multiple: Value | None, lane: int) -> list[Value]:
+        lefts = [left.at(row * left_pitch) for row in rows]
+        rights, offsets = ([matrix.at(start) for start in starts] for matrix in (right, offset))
         sums = [[Variable(part_of(vector(0.0), 0, at_once)) for _ in rights] for _ in lefts]
-        last_lanes = first_lanes(lanes - first_lane)
-        for start, stop, used in ((0, whole, None), (whole, count, last_lanes)):
+        for start, stop, used in ((0, whole, None), (whole, count, first_lanes(lanes - lane))):
             for term in loop(2 * stop, 2 * start, 2):
-                in_left, in_right = terms[term] + first_lane, terms[term + 1] + first_lane
+                in_left, in_right = terms[term] + lane, terms[term + 1] + lane
                 loaded = [one.load(in_right, used, at_once) for one in rights]
+                if multiple is not None:
+                    pairs = zip(offsets, loaded, strict=True)
+                    loaded = [fma(multiple, one.load(in_right, used, at_once), old) for one, old in pairs]
                 for left_row, row_sums in zip(lefts, sums, strict=True):
                     values = left_row.load(in_left, used, at_once)
                     for total, other in zip(row_sums, loaded, strict=True):
                         total.set(fma(values, other, total))
         return [total for row_sums in sums for total in row_sums]
 
-    for column in loop(columns_length, step=width):
-        # The last tile repeats the last column, and stores it once.
-        rights = [right.at(columns[smaller(column + c, columns_length - 1)]) for c in range(width)]
-        stored = smaller(columns_length - column, width)
-        for row in loop(rows, step=height):
-            for own_height in cases(smaller(rows - row, height), range(1, most_rows + 1)):
-                lefts = [left.at((row + r) * left_pitch) for r in range(own_height)]
-                flat = lane_sums(lefts, rights, 0)
-                if at_once < LANES:
-                    upper = lane_sums(lefts, rights, at_once)
-                    flat = [shuffled(*halves, range(LANES)) for halves in zip(flat, upper, strict=True)]
-                packed = [sums_across(flat[first : first + LANES]) for first in range(0, len(flat), LANES)]
-                # A store of only some lanes is slow without AVX-512, so whole tiles have code of their own.
-                for is_whole, used in ((stored.equals(width), None), (stored < width, first_lanes(stored))):
-                    with when(is_whole):
-                        for r in range(own_height):
-                            source, first = packed[r * width // LANES], r * width % LANES
-                            own = width if used is None else LANES
-                            result = Variable(
-                                shuffled(source, source, [first + c % width for c in range(own)])
-                            )
-                            with when(addend.exists):
-                                result.set(result + addend.load((row + r) * addend_pitch + column, used, own))
-                            out.store((row + r) * out_pitch + column, result, used)
+    def tile(rows: list[Value], column: Value, starts: list[Value], multiple: Value | None) -> None:
+        flat, stored = lane_sums(rows, starts, multiple, 0), smaller(columns_length - column, width)
+        if at_once < LANES:
+            upper = lane_sums(rows, starts, multiple, at_once)
+            flat = [shuffled(*halves, range(LANES)) for halves in zip(flat, upper, strict=True)]
+        packed = [sums_across(flat[first : first + LANES]) for first in range(0, len(flat), LANES)]
+        # A store of only some lanes is slow without AVX-512, so whole tiles have code of their own.
+        for is_whole, used in ((stored.equals(width), None), (stored < width, first_lanes(stored))):
+            with when(is_whole):
+                for place, row in enumerate(rows):
+                    source, first = packed[place * width // LANES], place * width % LANES
+                    own = width if used is None else LANES
+                    result = Variable(shuffled(source, source, [first + c % width for c in range(own)]))
+                    with when(addend.exists):
+                        result.set(result + addend.load(row * addend_pitch + column, used, own))
+                    out.store(row * out_pitch + column, result, used)
+
+    for has_offset in cases(where(offset.exists, 1, 0), (0, 1)):
+        for column in loop(columns_length, step=width):
+            # The last tile repeats the last column, and stores it once.
+            starts = [columns[smaller(column + c, columns_length - 1)] for c in range(width)]
+            done = Variable(0)
+            for group in loop(ends_length):
+                end, height = ends[group], _even_height(larger(ends[group] - done, 1), most_rows)
+                multiple = part_of(vector(multiples[group]), 0, at_once) if has_offset else None
+                for row in loop(end, done, height):
+                    for own_height in cases(smaller(end - row, height), range(1, most_rows + 1)):
+                        tile([row + r for r in range(own_height)], column, starts, multiple)
+                done.set(end)
