@@ -13,7 +13,7 @@ import torch
 from pydantic import PositiveFloat
 
 from rayfl.core.client import Client
-from rayfl.core.methods import Algorithm
+from rayfl.core.methods import Algorithm, common_hook
 from rayfl.core.penalties import GradientTerm
 from rayfl.core.server import Server
 
@@ -28,6 +28,7 @@ class FedDyn(Algorithm):
     def start(self, server: Server) -> None:
         server.state["drift"] = {name: torch.zeros_like(w) for name, w in server.parameters.items()}
 
+    @common_hook
     def train(self, client: Client) -> None:
         start, names = client.weights, client.layout.parameters()
         drift = client.state.get("drift") or {name: torch.zeros_like(start[name]) for name in names}
@@ -36,6 +37,7 @@ class FedDyn(Algorithm):
         end = client.weights
         client.state["drift"] = {name: drift[name] + end[name] - start[name] for name in names}
 
+    @common_hook
     def weight(self, client: Client) -> float:
         return 1
 

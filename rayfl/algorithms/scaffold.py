@@ -16,7 +16,7 @@ import torch
 from rayfl.algorithms.fedavg import FedAvg
 from rayfl.core.client import Client
 from rayfl.core.errors import InputError
-from rayfl.core.methods import Setup
+from rayfl.core.methods import Setup, common_hook
 from rayfl.core.penalties import GradientTerm
 from rayfl.core.server import Server
 
@@ -38,6 +38,7 @@ class Scaffold(FedAvg):
     def start(self, server: Server) -> None:
         server.broadcast["control"] = {name: torch.zeros_like(w) for name, w in server.parameters.items()}
 
+    @common_hook
     def train(self, client: Client) -> None:
         start, control = client.weights, client.received["control"]
         own = client.state.get("control") or {name: torch.zeros_like(c) for name, c in control.items()}

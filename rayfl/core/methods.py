@@ -190,7 +190,10 @@ _COMMON_HOOKS: set[object] = {Algorithm.weight}
 
 
 def common_hook(hook: Hook) -> Hook:
-    """Marks a `train` that makes one and the same fit for every client, and does nothing else.
+    """Marks a `train` that simulation/common_client.py can run on formulas, in place of tensors.
+
+    It makes one fit, with at most a `GradientTerm`. Beside that it only adds, subtracts and scales whole
+    models, treats all their tensors alike, and sends the same keys for every client.
 
     Or it marks a `weight` that reads only `client.samples`. A hook that overrides a marked one is not marked.
     """

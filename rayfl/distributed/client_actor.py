@@ -11,6 +11,7 @@ import torch
 from rayfl.core.errors import failures_as_run_errors
 from rayfl.core.heartbeat import listening
 from rayfl.distributed.heartbeat import HeartbeatSender
+from rayfl.distributed.local_exchange import SharedPacket, fetched, share_packet
 from rayfl.distributed.nodes import Software, software, this_node
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.transport import Packet, pack, unpack
@@ -21,6 +22,8 @@ from rayfl.simulation.plan import add_by_paths
 from rayfl.simulation.process import keep_freed_memory
 from rayfl.simulation.training import PartialSum
 from rayfl.storage.saved_states import LEAST_STORED_BYTES, memory_of
+from rayfl.storage.shared_memory import SharedSlot, forget_shared_files
+from rayfl.storage.shared_states import share_state
 
 Handle = Any  # of an actor
 
@@ -33,13 +36,26 @@ class Description(NamedTuple):
     software: Software
 
 
+class SumReport(NamedTuple):
+    """Of a sum. Unless it is shared, the sum itself is the call's next result."""
+
+    size: int
+    shared: SharedPacket | None
+
+
 class TrainReport(NamedTuple):
     """All that the driver reads of a trained subtree."""
 
     seconds: float
-    sum_bytes: int
-    states: Packet  # by client: the small ones, and references into the state files
+    total: SumReport
+    states: Packet  # by client: the small ones, and those in shared memory
     stored_memory: dict[int, int]  # of the other states
+
+
+def _left_in(slot: SharedSlot | None, result: PartialSum) -> tuple[SumReport, Packet | None]:
+    total = pack(result)
+    shared = share_packet(slot, total)
+    return SumReport(total.size, shared), None if shared else total
 
 
 class ClientActor:
@@ -74,40 +90,48 @@ class ClientActor:
         self,
         run: Parcel | None,
         timeout: float,
+        slot: SharedSlot | None,
         task: Packet,
         broadcast: list[Any],
         stores: bool,
         *states: Packet,
     ) -> tuple[Any, ...]:
         """A report and the sum. With `stores`, one more result for each client: its state, if it is large."""
-        [sent] = ray.get(broadcast)
+        [sent] = fetched(broadcast)
         with self._serving(run, timeout) as runner:
             began, training = time.perf_counter(), unpack(task, states, copies=False)
             result: PartialSum = runner.run(training, unpack(sent, copies=False))
             saved, result.saved = result.saved, {}
-            for client, slot in training.slots.items():  # those that were on a GPU are not there yet
+            for client, own in training.slots.items():  # those that were on a GPU are not there yet
                 if isinstance(state := saved.get(client), dict):
-                    saved[client] = slot.put(state) or state
+                    saved[client] = share_state(own, state) or state
             sizes = {client: memory_of(state) for client, state in saved.items()} if stores else {}
             large = {client: size for client, size in sizes.items() if size >= LEAST_STORED_BYTES}
             clients = training.tree.clients if stores else ()
             stored = [pack(saved.pop(client)) if client in large else None for client in clients]
-            total = pack(result)
-            return TrainReport(time.perf_counter() - began, total.size, pack(saved), large), total, *stored
+            report, total = _left_in(slot, result)
+            return TrainReport(time.perf_counter() - began, report, pack(saved), large), total, *stored
 
     def add(
-        self, run: Parcel | None, timeout: float, path: str, paths: list[str], references: list[Any]
-    ) -> tuple[int, Packet]:
-        """The sum of the subtree at `path`, after its size."""
-        sums = ray.get(references)
+        self,
+        run: Parcel | None,
+        timeout: float,
+        slot: SharedSlot | None,
+        path: str,
+        paths: list[str],
+        places: list[Any],
+    ) -> tuple[SumReport, Packet | None]:
+        """The sum of the subtree at `path`."""
+        sums = fetched(places)
         with self._serving(run, timeout):
             parts = (unpack(one, copies=False).read_only() for one in sums)
-            total = pack(add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path))
-            return total.size, total
+            return _left_in(slot, add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path))
 
     @contextmanager
     def _serving(self, run: Parcel | None, timeout: float) -> Iterator[TaskRunner]:
         with listening(HeartbeatSender(timeout)), failures_as_run_errors():
+            if run:
+                forget_shared_files()
             if run and (self._runner is None or self._run != run.reference):
                 self._runner = None  # frees the last run's model first
                 self._run, job = run.reference, run.open().job

@@ -11,6 +11,7 @@ import ray
 
 from rayfl.distributed.calls import Calls, InputLostError, Request
 from rayfl.distributed.client_actor import Handle
+from rayfl.distributed.local_exchange import LocalExchange
 from rayfl.distributed.members import PoolMembers
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.shares import Speeds
@@ -21,7 +22,6 @@ from rayfl.simulation.executor import WorkerTask
 from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import StatesLostError
-from rayfl.storage.state_files import StateFiles
 
 R = TypeVar("R")
 
@@ -40,7 +40,7 @@ class ActorPool:
         """From now on, tasks belong to `run`, which holds a `Prepared`."""
         self.calls.abandon()
         self.calls.serve(run, timeout)
-        self._speeds, self._states = Speeds(), StateFiles.create()
+        self._speeds, self._exchange = Speeds(), LocalExchange.create()
 
     @property
     def workers(self) -> int:
@@ -57,7 +57,7 @@ class ActorPool:
 
     def train(self, work: TreeWork, broadcast: Broadcast) -> PartialSum:
         self.calls.abandon()
-        return TreeTraining(self.calls, self._speeds, self._states, work, broadcast).run()
+        return TreeTraining(self.calls, self._speeds, self._exchange, work, broadcast).run()
 
     def map(self, tasks: Iterable[WorkerTask[R]], broadcast: Broadcast) -> Iterator[R]:
         calls, idle, shared = self.calls, self.members.idle, ray.put(pack(broadcast))

@@ -9,7 +9,7 @@ _WORTH_A_CALL = 8 * 2**20
 
 class StoredSum(NamedTuple):
     path: str
-    reference: Any  # to it, in the object store of its node
+    place: Any  # in shared memory, or a reference to it in the object store of its node
     node: str
     size: int  # in bytes
 

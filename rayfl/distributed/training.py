@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -10,7 +11,8 @@ from ray.exceptions import ObjectLostError
 from rayfl.core.errors import RunError
 from rayfl.core.tensors import size_in_bytes
 from rayfl.distributed.calls import Calls, InputLostError, Request
-from rayfl.distributed.client_actor import TrainReport
+from rayfl.distributed.client_actor import SumReport, TrainReport
+from rayfl.distributed.local_exchange import LocalExchange, SharedPacket, fetched
 from rayfl.distributed.shares import Shares, Speeds, Subtree
 from rayfl.distributed.sums import Addition, PendingSums, StoredSum
 from rayfl.distributed.transport import StoredState, pack, pack_task, unpack
@@ -18,17 +20,22 @@ from rayfl.simulation.plan import add_by_paths, clients_in_a_task
 from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import LEAST_STORED_BYTES, StatesLostError
-from rayfl.storage.state_files import StateFiles
+from rayfl.storage.shared_memory import SharedSlot
 
 _MOST_LOSSES = 4  # of one sum
 
 
 class TreeTraining:
     def __init__(
-        self, calls: Calls, speeds: Speeds, files: StateFiles | None, work: TreeWork, broadcast: Broadcast
+        self,
+        calls: Calls,
+        speeds: Speeds,
+        exchange: LocalExchange | None,
+        work: TreeWork,
+        broadcast: Broadcast,
     ) -> None:
-        self._calls, self._speeds, self._files, self._work = calls, speeds, files, work
-        self._broadcast = ray.put(pack(broadcast))
+        self._calls, self._speeds, self._exchange, self._work = calls, speeds, exchange, work
+        self._broadcast = pack(broadcast)
         while not calls.members.idle:
             calls.wait()
         speeds.begin_round()
@@ -51,7 +58,7 @@ class TreeTraining:
             self._send()
             if last := self._sums.last:
                 try:
-                    sums = map(unpack, ray.get([one.reference for one in last.sums]))
+                    sums = map(unpack, fetched([one.place for one in last.sums]))
                 except ObjectLostError:
                     self._sums.last = None
                     self._train_again(last)
@@ -70,14 +77,11 @@ class TreeTraining:
         calls, members = self._calls, self._calls.members
         while members.idle and self._again:
             request, actor = self._again.pop(), members.idle[0]
-            if isinstance(request.subject, Subtree):
-                request = self._request(request.subject, actor).in_place_of(request)
-            calls.send(actor, request)
+            calls.send(actor, self._request(request.subject, actor).in_place_of(request))
         for addition in list(self._sums.due):
             if (slot := members.idle_on(addition.best_node)) is not None:
                 self._sums.due.remove(addition)
-                paths, references = [one.path for one in addition.sums], [o.reference for o in addition.sums]
-                calls.send(slot, Request(addition, "add", (addition.path, paths, references), outputs=1))
+                calls.send(slot, self._request(addition, slot))
         if not self._shares:
             return
         # Each node's own actors choose before those of other nodes, and the fastest of them first.
@@ -89,15 +93,35 @@ class TreeTraining:
                     subtree = self._shares.take(node, self._speeds.relative(slot))
                     calls.send(slot, self._request(subtree, slot))
 
-    def _request(self, subtree: Subtree, actor: int) -> Request:
-        members, task = self._calls.members, self._work.task_of(subtree.tree)
-        stored_states = subtree.tree.size if self._work.state_bytes >= LEAST_STORED_BYTES else 0
-        if stored_states and self._files and all(map(members.is_here, members.descriptions)):
-            task = replace(task, slots={client: self._files.lend() for client in subtree.tree.clients})
-            stored_states = 0
+    def _request(self, subject: Subtree | Addition, actor: int) -> Request:
+        members = self._calls.members
+        exchange = self._exchange if all(map(members.is_here, members.descriptions)) else None
+        can_read = exchange is not None and members.actors[actor] in exchange.reached
+        if isinstance(subject, Addition):
+            paths, places = [one.path for one in subject.sums], [one.place for one in subject.sums]
+            if not can_read:
+                places = [place.opened() if isinstance(place, SharedPacket) else place for place in places]
+            slot = exchange.lend(max(one.size for one in subject.sums)) if exchange else None
+            return Request(subject, "add", (slot, subject.path, paths, places), outputs=1)
+
+        task, state_bytes = self._work.task_of(subject.tree), self._work.state_bytes
+        stored_states = subject.tree.size if state_bytes >= LEAST_STORED_BYTES else 0
+        if stored_states and exchange:
+            slots = {client: exchange.states.lend(state_bytes) for client in subject.tree.clients}
+            task, stored_states = replace(task, slots=slots), 0
         packet, stored = pack_task(task, leaves_node=not members.is_here(actor))
-        arguments = packet, [self._broadcast], stored_states > 0, *stored
-        return Request(subtree, "train", arguments, outputs=1 + stored_states, task=task)
+        slot = exchange.lend(self._broadcast.size) if exchange else None
+        broadcast = (can_read and self._shared_broadcast) or self._stored_broadcast
+        arguments = slot, packet, [broadcast], stored_states > 0, *stored
+        return Request(subject, "train", arguments, outputs=1 + stored_states, task=task)
+
+    @cached_property
+    def _shared_broadcast(self) -> SharedPacket | None:
+        return self._exchange.share(self._broadcast) if self._exchange else None
+
+    @cached_property
+    def _stored_broadcast(self) -> Any:
+        return ray.put(self._broadcast)
 
     def _receive(self, request: Request, outcome: Any) -> None:
         subject: Subtree | Addition = request.subject
@@ -112,14 +136,23 @@ class TreeTraining:
         elif isinstance(subject, Subtree):
             self._keep_states(request, outcome)
             self._speeds.note(request.slot, subject.tree.total, outcome.seconds)
-            self._sums.arrive(StoredSum(subject.path, request.results[0], request.node, outcome.sum_bytes))
+            self._keep_sum(request, outcome.total)
         else:
-            self._sums.arrive(StoredSum(subject.path, request.results[0], request.node, outcome))
+            self._keep_sum(request, outcome)
+
+    def _keep_sum(self, request: Request, report: SumReport) -> None:
+        slot: SharedSlot | None = request.arguments[0]
+        if self._exchange and slot:
+            self._exchange.take_back(slot, report.shared)
+            if report.shared:
+                self._exchange.reached.add(self._calls.members.actors[request.slot])
+        place = report.shared or request.results[0]
+        self._sums.arrive(StoredSum(request.subject.path, place, request.node, report.size))
 
     def _keep_states(self, request: Request, report: TrainReport) -> None:
         states = unpack(report.states)
-        if self._files:
-            self._files.take_back(request.task.slots, states)
+        if self._exchange:
+            self._exchange.states.take_back(request.task.slots, states)
         for client, reference in zip(request.task.tree.clients, request.results[1:], strict=False):
             if client in report.stored_memory:
                 states[client] = StoredState(reference, report.stored_memory[client])

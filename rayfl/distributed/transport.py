@@ -20,7 +20,7 @@ from ray.exceptions import ObjectLostError
 from rayfl.core.tensors import Tensors, bytes_of
 from rayfl.data.dataset import Array
 from rayfl.storage.saved_states import StateReference, StatesLostError
-from rayfl.storage.state_files import SharedState
+from rayfl.storage.shared_states import SharedState
 
 _LEAST_BUFFER_BYTES = 2**14  # a smaller tensor is copied faster than Ray keeps track of one more array
 
@@ -99,7 +99,7 @@ def pack(content: object) -> Packet:
 def pack_task(task: object, leaves_node: bool = False) -> tuple[Packet, list[Any]]:
     """With the references of its stored states. As arguments of their own, Ray fetches them for the actor.
 
-    A task that leaves this node takes along the tensors of those states that lie in the state files.
+    A task that leaves this node takes along the tensors of those states that lie in shared memory.
     """
     structure = io.BytesIO()
     packer = _Packer(structure)

@@ -22,7 +22,8 @@ from rayfl.simulation.updates import UPDATE
 from rayfl.simulation.worker import Worker
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import SavedState
-from rayfl.storage.state_files import StateSlot
+from rayfl.storage.shared_memory import SharedSlot
+from rayfl.storage.shared_states import share_state
 
 
 @dataclass
@@ -39,7 +40,7 @@ class PartialSum:
     bytes_up: int = 0
     excluded: dict[int, str] = field(default_factory=dict)  # why, by client
 
-    def include(self, client: EngineClient, aggregator: Aggregator, slot: StateSlot | None = None) -> None:
+    def include(self, client: EngineClient, aggregator: Aggregator, slot: SharedSlot | None = None) -> None:
         for key, upload in client.uploads.items():
             aggregator.add(self.totals, client.index, key, upload)
             self.bytes_up += upload.size_in_bytes()
@@ -47,9 +48,8 @@ class PartialSum:
             self.observations.add(client.index, key, upload)
         state = client.to_save()
         # One that is not finite stays here, for `is_finite` to find.
-        shared = (
-            slot and all(t.is_cpu for t in state.values()) and not first_not_finite(state) and slot.put(state)
-        )
+        can_share = slot and all(t.is_cpu for t in state.values()) and not first_not_finite(state)
+        shared = share_state(slot, state) if slot and can_share else None
         self.saved[client.index] = shared or copied(state, None)
         self.loss_sum += client.loss_sum
         self.samples_seen += client.samples_seen
@@ -102,7 +102,7 @@ class TrainTask:
     observers: Sequence[RoundObserver] = ()
     concludes: bool = False  # whether this is the algorithm's closing phase, and not a round
     earlier_visits: int = 0  # of these clients in this round
-    slots: dict[int, StateSlot] = field(default_factory=dict)  # for the new states, by client
+    slots: dict[int, SharedSlot] = field(default_factory=dict)  # for the new states, by client
 
     def __call__(self, worker: Worker, broadcast: Broadcast) -> PartialSum:
         job = worker.job
@@ -122,16 +122,19 @@ class TrainTask:
             ).on_cpu()
 
         # One NaN spoils a sum, so checking the sum checks every update, at a fraction of the cost.
-        result = self._by_common_fit(worker, context, part) or trained(checks_each=False)
+        if common := self._by_common_fit(worker, context, part):
+            return common
+        result = trained(checks_each=False)
         return result if result.is_finite() else trained(checks_each=True)
 
     def _by_common_fit(self, worker: Worker, context: RoundContext, part: Tree) -> PartialSum | None:
-        job, is_usual = worker.job, not (self.concludes or self.rows or any(self.saved.values()))
-        found = is_usual and suits_common_fit(job, context) and sum_of_common_fit(worker, context, part)
-        if not found:
+        job = worker.job
+        if self.concludes or self.rows or not suits_common_fit(job, context):
+            return None
+        if not (found := sum_of_common_fit(worker, context, part, self.saved, self.slots)):
             return None
         samples = context.training.epochs * int(job.federation.train.sizes(np.array(part.clients)).sum())
-        result = PartialSum(found.totals, loss_sum=found.loss_sum, samples_seen=samples)
+        result = PartialSum(found.totals, saved=found.saved, loss_sum=found.loss_sum, samples_seen=samples)
         result.bytes_up = part.size * found.bytes_up
         result.has_own_loss = context.training.flooding is not None
         if job.network.predicts_classes:

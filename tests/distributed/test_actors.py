@@ -13,14 +13,17 @@ from rayfl.config.reading import read_experiment
 from rayfl.config.schema import Runtime
 from rayfl.distributed.backend import ray_backend
 from rayfl.distributed.driver_actor import drive
+from rayfl.distributed.local_exchange import SharedPacket
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
+from rayfl.distributed.sums import PendingSums
 from rayfl.distributed.transport import StoredState
 from rayfl.runner.backends import LocalBackend
 from rayfl.runner.resources import Needs, ResourcePlan
 from rayfl.storage.client_store import ClientStore
 from rayfl.storage.folder import RunFolder
-from rayfl.storage.state_files import SharedState, StateFiles
+from rayfl.storage.shared_memory import SharedFile, SharedMemory
+from rayfl.storage.shared_states import SharedState
 from tests.support import MLP, RANDOM, small
 
 pytestmark = pytest.mark.slow
@@ -120,7 +123,10 @@ def four_actors(shared_ray):
 
 @dataclass
 class SomeActors:
-    """A driver in this process, over the first few of a backend's client actors."""
+    """A driver in this process, over the first few of a backend's client actors.
+
+    It would wait a minute for an actor that has been replaced, so its tests come before those that kill one.
+    """
 
     backend: object
     count: int
@@ -161,6 +167,31 @@ def test_a_clients_state_follows_it_from_actor_to_actor(run, two_actors, own):
     assert counted == result.clients["visits"].to_pylist()[:50]
     assert sum(counted) == 100
     assert max(counted) > 2
+
+
+@pytest.mark.parametrize("place", ["shared memory", "the object store"])
+@pytest.mark.parametrize("memory_mb", [1, 1000])
+def test_large_states_change_no_bit_wherever_they_lie(place, memory_mb, run, four_actors, monkeypatch):
+    changes = {"model.hidden": [1000], "runtime.state_memory_mb": memory_mb, "eval.every": 2}
+    experiment = small(MLP, changes, algorithm="scaffold", rounds=6)
+    expected, kinds, draft = outcome(run(experiment)), set(), ClientStore.draft
+    if place == "the object store":
+        monkeypatch.setattr(SharedMemory, "create", lambda: None)
+    monkeypatch.setattr(ClientStore, "draft", lambda *a: kinds.update(map(type, a[1].values())) or draft(*a))
+    assert outcome(run(experiment, on=SomeActors(four_actors, 3))) == expected
+    assert kinds == {SharedState if place == "shared memory" and sys.platform == "linux" else StoredState}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have only Ray's object store")
+@pytest.mark.parametrize("fault", [None, "out of reach", "too small"])
+def test_models_and_sums_pass_through_shared_memory_if_they_can(fault, run, four_actors, monkeypatch):
+    experiment = small(MLP, {"model.hidden": [1000]}, algorithm="scaffold", rounds=6)
+    expected, kinds, lend, arrive = outcome(run(experiment)), set(), SharedMemory.lend, PendingSums.arrive
+    changes = {"out of reach": {"file": SharedFile("/proc/self/fd/absent", 0)}, "too small": {"room": 9}}
+    monkeypatch.setattr(SharedMemory, "lend", lambda *a: lend(*a)._replace(**changes.get(fault, {})))
+    monkeypatch.setattr(PendingSums, "arrive", lambda *a: kinds.add(type(a[1].place)) or arrive(*a))
+    assert outcome(run(experiment, on=SomeActors(four_actors, 3))) == expected
+    assert kinds == {ray.ObjectRef if fault else SharedPacket}
 
 
 def test_a_killed_actor_is_replaced_and_its_work_done_again(run, four_actors, own, monkeypatch):
@@ -270,16 +301,3 @@ def test_a_run_that_ray_cannot_host_leaves_no_folder(runtime, message, shared_ra
     with pytest.raises(rayfl.InputError, match=message):
         rayfl.run(small(runtime=runtime), quiet=True)
     assert not list(Path().iterdir())
-
-
-@pytest.mark.parametrize("place", ["shared memory", "the object store"])
-@pytest.mark.parametrize("memory_mb", [1, 1000])
-def test_large_states_change_no_bit_wherever_they_lie(place, memory_mb, run, four_actors, monkeypatch):
-    changes = {"model.hidden": [1000], "runtime.state_memory_mb": memory_mb, "eval.every": 2}
-    experiment = small(MLP, changes, algorithm="scaffold", rounds=6)
-    expected, kinds, draft = outcome(run(experiment)), set(), ClientStore.draft
-    if place == "the object store":
-        monkeypatch.setattr(StateFiles, "create", lambda: None)
-    monkeypatch.setattr(ClientStore, "draft", lambda *a: kinds.update(map(type, a[1].values())) or draft(*a))
-    assert outcome(run(experiment, on=SomeActors(four_actors, 3))) == expected
-    assert kinds == {SharedState if place == "shared memory" and sys.platform == "linux" else StoredState}

@@ -45,7 +45,7 @@ def add_up(tasks, size):
     sums, crossings = PendingSums(), 0
 
     def added(addition):
-        parts = {one.path: one.reference for one in addition.sums}
+        parts = {one.path: one.place for one in addition.sums}
         return add_by_paths(parts, lambda left, right: [left, right], addition.path)
 
     for subtree, node in tasks:

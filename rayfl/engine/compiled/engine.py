@@ -15,6 +15,7 @@ from rayfl.data.federation import Federation
 from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.compiled_part import compiled_part
 from rayfl.engine.compiled.constant_models import ConstantModels
+from rayfl.engine.compiled.formula_plans import FormulaPlans
 from rayfl.engine.compiled.forward import CompiledForward
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.plain_fit import PlainFits, has_compiled_loss, is_plain
@@ -38,6 +39,9 @@ class CompiledEngine(LoopEngine):
         self.part = compiled_part(network, self._shape)
         self.kernels = CompiledForward(self._live)
         self._plain_fits = PlainFits(network)
+        self._formula_plans = FormulaPlans(
+            {name: self._live[name].numel() for name in network.layout.select()}
+        )
         self._recorded_steps: RecordedSteps = {}
         outputs = network.survey.output_shape
         self._has_compiled_loss = has_compiled_loss(network.task) and len(outputs) == 1 and not self.part.tail
@@ -97,7 +101,7 @@ class CompiledEngine(LoopEngine):
             and not self.federation.draws
             and not has_frozen_body
         ):
-            return RepeatedFit(self._plain_fits, graph.whole, source, fit)
+            return RepeatedFit(self._plain_fits, self._formula_plans, graph.whole, source, fit)
         return None
 
     def _fit_head(self, body: Stage, head: Stage, fit: Fit) -> Fitted:

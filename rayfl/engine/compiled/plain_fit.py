@@ -4,14 +4,12 @@ import math
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
-from rayfl.data.dataset import Array
 from rayfl.engine.batching import Batch
 from rayfl.engine.compiled.descent import Descent, Update, settings_of, spread_over
 from rayfl.engine.compiled.graph import Stage
@@ -123,7 +121,7 @@ class PlainFits:
         }
         statistics = {name: fit.weights[name].contiguous().clone() for name in self._buffers}
         own = as_weights(statistics) | {("new weight", name): tensor for name, tensor in new.items()}
-        own |= own_slots(fit.seed)
+        own |= {"seed": np.array([fit.seed], np.int64), "loss_sum": np.zeros(2, np.float32)}
 
         written, snapshots, first = new | statistics, [], 0
         for sizes in bound_fit.calls(_sizes(batches)):
@@ -191,10 +189,6 @@ class PlainFits:
 
 def _sizes(batches: list[Batch]) -> tuple[int, ...]:
     return tuple(len(batch.rows) for batch in batches)
-
-
-def own_slots(seed: int) -> dict[Any, Array]:
-    return {"seed": np.array([seed], np.int64), "loss_sum": np.zeros(2, np.float32)}
 
 
 def _update_of(fit: Fit, history: History | None) -> Update:

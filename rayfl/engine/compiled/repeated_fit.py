@@ -1,68 +1,111 @@
 """One plain fit for client after client. All that does not depend on the client is bound only once."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rayfl.core.penalties import GradientTerm
+from rayfl.core.tensors import State, Tensors
 from rayfl.data.dataset import Array
+from rayfl.engine.compiled.formula_plans import FormulaPlans, tensor_slot
 from rayfl.engine.compiled.graph import Stage
 from rayfl.engine.compiled.history import History
-from rayfl.engine.compiled.plain_fit import BoundFit, PlainFits, own_slots
+from rayfl.engine.compiled.plain_fit import BoundFit, PlainFits
 from rayfl.engine.compiled.slots import Bound, KernelCall
 from rayfl.engine.compiled.sources import Stored
 from rayfl.engine.contract import Fit
+from rayfl.engine.formulas import ClientKind, Expression, Model
+
+_ONE_ROW = np.zeros(1, np.int64)
 
 
 @dataclass(eq=False)
-class NewWeights:
-    """Memory for a fit's trained tensors, in their order."""
+class Uploads:
+    """Memory for a client's trained tensors and its sums. The lists are in the order of the fit's names."""
 
-    tensors: list[Tensor]
+    weights: list[Tensor]
+    sums: dict[str, list[Tensor]]
     bound: Bound
 
 
 class RepeatedFit:
-    def __init__(self, fits: PlainFits, stage: Stage, source: Stored, fit: Fit) -> None:
+    def __init__(self, fits: PlainFits, plans: FormulaPlans, stage: Stage, source: Stored, fit: Fit) -> None:
         """`fit` must write its trained tensors and nothing else. Its batches and its seed are not read."""
-        self._fits, self._stage, self._source, self._fit = fits, stage, source, fit
-        self._by_history: dict[History | None, BoundFit] = {}
-        self._by_sizes: dict[tuple[int, ...], BoundFit] = {}
-        self._calls: dict[tuple[tuple[int, ...], NewWeights], KernelCall] = {}
+        self._fits, self._plans, self._stage, self._fit = fits, plans, stage, fit
+        self.source = source
+        self._by_term: dict[object, BoundFit] = {}
+        self._by_kind: dict[ClientKind, BoundFit] = {}
+        self._calls: dict[tuple[ClientKind, Uploads], list[KernelCall]] = {}
+        self._common = _arrays(Model("weight"), fit.weights)
 
-    def new_weights(self) -> NewWeights:
-        names = self._fit.trained
-        tensors = [torch.empty(self._fit.weights[name].shape, dtype=torch.float32) for name in names]
-        return NewWeights(
-            tensors, {("new weight", n): t.numpy() for n, t in zip(names, tensors, strict=True)}
-        )
+    def receive(self, broadcast: State) -> None:
+        """Each of its entries must be like the weights."""
+        for key, tensors in broadcast.items():
+            self._common |= _arrays(Model("received", key), tensors)
 
-    def takes_one_call(self, sizes: tuple[int, ...]) -> bool:
-        """For batches of these sizes."""
-        return len(self._bound_fit(sizes).calls(sizes)) == 1
+    def new_uploads(self, sums: Iterable[str]) -> Uploads:
+        models = {model: self._empty() for model in (Model("new weight"), *(Model("sum", k) for k in sums))}
+        bound = {
+            key: one for model, tensors in models.items() for key, one in _arrays(model, tensors).items()
+        }
+        lists = {model.key: list(tensors.values()) for model, tensors in models.items()}
+        return Uploads(lists.pop(""), lists, bound)
 
-    def call(
-        self, rows: Array, sizes: tuple[int, ...], seed: int, into: NewWeights
-    ) -> tuple[KernelCall, Array]:
-        """A client's fit on `rows`, in batches of these `sizes`; and where its loss and hits will be."""
-        own = own_slots(seed) | {"rows": self._source.checked(rows)}
-        if alike := self._calls.get((sizes, into)):
-            return alike.rebound(own), own["loss_sum"]
-        fit = self._bound_fit(sizes)
-        bound = self._source.arrays | fit.schedule(sizes, 0) | own | into.bound
-        self._calls[sizes, into] = call = fit.call(sizes, bound, 0)
-        return call, own["loss_sum"]
+    def takes_one_call(self, kind: ClientKind) -> bool:
+        return len(self._bound_fit(kind).calls(kind.sizes)) == 1
 
-    def _bound_fit(self, sizes: tuple[int, ...]) -> BoundFit:
-        if sizes not in self._by_sizes:
-            history = self._fits.history_for(self._stage, self._fit, sizes)
-            if history not in self._by_history:
-                self._by_history[history] = self._bind(history)
-            self._by_sizes[sizes] = self._by_history[history]
-        return self._by_sizes[sizes]
+    def calls(self, kind: ClientKind, own: dict[str, Array], into: Uploads) -> list[KernelCall]:
+        """All of a client's work. `own` has its slots, with rows that `source` has checked."""
+        if alike := self._calls.get((kind, into)):
+            return [call.rebound(own) for call in alike]
+        fit, formulas = self._bound_fit(kind), kind.formulas
+        bound = into.bound | own
+        calls = [fit.call(kind.sizes, self.source.arrays | fit.schedule(kind.sizes, 0) | bound, 0)]
+        if formulas.offset is not None:
+            offset = _arrays(Model("offset"), self._offset)
+            calls.insert(0, self._evaluation({Model("offset"): formulas.offset}, kind, bound | offset))
+        results = {Model("sum", key): one for key, one in formulas.sums.items()}
+        if results := results | {Model("new state", key): one for key, one in formulas.state.items()}:
+            calls.append(self._evaluation(results, kind, bound))
+        self._calls[kind, into] = calls
+        return calls
 
-    def _bind(self, history: History | None) -> BoundFit:
-        fit = self._fits.bind(self._stage, self._source, self._fit, history)
+    def _evaluation(self, results: dict[Model, Expression], kind: ClientKind, own: Bound) -> KernelCall:
+        plan, numbers = self._plans.plan(results, kind.states)
+        return plan.bind((1,), self._common | own | {"numbers": numbers, "rows": _ONE_ROW})
+
+    def _empty(self) -> Tensors:
+        weights = self._fit.weights
+        return {name: torch.empty(weights[name].shape, dtype=torch.float32) for name in self._fit.trained}
+
+    @cached_property
+    def _offset(self) -> Tensors:
+        return self._empty()
+
+    def _bound_fit(self, kind: ClientKind) -> BoundFit:
+        if kind not in self._by_kind:
+            formulas, fit = kind.formulas, self._fit
+            if formulas.has_term:
+                anchor = fit.weights if formulas.pulls_to_start else None
+                offset = None if formulas.offset is None else self._offset
+                fit = replace(fit, correction=GradientTerm(formulas.pull, anchor, offset))
+            history = self._fits.history_for(self._stage, fit, kind.sizes)
+            key = formulas.pull, formulas.pulls_to_start, formulas.offset is None, history
+            if key not in self._by_term:
+                self._by_term[key] = self._bind(fit, history)
+            self._by_kind[kind] = self._by_term[key]
+        return self._by_kind[kind]
+
+    def _bind(self, fit: Fit, history: History | None) -> BoundFit:
+        found = self._fits.bind(self._stage, self.source, fit, history)
         # The addresses of arrays are remembered from call to call, and those of tensors are not.
-        fit.bound |= {key: one.numpy() for key, one in fit.bound.items() if isinstance(one, Tensor)}
-        return fit
+        found.bound |= {key: one.numpy() for key, one in found.bound.items() if isinstance(one, Tensor)}
+        return found
+
+
+def _arrays(model: Model, tensors: Tensors) -> Bound:
+    return {tensor_slot(model, name): tensor.numpy() for name, tensor in tensors.items()}

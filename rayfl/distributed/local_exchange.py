@@ -1,0 +1,81 @@
+"""Passes a round's model and its sums through shared memory, while all actors are on the driver's machine."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import ray
+
+from rayfl.core.flat_layout import aligned
+from rayfl.data.dataset import Array
+from rayfl.distributed.transport import Packet
+from rayfl.storage.shared_memory import SharedMemory, SharedSlot
+from rayfl.storage.shared_states import StateSlots
+
+
+@dataclass(frozen=True)
+class SharedPacket:
+    """A packet whose buffers lie in a slot."""
+
+    structure: bytes
+    slot: SharedSlot
+    sizes: tuple[int, ...]
+
+    def opened(self) -> Packet:
+        """Its buffers last only for as long as the driver refers to this."""
+        *starts, end = _starts(self.sizes)
+        block = self.slot.block(end)
+        buffers: list[Array] = [block[at : at + size] for at, size in zip(starts, self.sizes, strict=True)]
+        return Packet(self.structure, buffers)
+
+
+def _starts(sizes: tuple[int, ...]) -> list[int]:
+    return list(accumulate(map(aligned, sizes), initial=0))
+
+
+def share_packet(slot: SharedSlot | None, packet: Packet) -> SharedPacket | None:
+    """None if it cannot go there."""
+    sizes = tuple(buffer.nbytes for buffer in packet.buffers)
+    if not slot or slot.block_to_fill(_starts(sizes)[-1]) is None:
+        return None
+    shared = SharedPacket(packet.structure, slot, sizes)
+    for target, buffer in zip(shared.opened().buffers, packet.buffers, strict=True):
+        target[:] = buffer
+    return shared
+
+
+def fetched(places: list[Any]) -> list[Packet]:
+    """Each place is a packet, a shared one, or a reference to one in Ray's object store."""
+    references = [place for place in places if isinstance(place, ray.ObjectRef)]
+    stored = dict(zip(references, ray.get(references), strict=True)) if references else {}
+    packets = (stored[place] if isinstance(place, ray.ObjectRef) else place for place in places)
+    return [packet.opened() if isinstance(packet, SharedPacket) else packet for packet in packets]
+
+
+class LocalExchange:
+    """The driver's end, for one run."""
+
+    def __init__(self, packets: SharedMemory, states: SharedMemory) -> None:
+        self._packets, self.states = packets, StateSlots(states)
+        # An actor on this node may still be in another container. These have shown that they are not.
+        self.reached: set[Any] = set()
+
+    @classmethod
+    def create(cls) -> "LocalExchange | None":
+        packets, states = SharedMemory.create(), SharedMemory.create()
+        return cls(packets, states) if packets and states else None
+
+    def share(self, packet: Packet) -> SharedPacket | None:
+        slot = self.lend(packet.size)
+        self.take_back(slot, shared := share_packet(slot, packet))
+        return shared
+
+    def lend(self, expected_bytes: int) -> SharedSlot:
+        return self._packets.lend(expected_bytes)
+
+    def take_back(self, slot: SharedSlot, shared: SharedPacket | None) -> None:
+        """With the packet that it holds, if any."""
+        if shared:
+            self._packets.release_with(shared, slot)
+        else:
+            self._packets.release(slot)

@@ -1,0 +1,116 @@
+"""Memory that the processes of one Linux machine share, for large states, models and sums.
+
+As Ray objects, these cost several messages each, which takes longer than a small client's training. Here the
+driver owns files that exist only in memory, and that go when the driver does. It lends slots of them to the
+client actors. The files are sparse, so only what is written takes room.
+"""
+
+import mmap
+import os
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rayfl.data.dataset import Array
+
+_HEADROOM = 8  # a new slot has room for so many times what is expected
+_FIRST_SLOTS = 32
+_POPULATE_READ = 22  # for `madvise`, since Linux 5.14. Python has no name for it
+
+
+class SharedFile(NamedTuple):
+    path: str
+    inode: int  # once the file is gone, its path may lead to another
+
+
+class _Mapping:
+    def __init__(self, file: SharedFile) -> None:
+        with Path(file.path).open("r+b") as opened:
+            if os.fstat(opened.fileno()).st_ino != file.inode:
+                raise FileNotFoundError(file.path)
+            self._memory = mmap.mmap(opened.fileno(), 0)
+        self._bytes = np.frombuffer(self._memory, np.uint8)
+        self._touched: dict[int, int] = {}  # how many bytes, by their start
+
+    def block(self, start: int, size: int) -> Array:
+        if size > self._touched.get(start, 0):
+            self._touched[start] = size
+            with suppress(OSError):  # without it, each page faults by itself
+                self._memory.madvise(_POPULATE_READ, start, size)
+        return self._bytes[start : start + size]
+
+
+_mappings: dict[SharedFile, _Mapping] = {}
+
+
+def forget_shared_files() -> None:
+    """A file keeps its memory for as long as any process has it mapped."""
+    _mappings.clear()
+
+
+class SharedSlot(NamedTuple):
+    file: SharedFile
+    start: int
+    room: int
+
+    def block(self, size: int) -> Array:
+        """Its first bytes. It raises `OSError` if the file is out of this process's reach."""
+        assert size <= self.room
+        if self.file not in _mappings:
+            _mappings[self.file] = _Mapping(self.file)
+        return _mappings[self.file].block(self.start, size)
+
+    def block_to_fill(self, size: int) -> Array | None:
+        """None if that is too large, or the file is out of reach."""
+        try:
+            return self.block(size) if size <= self.room else None
+        except OSError:
+            return None
+
+
+class SharedMemory:
+    """The driver's end. A slot that is not released is never lent again, as its actor may still write."""
+
+    def __init__(self) -> None:
+        self._free: list[SharedSlot] = []
+        self._lent = 0  # of new slots
+        self._unused = SharedSlot(SharedFile("", 0), 0, 0)  # the rest of the newest file
+
+    @classmethod
+    def create(cls) -> "SharedMemory | None":
+        """None on a system that has no such files."""
+        return cls() if sys.platform == "linux" and hasattr(os, "memfd_create") else None
+
+    def lend(self, expected_bytes: int) -> SharedSlot:
+        while self._free:
+            if (slot := self._free.pop()).room >= expected_bytes:
+                return slot
+        room = (_HEADROOM * expected_bytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+        if self._unused.room < room:
+            self._unused = self._new_file(room * max(self._lent, _FIRST_SLOTS))
+        file, start, left = self._unused
+        self._unused, self._lent = SharedSlot(file, start + room, left - room), self._lent + 1
+        return SharedSlot(file, start, room)
+
+    def release(self, slot: SharedSlot) -> None:
+        self._free.append(slot)
+
+    def release_with(self, holder: object, slot: SharedSlot) -> None:
+        """Once nothing refers to `holder`. Until then, the files stay open."""
+        weakref.finalize(holder, self.release, slot)
+
+    def _new_file(self, size: int) -> SharedSlot:
+        descriptor = os.memfd_create("rayfl")
+        file = SharedFile(f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino)
+        weakref.finalize(self, _close, descriptor, file)
+        os.ftruncate(descriptor, size)
+        return SharedSlot(file, 0, size)
+
+
+def _close(descriptor: int, file: SharedFile) -> None:
+    _mappings.pop(file, None)
+    os.close(descriptor)
