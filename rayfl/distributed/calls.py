@@ -1,10 +1,12 @@
 """Sends requests to a pool's idle actors, and finds out what became of them."""
 
+import pickle
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from multiprocessing import connection
 from typing import Any
 
 import ray
@@ -12,12 +14,14 @@ from ray.exceptions import ObjectLostError, RayTaskError
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.heartbeat import HangDetector
+from rayfl.distributed.lines import MOST_REQUEST_BYTES, Line
 from rayfl.distributed.members import DEATHS, PoolMembers
 from rayfl.distributed.parcels import Parcel
 
 # A request that has outlived this many actors is probably what kills them, or hangs them.
 _MOST_DEATHS, _MOST_HANGS = 4, 2
 _POLL_SECONDS = 0.25
+_GLANCE_SECONDS = 0.005  # at the lines, while other answers may come through Ray
 _KEPT_METHODS = 4096
 
 
@@ -43,12 +47,14 @@ class Request:
     arguments: tuple[Any, ...]
     outputs: int = 0  # further results, which stay where they are made
     task: Any = None  # which keeps the states that it refers to from being overwritten
+    is_local: bool = False  # whether it needs only shared memory, and nothing of Ray's object store
     deaths: int = 0
     hangs: int = 0
     # Once it is sent:
     slot: int = -1
     node: str = ""
-    results: list[Any] = field(default_factory=list)  # references to the outputs
+    results: list[Any] = field(default_factory=list)  # the outputs, or references to them
+    line: Line | None = None
 
     def in_place_of(self, lost: "Request") -> "Request":
         return replace(self, deaths=lost.deaths, hangs=lost.hangs)
@@ -81,12 +87,17 @@ class Calls:
     def send(self, slot: int, request: Request) -> None:
         self.members.idle.remove(slot)
         actor = self.members.actors[slot]
-        method = self._method(actor, request.method, request.outputs)
         arguments = None if actor in self._have_run else self._run, self._timeout, *request.arguments
-        if request.outputs:
-            answer, *request.results = method.remote(*arguments)
+        is_local = request.is_local and actor in self._have_run
+        if is_local and len(message := pickle.dumps((request.method, arguments))) <= MOST_REQUEST_BYTES:
+            request.line = self.members.line_to(slot)
+            request.line.send(message)
+            answer = request.line.call
         else:
-            answer = method.remote(*arguments)
+            self.members.hang_up(slot)
+            answer = self._method(actor, request.method, request.outputs).remote(*arguments)
+            if request.outputs:
+                answer, *request.results = answer
         request.slot, request.node = slot, self.members.node_of(slot)
         self._running[answer] = request, HangDetector(actor._actor_id.hex(), answer, self._timeout)
 
@@ -99,9 +110,7 @@ class Calls:
             return [(request, self.ACTOR_LOST) for request in hung]
         self.members.require_some()
         try:
-            ready, others = ray.wait([*self.members.awaited, *self._running], timeout=_POLL_SECONDS)
-            if ready and len(others) > 1:
-                ready += ray.wait(others, num_returns=len(others), timeout=0)[0]
+            ready = self._ready()
         finally:
             self.after_waiting()
         for answer in ready:
@@ -109,11 +118,29 @@ class Calls:
                 self.members.admit(answer)
         return [self._collect(answer) for answer in ready if answer in self._running]
 
+    def _ready(self) -> list[Any]:
+        answers = [*self.members.awaited, *self._running]
+        if lines := {request.line.answers: request.line.call for request in self.running if request.line}:
+            needs_ray = len(lines) < len(answers)
+            heard = connection.wait(list(lines), _GLANCE_SECONDS if needs_ray else _POLL_SECONDS)
+            ready = [call for end, call in lines.items() if end in heard]
+            if ready and not needs_ray:
+                return ready
+            others = [answer for answer in answers if answer not in ready]
+        else:
+            ready, others = ray.wait(answers, timeout=_POLL_SECONDS)
+            if not ready or len(others) < 2:
+                return list(ready)
+        return [*ready, *ray.wait(others, num_returns=len(others), timeout=0)[0]]
+
     def _collect(self, answer: Any) -> tuple[Request, Any]:
         request, _ = self._running.pop(answer)
         try:
             with own_errors():
-                outcome = ray.get(answer)
+                if request.line:
+                    outcome, *request.results = request.line.receive()
+                else:
+                    outcome = ray.get(answer)
             self._have_run.add(self.members.actors[request.slot])
         except (InputError, RunError) as error:
             outcome = error

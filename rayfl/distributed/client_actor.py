@@ -11,6 +11,7 @@ import torch
 from rayfl.core.errors import failures_as_run_errors
 from rayfl.core.heartbeat import listening
 from rayfl.distributed.heartbeat import HeartbeatSender
+from rayfl.distributed.lines import answer_calls
 from rayfl.distributed.local_exchange import SharedPacket, fetched, share_packet
 from rayfl.distributed.nodes import Software, software, this_node
 from rayfl.distributed.parcels import Parcel
@@ -19,10 +20,10 @@ from rayfl.runner.resources import ResourcePlan
 from rayfl.simulation.devices import describe_device, make_repeatable, pick_device
 from rayfl.simulation.executor import TaskRunner
 from rayfl.simulation.plan import add_by_paths
-from rayfl.simulation.process import keep_freed_memory
+from rayfl.simulation.process import keep_freed_memory, yield_to_the_driver
 from rayfl.simulation.training import PartialSum
 from rayfl.storage.saved_states import LEAST_STORED_BYTES, memory_of
-from rayfl.storage.shared_memory import SharedSlot, forget_shared_files
+from rayfl.storage.shared_memory import SharedFile, SharedSlot, forget_shared_files
 from rayfl.storage.shared_states import share_state
 
 Handle = Any  # of an actor
@@ -68,6 +69,7 @@ class ClientActor:
 
     def __init__(self, gpu_share: float) -> None:
         keep_freed_memory()
+        yield_to_the_driver()
         self._device, self._gpu_share = pick_device(use_gpu=gpu_share > 0), gpu_share
         self._run: object = None
         self._runner: TaskRunner | None = None
@@ -79,6 +81,9 @@ class ClientActor:
 
     def describe(self) -> Description:
         return self._description
+
+    def listen(self, requests: SharedFile, answers: SharedFile) -> None:
+        answer_calls(self, requests, answers)
 
     def execute(
         self, run: Parcel | None, timeout: float, task: Packet, broadcast: Packet, *states: Packet

@@ -43,6 +43,9 @@ def drive(pool: ActorPool, prepared: Prepared, run: Parcel, folder: RunFolder) -
                     f"clients' states were lost {_MOST_LOSSES} times before a checkpoint could save them. "
                     f"Lower runtime.checkpoint_seconds, and resume. Ray's account: {error.__cause__}"
                 ) from error
+        finally:
+            for slot in range(pool.workers):
+                pool.members.hang_up(slot)
         yield Notice("Some clients' states were lost with their node. The run takes up its last checkpoint.")
 
 

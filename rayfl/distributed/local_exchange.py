@@ -57,8 +57,8 @@ class LocalExchange:
 
     def __init__(self, packets: SharedMemory, states: SharedMemory) -> None:
         self._packets, self.states = packets, StateSlots(states)
-        # An actor on this node may still be in another container. These have shown that they are not.
-        self.reached: set[Any] = set()
+        # Whether an actor's last sum came this way. It may be in another container, or its sums too large.
+        self.is_used_by: dict[Any, bool] = {}
 
     @classmethod
     def create(cls) -> "LocalExchange | None":

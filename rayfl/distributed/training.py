@@ -96,13 +96,14 @@ class TreeTraining:
     def _request(self, subject: Subtree | Addition, actor: int) -> Request:
         members = self._calls.members
         exchange = self._exchange if all(map(members.is_here, members.descriptions)) else None
-        can_read = exchange is not None and members.actors[actor] in exchange.reached
+        can_read = exchange is not None and exchange.is_used_by.get(members.actors[actor], False)
         if isinstance(subject, Addition):
             paths, places = [one.path for one in subject.sums], [one.place for one in subject.sums]
             if not can_read:
                 places = [place.opened() if isinstance(place, SharedPacket) else place for place in places]
+            is_local = all(isinstance(place, SharedPacket) for place in places)
             slot = exchange.lend(max(one.size for one in subject.sums)) if exchange else None
-            return Request(subject, "add", (slot, subject.path, paths, places), outputs=1)
+            return Request(subject, "add", (slot, subject.path, paths, places), 1, is_local=is_local)
 
         task, state_bytes = self._work.task_of(subject.tree), self._work.state_bytes
         stored_states = subject.tree.size if state_bytes >= LEAST_STORED_BYTES else 0
@@ -112,8 +113,9 @@ class TreeTraining:
         packet, stored = pack_task(task, leaves_node=not members.is_here(actor))
         slot = exchange.lend(self._broadcast.size) if exchange else None
         broadcast = (can_read and self._shared_broadcast) or self._stored_broadcast
+        is_local = isinstance(broadcast, SharedPacket) and not stored
         arguments = slot, packet, [broadcast], stored_states > 0, *stored
-        return Request(subject, "train", arguments, outputs=1 + stored_states, task=task)
+        return Request(subject, "train", arguments, 1 + stored_states, task, is_local)
 
     @cached_property
     def _shared_broadcast(self) -> SharedPacket | None:
@@ -144,8 +146,7 @@ class TreeTraining:
         slot: SharedSlot | None = request.arguments[0]
         if self._exchange and slot:
             self._exchange.take_back(slot, report.shared)
-            if report.shared:
-                self._exchange.reached.add(self._calls.members.actors[request.slot])
+            self._exchange.is_used_by[self._calls.members.actors[request.slot]] = report.shared is not None
         place = report.shared or request.results[0]
         self._sums.arrive(StoredSum(request.subject.path, place, request.node, report.size))
 

@@ -1,12 +1,14 @@
-"""Sets up a process that belongs to rayfl: how it manages memory, and how it ends if it hangs."""
+"""Sets up a process that belongs to rayfl: how it manages memory and time, and how it ends if it hangs."""
 
 import ctypes
 import faulthandler
 import gc
+import os
 import platform
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 from rayfl.core.heartbeat import listening
@@ -33,6 +35,13 @@ def release_freed_memory() -> None:
     """For a process that has built the data, and from now on only waits."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def yield_to_the_driver() -> None:
+    """Or a client actor would take the driver's core as it wakes, before the others have their tasks."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import os
 import sys
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,15 +22,26 @@ _POPULATE_READ = 22  # for `madvise`, since Linux 5.14. Python has no name for i
 
 
 class SharedFile(NamedTuple):
+    """A file or a pipe that has no name, as another process can find it."""
+
     path: str
     inode: int  # once the file is gone, its path may lead to another
+
+    @classmethod
+    def of(cls, descriptor: int) -> "SharedFile":
+        return cls(f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino)
+
+    def open(self, flags: int) -> int:
+        descriptor = os.open(self.path, flags)
+        if os.fstat(descriptor).st_ino != self.inode:
+            os.close(descriptor)
+            raise FileNotFoundError(self.path)
+        return descriptor
 
 
 class _Mapping:
     def __init__(self, file: SharedFile) -> None:
-        with Path(file.path).open("r+b") as opened:
-            if os.fstat(opened.fileno()).st_ino != file.inode:
-                raise FileNotFoundError(file.path)
+        with os.fdopen(file.open(os.O_RDWR), "r+b") as opened:
             self._memory = mmap.mmap(opened.fileno(), 0)
         self._bytes = np.frombuffer(self._memory, np.uint8)
         self._touched: dict[int, int] = {}  # how many bytes, by their start
@@ -105,7 +115,7 @@ class SharedMemory:
 
     def _new_file(self, size: int) -> SharedSlot:
         descriptor = os.memfd_create("rayfl")
-        file = SharedFile(f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino)
+        file = SharedFile.of(descriptor)
         weakref.finalize(self, _close, descriptor, file)
         os.ftruncate(descriptor, size)
         return SharedSlot(file, 0, size)
