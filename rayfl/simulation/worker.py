@@ -18,6 +18,7 @@ from rayfl.engine.client import EngineClient, RoundContext
 from rayfl.engine.cohort.program import Program
 from rayfl.engine.contract import Submit
 from rayfl.models.network import EVALUATION
+from rayfl.simulation.common_work import CommonWork
 from rayfl.simulation.job import Job
 from rayfl.simulation.kept_tensors import with_tensors_on
 from rayfl.simulation.plan import Cohort
@@ -34,6 +35,7 @@ class Worker:
         self.engine = ENGINES[job.engine.name](job.network, job.federation, device, job.engine.precision)
         self._initial = copied_together([job.initial], device)[0]
         self._personalizing: dict[str, Worker] = {}
+        self.common_work: CommonWork | None = None
         self.last_exchange: dict[tuple[str, bytes], Tensors] = {}  # by personalizer and the weights' digest
 
     def personalizing(self, label: str) -> "Worker":

@@ -1,15 +1,16 @@
 """One plain fit for client after client. All that does not depend on the client is bound only once."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayfl.core.penalties import GradientTerm
-from rayfl.core.tensors import State, Tensors
+from rayfl.core.tensors import Tensors
 from rayfl.data.dataset import Array
 from rayfl.engine.compiled.formula_plans import FormulaPlans, tensor_slot
 from rayfl.engine.compiled.graph import Stage
@@ -34,64 +35,61 @@ class Uploads:
 
 class RepeatedFit:
     def __init__(self, fits: PlainFits, plans: FormulaPlans, stage: Stage, source: Stored, fit: Fit) -> None:
-        """`fit` must write its trained tensors and nothing else. Its batches and its seed are not read."""
+        """`fit` must write its trained tensors and nothing else. Its weights give only the shapes."""
         self._fits, self._plans, self._stage, self._fit = fits, plans, stage, fit
-        self.source = source
+        self.source, self.names = source, fit.trained
         self._by_term: dict[object, BoundFit] = {}
         self._by_kind: dict[ClientKind, BoundFit] = {}
         self._calls: dict[tuple[ClientKind, Uploads], list[KernelCall]] = {}
-        self._common = _arrays(Model("weight"), fit.weights)
+        self._models: dict[Model, Tensors] = defaultdict(self._empty)  # those that all clients use
+        self._unread = cache(lambda size: np.empty(size, np.float32))
 
-    def receive(self, broadcast: State) -> None:
-        """Each of its entries must be like the weights."""
-        for key, tensors in broadcast.items():
-            self._common |= _arrays(Model("received", key), tensors)
+    def start_from(self, weights: Tensors, received: Mapping[str, Tensors]) -> None:
+        """Before a round's calls are made. All that is received must be like the weights."""
+        models = {Model("weight"): weights} | {Model("received", key): one for key, one in received.items()}
+        for model, tensors in models.items():
+            torch._foreach_copy_(list(self._models[model].values()), [tensors[name] for name in self.names])
 
     def new_uploads(self, sums: Iterable[str]) -> Uploads:
         models = {model: self._empty() for model in (Model("new weight"), *(Model("sum", k) for k in sums))}
-        bound = {
-            key: one for model, tensors in models.items() for key, one in _arrays(model, tensors).items()
-        }
         lists = {model.key: list(tensors.values()) for model, tensors in models.items()}
-        return Uploads(lists.pop(""), lists, bound)
+        return Uploads(lists.pop(""), lists, _arrays(models))
 
     def takes_one_call(self, kind: ClientKind) -> bool:
         return len(self._bound_fit(kind).calls(kind.sizes)) == 1
 
     def calls(self, kind: ClientKind, own: dict[str, Array], into: Uploads) -> list[KernelCall]:
         """All of a client's work. `own` has its slots, with rows that `source` has checked."""
-        if alike := self._calls.get((kind, into)):
-            return [call.rebound(own) for call in alike]
+        if (kind, into) not in self._calls:
+            # Calls that are kept must not keep a client's states.
+            states = {key: self._unread(len(own[key])) for key in own.keys() & {"state", "new state"}}
+            self._calls[kind, into] = self._bind_calls(kind, into.bound | own | states)
+        return [call.rebound(own) for call in self._calls[kind, into]]
+
+    def _bind_calls(self, kind: ClientKind, own: Bound) -> list[KernelCall]:
         fit, formulas = self._bound_fit(kind), kind.formulas
-        bound = into.bound | own
-        calls = [fit.call(kind.sizes, self.source.arrays | fit.schedule(kind.sizes, 0) | bound, 0)]
+        calls = [fit.call(kind.sizes, self.source.arrays | fit.schedule(kind.sizes, 0) | own, 0)]
         if formulas.offset is not None:
-            offset = _arrays(Model("offset"), self._offset)
-            calls.insert(0, self._evaluation({Model("offset"): formulas.offset}, kind, bound | offset))
+            calls.insert(0, self._evaluation({Model("offset"): formulas.offset}, kind, own))
         results = {Model("sum", key): one for key, one in formulas.sums.items()}
         if results := results | {Model("new state", key): one for key, one in formulas.state.items()}:
-            calls.append(self._evaluation(results, kind, bound))
-        self._calls[kind, into] = calls
+            calls.append(self._evaluation(results, kind, own))
         return calls
 
     def _evaluation(self, results: dict[Model, Expression], kind: ClientKind, own: Bound) -> KernelCall:
         plan, numbers = self._plans.plan(results, kind.states)
-        return plan.bind((1,), self._common | own | {"numbers": numbers, "rows": _ONE_ROW})
+        return plan.bind((1,), _arrays(self._models) | own | {"numbers": numbers, "rows": _ONE_ROW})
 
     def _empty(self) -> Tensors:
         weights = self._fit.weights
         return {name: torch.empty(weights[name].shape, dtype=torch.float32) for name in self._fit.trained}
 
-    @cached_property
-    def _offset(self) -> Tensors:
-        return self._empty()
-
     def _bound_fit(self, kind: ClientKind) -> BoundFit:
         if kind not in self._by_kind:
-            formulas, fit = kind.formulas, self._fit
+            formulas, fit = kind.formulas, replace(self._fit, weights=self._models[Model("weight")])
             if formulas.has_term:
                 anchor = fit.weights if formulas.pulls_to_start else None
-                offset = None if formulas.offset is None else self._offset
+                offset = None if formulas.offset is None else self._models[Model("offset")]
                 fit = replace(fit, correction=GradientTerm(formulas.pull, anchor, offset))
             history = self._fits.history_for(self._stage, fit, kind.sizes)
             key = formulas.pull, formulas.pulls_to_start, formulas.offset is None, history
@@ -107,5 +105,5 @@ class RepeatedFit:
         return found
 
 
-def _arrays(model: Model, tensors: Tensors) -> Bound:
-    return {tensor_slot(model, name): tensor.numpy() for name, tensor in tensors.items()}
+def _arrays(models: Mapping[Model, Tensors]) -> Bound:
+    return {tensor_slot(model, n): t.numpy() for model, tensors in models.items() for n, t in tensors.items()}
