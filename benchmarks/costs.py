@@ -10,6 +10,7 @@ import math
 import statistics
 import tempfile
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,9 +59,9 @@ class Clock(rayfl.Callback):
         return (self.readings[1][name] - self.readings[0][name]) / (LAST - FIRST)
 
 
-def measure(algorithm: str, actors: int) -> Clock:
+def measure(algorithm: str, is_remote: bool, actors: int) -> Clock:
     changes = {
-        "algorithm": f"{HERE / 'stand_ins.py'}:Counted{algorithm}",
+        "algorithm": {"name": f"{HERE / 'stand_ins.py'}:Counted{algorithm}", "is_remote": is_remote},
         "rounds": LAST + 3,
         "eval.clients": 2,
         "report": False,
@@ -72,8 +73,8 @@ def measure(algorithm: str, actors: int) -> Clock:
     return clock
 
 
-def terms_of(algorithm: str) -> Terms:
-    few, many = measure(algorithm, FEW), measure(algorithm, MANY)
+def terms_of(algorithm: str, is_remote: bool) -> Terms:
+    few, many = (measure(algorithm, is_remote, actors) for actors in (FEW, MANY))
 
     def line(name: str) -> tuple[float, float]:
         """Its time without any call, and that for each."""
@@ -88,16 +89,17 @@ def terms_of(algorithm: str) -> Terms:
 
 def main() -> None:
     found = {}
-    for algorithm in ("FedAvg", "FedPer"):
-        repeats = [terms_of(algorithm) for _ in range(REPEATS)]
-        found[algorithm] = Terms(*map(statistics.median, zip(*repeats, strict=True)))
+    for algorithm, is_remote in product(("FedAvg", "FedPer"), (False, True)):
+        repeats = [terms_of(algorithm, is_remote) for _ in range(REPEATS)]
+        where = "a cluster" if is_remote else "one machine"
+        found[f"{algorithm}, {where}"] = Terms(*map(statistics.median, zip(*repeats, strict=True)))
     measured = Table("", "clients' work", "driver, fixed", "driver, each call", "actor, each call", box=None)
     for algorithm, terms in found.items():
         measured.add_row(algorithm, *(f"{1000 * seconds:.1f} ms" for seconds in terms))
-    cores = (4, 16, 64, 256, 1000)
+    cores, on_cluster = (4, 16, 64, 256, 1000), found["FedAvg, a cluster"]
     predicted = Table("work", *(f"{count} cores" for count in cores), "best", title="Predicted", box=None)
-    for work in (found["FedAvg"].work, 2.5, 25, 250, 2500):
-        round_on = found["FedAvg"]._replace(work=work).round_on
+    for work in (on_cluster.work, 2.5, 25, 250, 2500):
+        round_on = on_cluster._replace(work=work).round_on
         best = [min(range(1, count + 1), key=round_on) for count in cores]
         predicted.add_row(f"{work:.2f} s", *(f"{round_on(actors):.3f} s" for actors in best), str(best[-1]))
     Console(width=110).print(measured, predicted)

@@ -11,6 +11,7 @@ from rayfl.algorithms.fedper import FedPer
 from rayfl.algorithms.scaffold import Scaffold
 from rayfl.distributed import transport
 from rayfl.distributed.calls import Calls
+from rayfl.distributed.members import PoolMembers
 
 
 class Sleeping(rayfl.FedAvg):
@@ -29,9 +30,13 @@ class Sleeping(rayfl.FedAvg):
         server.log["driver_cpu"] = time.process_time()
 
 
-class _CountsCalls:
+class _CountsCalls(rayfl.FedAvg):
+    is_remote: bool = False  # whether the driver treats its actors as if they were on other nodes
+
     def update(self, server: rayfl.Server) -> None:
         super().update(server)
+        if self.is_remote:
+            PoolMembers.is_here = lambda members, slot: False
         if not hasattr(Calls, "counted"):
             Calls.counted, send = 0, Calls.send
 
@@ -43,7 +48,7 @@ class _CountsCalls:
         server.log |= {"calls": Calls.counted, "driver_cpu": time.process_time()}
 
 
-class CountedFedAvg(_CountsCalls, rayfl.FedAvg):
+class CountedFedAvg(_CountsCalls):
     pass
 
 

@@ -6,7 +6,8 @@ ends that call, so Ray reports it as it would any other.
 
 import os
 import pickle
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -54,10 +55,21 @@ class Line:
 
 def answer_calls(actor: object, requests: SharedFile, answers: SharedFile) -> None:
     """The actor's end. A request is a pickle of a method's name and its arguments."""
+    exchange = _exchange(requests, answers)
+    with closing(exchange):
+        request = next(exchange)
+        while request:
+            method, arguments = pickle.loads(request)
+            request = exchange.send(pickle.dumps(getattr(actor, method)(*arguments)))
+
+
+def _exchange(requests: SharedFile, answers: SharedFile) -> Generator[bytes, bytes]:
+    """It gives each request, and takes its answer. An empty one means that the driver has gone or hung up."""
     with (
+        suppress(EOFError, OSError),
         Connection(requests.open(os.O_RDONLY), writable=False) as incoming,
         Connection(answers.open(os.O_WRONLY), readable=False) as outgoing,
     ):
-        while request := incoming.recv_bytes():
-            method, arguments = pickle.loads(request)
-            outgoing.send(getattr(actor, method)(*arguments))
+        while True:
+            outgoing.send_bytes((yield incoming.recv_bytes()))
+    yield b""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import ray
 
 from rayfl.core.flat_layout import aligned
@@ -15,18 +16,20 @@ from rayfl.storage.shared_states import StateSlots
 
 @dataclass(frozen=True)
 class SharedPacket:
-    """A packet whose buffers lie in a slot."""
+    """A packet that lies in a slot."""
 
-    structure: bytes
     slot: SharedSlot
-    sizes: tuple[int, ...]
+    sizes: tuple[int, ...]  # of its structure, and of its buffers
 
-    def opened(self) -> Packet:
-        """Its buffers last only for as long as the driver refers to this."""
+    def parts(self) -> list[Array]:
+        """They last only for as long as the driver refers to this."""
         *starts, end = _starts(self.sizes)
         block = self.slot.block(end)
-        buffers: list[Array] = [block[at : at + size] for at, size in zip(starts, self.sizes, strict=True)]
-        return Packet(self.structure, buffers)
+        return [block[start : start + size] for start, size in zip(starts, self.sizes, strict=True)]
+
+    def opened(self) -> Packet:
+        structure, *buffers = self.parts()
+        return Packet(structure.tobytes(), buffers)
 
 
 def _starts(sizes: tuple[int, ...]) -> list[int]:
@@ -35,12 +38,13 @@ def _starts(sizes: tuple[int, ...]) -> list[int]:
 
 def share_packet(slot: SharedSlot | None, packet: Packet) -> SharedPacket | None:
     """None if it cannot go there."""
-    sizes = tuple(buffer.nbytes for buffer in packet.buffers)
+    parts = np.frombuffer(packet.structure, np.uint8), *packet.buffers
+    sizes = tuple(map(len, parts))
     if not slot or slot.block_to_fill(_starts(sizes)[-1]) is None:
         return None
-    shared = SharedPacket(packet.structure, slot, sizes)
-    for target, buffer in zip(shared.opened().buffers, packet.buffers, strict=True):
-        target[:] = buffer
+    shared = SharedPacket(slot, sizes)
+    for target, part in zip(shared.parts(), parts, strict=True):
+        target[:] = part
     return shared
 
 

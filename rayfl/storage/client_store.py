@@ -127,7 +127,7 @@ class ClientStore(Mapping[int, Tensors]):
         places, states = self._places.copy(), {client: self._recent[client] for client in self._unwritten}
 
         def work() -> Written:
-            written = _write(self.segments, states)
+            written = _write(self.segments, states, will_be_read=self._has_spilled)
             _note(places, written)
             _note(places, moved := _compact(self.segments, places))
             self.segments.seal()
@@ -186,11 +186,11 @@ def _first_of(sizes: Iterable[tuple[int, int]], total: float) -> list[int]:
     return clients
 
 
-def _write(segments: Segments, states: dict[int, SavedState]) -> Written:
+def _write(segments: Segments, states: dict[int, SavedState], will_be_read: bool = True) -> Written:
     """It empties `states` as it goes, so that one which has been replaced meanwhile is freed."""
     clients = list(states)
-    places = segments.append(encode(loaded(states.pop(client))) for client in clients) if clients else []
-    return dict(zip(clients, places, strict=True))
+    records = (encode(loaded(states.pop(client))) for client in clients)
+    return dict(zip(clients, segments.append(records, will_be_read) if clients else [], strict=True))
 
 
 def _note(places: Array, written: Written) -> None:

@@ -7,10 +7,12 @@ tensors' bytes. A round may spill hundreds of small states, and safetensors take
 import io
 import json
 import os
+import sys
 import zlib
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +20,7 @@ from rayfl.core.tensors import Tensors, bytes_of
 from rayfl.storage.files import FORMAT, DamagedFileError, writing
 
 _MARK = f"rayfl client states, format {FORMAT}\n".encode()
+_CACHED_BYTES = 2**25
 
 
 class Place(NamedTuple):
@@ -27,26 +30,18 @@ class Place(NamedTuple):
     checksum: int
 
 
-def record_parts(tensors: Tensors) -> list[bytes | memoryview]:
+def encode(tensors: Tensors) -> bytes:
     header = json.dumps([(name, str(t.dtype).partition(".")[2], t.shape) for name, t in tensors.items()])
     contents = [bytes_of(tensor.detach().contiguous()).numpy().data for tensor in tensors.values()]
-    return [len(header).to_bytes(4, "little"), header.encode(), *contents]
-
-
-def read_record(file: BinaryIO) -> Tensors:
-    tensors = {}
-    for name, dtype, shape in json.loads(file.read(int.from_bytes(file.read(4), "little"))):
-        tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-        file.readinto(bytes_of(tensor).numpy())  # type: ignore[attr-defined]
-    return tensors
-
-
-def encode(tensors: Tensors) -> bytes:
-    return b"".join(record_parts(tensors))
+    return b"".join([len(header).to_bytes(4, "little"), header.encode(), *contents])
 
 
 def decode(record: bytes) -> Tensors:
-    return read_record(io.BytesIO(record))
+    file, tensors = io.BytesIO(record), {}
+    for name, dtype, shape in json.loads(file.read(int.from_bytes(file.read(4), "little"))):
+        tensors[name] = tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+        file.readinto(bytes_of(tensor).numpy().data)
+    return tensors
 
 
 class Segments:
@@ -58,7 +53,8 @@ class Segments:
     def path(self, segment: int) -> Path:
         return self._folder / f"{segment:08d}.states"
 
-    def append(self, records: Iterable[bytes]) -> list[Place]:
+    def append(self, records: Iterable[bytes], will_be_read: bool = True) -> list[Place]:
+        """Records that will not be read are kept out of the system's cache, which is slow to grow."""
         with writing(self._folder):
             if self._open is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -67,9 +63,13 @@ class Segments:
                 self._open = number
             places = []
             with self.path(self._open).open("ab") as file:
+                cached_from = file.tell()
                 for record in records:
                     places.append(Place(self._open, file.tell(), len(record), zlib.crc32(record)))
                     self.unsealed_bytes += file.write(record)
+                    if not will_be_read and file.tell() - cached_from > _CACHED_BYTES:
+                        cached_from = file.tell()
+                        _leave_cache(file.fileno())
         return places
 
     def read(self, place: Place) -> bytes:
@@ -101,3 +101,9 @@ class Segments:
 
     def _existing(self) -> list[int]:
         return [int(path.stem) for path in self._folder.glob("*.states") if path.stem.isdecimal()]
+
+
+def _leave_cache(descriptor: int) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # it is only advice
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -13,6 +13,7 @@ from rayfl.config.reading import read_experiment
 from rayfl.config.schema import Runtime
 from rayfl.distributed.backend import ray_backend
 from rayfl.distributed.driver_actor import drive
+from rayfl.distributed.lines import Line
 from rayfl.distributed.local_exchange import SharedPacket
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
@@ -80,6 +81,16 @@ class Stalling(Counting):
         if (client.round, client.index) == (2, 3) and (HERE / "stall").exists():
             (HERE / "stall").unlink()
             os.kill(os.getpid(), signal.SIGSTOP)
+
+class Swelling(rayfl.FedAvg):
+    def train(self, client):
+        client.fit()
+        size = 10**6 if client.round in (3, 4) else 1
+        client.send_sum("wide", {"numbers": torch.rand(size, generator=client.generator("wide"))})
+
+    def update(self, server):
+        super().update(server)
+        server.log["wide"] = float(server.received["wide"]["numbers"][-1])
 
 class Slow(rayfl.FedAvg):
     def train(self, client):
@@ -187,11 +198,18 @@ def test_large_states_change_no_bit_wherever_they_lie(place, memory_mb, run, fou
 def test_models_and_sums_pass_through_shared_memory_if_they_can(fault, run, four_actors, monkeypatch):
     experiment = small(MLP, {"model.hidden": [1000]}, algorithm="scaffold", rounds=6)
     expected, kinds, lend, arrive = outcome(run(experiment)), set(), SharedMemory.lend, PendingSums.arrive
+    send = Line.send
     changes = {"out of reach": {"file": SharedFile("/proc/self/fd/absent", 0)}, "too small": {"room": 9}}
     monkeypatch.setattr(SharedMemory, "lend", lambda *a: lend(*a)._replace(**changes.get(fault, {})))
     monkeypatch.setattr(PendingSums, "arrive", lambda *a: kinds.add(type(a[1].place)) or arrive(*a))
+    monkeypatch.setattr(Line, "send", lambda *a: kinds.add(Line) or send(*a))
     assert outcome(run(experiment, on=SomeActors(four_actors, 3))) == expected
-    assert kinds == {ray.ObjectRef if fault else SharedPacket}
+    assert kinds == ({ray.ObjectRef} if fault else {SharedPacket, Line})
+
+
+def test_sums_that_outgrow_shared_memory_change_no_bit(run, four_actors, own):
+    experiment = small(MLP, algorithm=f"{own}:Swelling", rounds=6)
+    assert outcome(run(experiment, on=SomeActors(four_actors, 3))) == outcome(run(experiment))
 
 
 def test_a_killed_actor_is_replaced_and_its_work_done_again(run, four_actors, own, monkeypatch):

@@ -136,6 +136,8 @@ def arithmetic(
     x_mask, other_mask = (where(step > 0, -1, 0) for step in (x_step, other_step))
 
     def results(operate: Callable[[Value, Value], Value], i: Value, lanes: Lanes) -> list[Value]:
+        for operand in (out, x, other):
+            operand.prefetch(i + length)  # the next block, which a later instruction takes
         values = operate(x.load(i & x_mask, lanes), other.load(i & other_mask, lanes))
         out.store(i, values, lanes)
         return [values]
