@@ -143,7 +143,8 @@ def _plan(prepared: Prepared, footprint: Footprint, out: Path) -> Iterator[tuple
     else:
         plan = plan_resources(runtime, needs, nodes)
         actors, each, on_gpu = plan.actors, footprint.actor, plan.gpus
-        best = f", and {needs.fastest} should be the fastest" if needs.fastest < needs.useful else ""
+        fastest = needs.fastest(len(nodes))
+        best = f", and {fastest} should be the fastest" if fastest < needs.useful else ""
         yield "Runs on", f"Ray: a driver actor and {plan}; the run can keep {needs.useful} busy{best}"
     total = footprint.data + footprint.driver + actors * each
     yield (

@@ -12,11 +12,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rayfl.runner.resources import DRIVER_SECONDS
+from rayfl.runner.resources import THROUGH_RAY, TaskCosts
 from rayfl.simulation.plan import Tree
 
-# An actor's cost for a task beside the training: the call, and a few copies of the model.
-_CALL_SECONDS, _BYTES_A_SECOND = 0.004, 3e8
 _ALWAYS_HALVED = 10  # a share that takes so many times the cost of further tasks
 _MOST_TASKS = 16  # for each actor, unless memory asks for more
 _SLACK = 1.1
@@ -69,17 +67,23 @@ class _Stretch:
 
 class Shares:
     def __init__(
-        self, tree: Tree, actors: Mapping[str, int], speeds: Speeds, sum_bytes: int, most_clients: int
+        self,
+        tree: Tree,
+        actors: Mapping[str, int],
+        speeds: Speeds,
+        sum_bytes: int,
+        most_clients: int,
+        costs: TaskCosts = THROUGH_RAY,
     ) -> None:
         """`actors` counts those of each node."""
         self._most_clients, count = most_clients, sum(actors.values())
         self._least, self._worth_halving = tree.total / (_MOST_TASKS * count), math.inf
         if speed := speeds.mean:
-            cost = speed * (_CALL_SECONDS + sum_bytes / _BYTES_A_SECOND)
+            cost = speed * (costs.actor_seconds + sum_bytes / costs.bytes_a_second)
             # With smaller tasks than this, the driver's calls would take longer than the work that they save.
-            self._least = max(self._least, cost, math.sqrt(tree.total * speed * DRIVER_SECONDS))
+            self._least = max(self._least, cost, math.sqrt(tree.total * speed * costs.driver_seconds))
             # Holding work back takes about two more tasks for each actor, and is of use if one would be late.
-            further = 2 * (cost + count * speed * DRIVER_SECONDS)
+            further = 2 * (cost + count * speed * costs.driver_seconds)
             lateness = speed * speeds.lateness + self._unevenness(tree, count)
             if lateness > further or tree.total / count > _ALWAYS_HALVED * further:
                 self._worth_halving = further

@@ -16,6 +16,7 @@ from rayfl.distributed.local_exchange import LocalExchange, SharedPacket, fetche
 from rayfl.distributed.shares import Shares, Speeds, Subtree
 from rayfl.distributed.sums import Addition, PendingSums, StoredSum
 from rayfl.distributed.transport import StoredState, pack, pack_task, unpack
+from rayfl.runner.resources import THROUGH_RAY, THROUGH_SHARED_MEMORY
 from rayfl.simulation.plan import add_by_paths, clients_in_a_task
 from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.storage.run_state import Broadcast
@@ -45,6 +46,7 @@ class TreeTraining:
             speeds,
             size_in_bytes(broadcast.weights),
             clients_in_a_task(work.state_bytes),
+            THROUGH_SHARED_MEMORY if self._local_exchange() else THROUGH_RAY,
         )
         self._sums = PendingSums()
         self._again: list[Request] = []  # whose actors have died
@@ -93,9 +95,12 @@ class TreeTraining:
                     subtree = self._shares.take(node, self._speeds.relative(slot))
                     calls.send(slot, self._request(subtree, slot))
 
-    def _request(self, subject: Subtree | Addition, actor: int) -> Request:
+    def _local_exchange(self) -> LocalExchange | None:
         members = self._calls.members
-        exchange = self._exchange if all(map(members.is_here, members.descriptions)) else None
+        return self._exchange if all(map(members.is_here, members.descriptions)) else None
+
+    def _request(self, subject: Subtree | Addition, actor: int) -> Request:
+        members, exchange = self._calls.members, self._local_exchange()
         can_read = exchange is not None and exchange.is_used_by.get(members.actors[actor], False)
         if isinstance(subject, Addition):
             paths, places = [one.path for one in subject.sums], [one.place for one in subject.sums]

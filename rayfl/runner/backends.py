@@ -10,7 +10,7 @@ from rayfl.runner.driver import Driver
 from rayfl.runner.events import Event
 from rayfl.runner.footprint import Footprint
 from rayfl.runner.preparation import Prepared
-from rayfl.runner.resources import DRIVER_SECONDS, Needs
+from rayfl.runner.resources import Needs
 from rayfl.simulation.devices import uses_gpu_here
 from rayfl.simulation.executor import LocalExecutor
 from rayfl.storage.folder import RunFolder
@@ -49,16 +49,13 @@ def needs_of(prepared: Prepared, footprint: Footprint) -> Needs:
         actor_bytes=footprint.actor,
         other_bytes=footprint.data + footprint.driver,
         can_use_gpu=job.can_use_gpu,
-        fastest=_fastest_pool(prepared),
+        work=_longest_work(prepared),
         fills_a_gpu=job.engine.name == "cohort",
     )
 
 
-def _fastest_pool(prepared: Prepared) -> float:
-    """A stage of W seconds takes W / A + t·A on A actors, where t is the driver's cost for a task.
-
-    The stage with the most work decides. W is a rough estimate, but its square root is taken.
-    """
+def _longest_work(prepared: Prepared) -> float:
+    """A rough estimate is enough, since the number of actors follows its square root."""
     job, experiment = prepared.job, prepared.experiment
     if any(own_components((experiment.algorithm, experiment.personalize))) or job.engine.name != "compiled":
         return math.inf  # their work is not known
@@ -67,5 +64,5 @@ def _fastest_pool(prepared: Prepared) -> float:
     round = job.participants * (_CLIENT_SECONDS + job.training.epochs * epoch)
     personal = [len(job.scored) * (_CLIENT_SECONDS + one.epochs * epoch) for one in experiment.personalize]
     if job.rounds * round + sum(personal) < _START_SECONDS:
-        return 1
-    return math.ceil(math.sqrt(max([round, *personal]) / DRIVER_SECONDS))
+        return 0  # a second actor would take longer to start
+    return max([round, *personal])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,16 +11,27 @@ from rayfl.config.schema import Runtime
 from rayfl.core.errors import InputError
 from rayfl.core.machine import USABLE_MEMORY
 from rayfl.simulation.devices import gpu_count
+from rayfl.storage.shared_memory import SharedMemory
 
 # Whether the clients would train on a GPU, if `gpus_per_actor` leaves that open.
 FindsGpu = Callable[[Runtime], bool]
 
-# What the driver spends on one task: sending it, and taking its answer. See benchmarks/costs.py.
-DRIVER_SECONDS = 0.002
 # Ray counts resources in ten-thousandths.
 _PRECISION = 10_000
 # Ray does not know a GPU's memory, so the default plan takes it to be a small one's.
 _GPU_BYTES, _MOST_ON_A_GPU = 16e9, 4
+
+
+class TaskCosts(NamedTuple):
+    """Of one task, beside its training. benchmarks/costs.py measures them."""
+
+    driver_seconds: float  # to send it, and to take its answer
+    actor_seconds: float
+    bytes_a_second: float  # for the actor's copies of the model
+
+
+THROUGH_RAY = TaskCosts(0.002, 0.004, 3e8)
+THROUGH_SHARED_MEMORY = TaskCosts(0.0008, 0.0015, 5e8)
 
 
 @dataclass(frozen=True)
@@ -29,8 +41,14 @@ class Needs:
     actor_bytes: float
     other_bytes: float = 0  # of the driver and the data
     can_use_gpu: bool = True
-    fastest: float = math.inf  # with more actors, the driver's calls would take longer than they save
+    work: float = math.inf  # the seconds of a round or of a personalizer on one actor, whichever is longest
     fills_a_gpu: bool = False  # whether one actor's launches are large enough to keep a GPU busy
+
+    def fastest(self, nodes: int) -> float:
+        """W seconds of work take W / A + t·A on A actors, where t is the driver's cost for a task."""
+        costs = THROUGH_SHARED_MEMORY if nodes == 1 and SharedMemory.create() else THROUGH_RAY
+        best = math.sqrt(self.work / costs.driver_seconds)
+        return max(math.ceil(best), 1) if math.isfinite(best) else best
 
 
 @dataclass(frozen=True)
@@ -82,7 +100,9 @@ def plan_resources(runtime: Runtime, needs: Needs, nodes: Sequence[Mapping[str, 
     if share is None and any(gpus):
         on_each = 1 if needs.fills_a_gpu else min(max(int(_GPU_BYTES / needs.actor_bytes), 1), _MOST_ON_A_GPU)
         fitting = min(fitting, sum(gpus) * on_each)
-    actors = runtime.actors or int(max(1, min(fitting, needs.useful, needs.fastest, places, room)))
+    actors = runtime.actors or int(
+        max(1, min(fitting, needs.useful, needs.fastest(len(nodes)), places, room))
+    )
     if actors > places:
         raise InputError(
             f"runtime: {actors} actors with {share:g} GPU each do not fit on the cluster's {sum(gpus)} GPUs, "

@@ -12,7 +12,8 @@ from rayfl.core.tensors import Tensors
 from rayfl.data.dataset import Array
 from rayfl.storage.background import in_background
 from rayfl.storage.saved_states import SavedState, loaded, memory_of
-from rayfl.storage.segments import Place, Segments, decode, encode
+from rayfl.storage.segments import Place, Record, Segments, decode, encode
+from rayfl.storage.shared_states import SharedState
 
 _LEAST_SPILLED_BYTES = 2**26
 _SEGMENT, _LENGTH = map(Place._fields.index, ("segment", "length"))
@@ -189,8 +190,13 @@ def _first_of(sizes: Iterable[tuple[int, int]], total: float) -> list[int]:
 def _write(segments: Segments, states: dict[int, SavedState], will_be_read: bool = True) -> Written:
     """It empties `states` as it goes, so that one which has been replaced meanwhile is freed."""
     clients = list(states)
-    records = (encode(loaded(states.pop(client))) for client in clients)
-    return dict(zip(clients, segments.append(records, will_be_read) if clients else [], strict=True))
+
+    def records() -> Iterator[Record]:
+        for client in clients:
+            state = states.pop(client)  # which holds its slot until the record has been written
+            yield state.record() if isinstance(state, SharedState) else [encode(loaded(state))]
+
+    return dict(zip(clients, segments.append(records(), will_be_read) if clients else [], strict=True))
 
 
 def _note(places: Array, written: Written) -> None:
@@ -203,5 +209,5 @@ def _compact(segments: Segments, places: Array) -> Written:
     live = np.bincount(places[:, _SEGMENT], places[:, _LENGTH])
     sparse = [n for n in np.flatnonzero(live).tolist() if segments.is_sparse(n, live[n])]
     clients = np.flatnonzero(np.isin(places[:, _SEGMENT], sparse)).tolist()
-    records = (segments.read(Place(*places[client].tolist())) for client in clients)
+    records: Iterator[Record] = ([segments.read(Place(*places[client].tolist()))] for client in clients)
     return dict(zip(clients, segments.append(records) if clients else [], strict=True))

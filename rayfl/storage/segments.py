@@ -11,16 +11,20 @@ import sys
 import zlib
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from rayfl.core.flat_layout import Entries
 from rayfl.core.tensors import Tensors, bytes_of
 from rayfl.storage.files import FORMAT, DamagedFileError, writing
 
 _MARK = f"rayfl client states, format {FORMAT}\n".encode()
 _CACHED_BYTES = 2**25
+
+Record = list[bytes | memoryview]  # its parts
 
 
 class Place(NamedTuple):
@@ -30,10 +34,20 @@ class Place(NamedTuple):
     checksum: int
 
 
+def record_parts(entries: Entries, contents: Iterable[memoryview]) -> Record:
+    return [_header(entries), *contents]
+
+
+@lru_cache(16)
+def _header(entries: Entries) -> bytes:
+    header = json.dumps([(name, str(dtype).partition(".")[2], shape) for name, dtype, shape in entries])
+    return len(header).to_bytes(4, "little") + header.encode()
+
+
 def encode(tensors: Tensors) -> bytes:
-    header = json.dumps([(name, str(t.dtype).partition(".")[2], t.shape) for name, t in tensors.items()])
-    contents = [bytes_of(tensor.detach().contiguous()).numpy().data for tensor in tensors.values()]
-    return b"".join([len(header).to_bytes(4, "little"), header.encode(), *contents])
+    entries = tuple((name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items())
+    contents = (bytes_of(tensor.detach().contiguous()).numpy().data for tensor in tensors.values())
+    return b"".join(record_parts(entries, contents))
 
 
 def decode(record: bytes) -> Tensors:
@@ -53,7 +67,7 @@ class Segments:
     def path(self, segment: int) -> Path:
         return self._folder / f"{segment:08d}.states"
 
-    def append(self, records: Iterable[bytes], will_be_read: bool = True) -> list[Place]:
+    def append(self, records: Iterable[Record], will_be_read: bool = True) -> list[Place]:
         """Records that will not be read are kept out of the system's cache, which is slow to grow."""
         with writing(self._folder):
             if self._open is None:
@@ -63,12 +77,15 @@ class Segments:
                 self._open = number
             places = []
             with self.path(self._open).open("ab") as file:
-                cached_from = file.tell()
+                end = cached_from = file.tell()
                 for record in records:
-                    places.append(Place(self._open, file.tell(), len(record), zlib.crc32(record)))
-                    self.unsealed_bytes += file.write(record)
-                    if not will_be_read and file.tell() - cached_from > _CACHED_BYTES:
-                        cached_from = file.tell()
+                    start, checksum = end, 0
+                    for part in record:
+                        end, checksum = end + file.write(part), zlib.crc32(part, checksum)
+                    places.append(Place(self._open, start, end - start, checksum))
+                    self.unsealed_bytes += end - start
+                    if not will_be_read and end - cached_from > _CACHED_BYTES:
+                        cached_from = end
                         _leave_cache(file.fileno())
         return places
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rayfl.core.flat_layout import FlatLayout, layout_of
 from rayfl.core.tensors import Tensors, copied
 from rayfl.data.dataset import Array
 from rayfl.storage.saved_states import LEAST_STORED_BYTES, SavedState, StateReference, StatesLostError
-from rayfl.storage.shared_memory import SharedMemory, SharedSlot
+from rayfl.storage.segments import Record, record_parts
+from rayfl.storage.shared_memory import SharedFile, SharedMemory, SharedSlot
 
 
 @dataclass
@@ -23,11 +25,24 @@ class SharedState(StateReference):
         except OSError as error:
             raise StatesLostError from error
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plain tuples are pickled faster, and each round sends every participant's state."""
+        return _state_at, (*self.slot, self.layout, self.memory)
+
+    def record(self) -> Record:
+        """Its parts last as long as the `block`."""
+        block = self.block().data
+        return record_parts(self.layout.entries, (block[span] for span in self.layout.spans.values()))
+
     def load(self) -> Tensors:
         return copied(self.layout.views(self.block()))
 
     def copy(self) -> Tensors:
         return self.load()
+
+
+def _state_at(file: SharedFile, start: int, room: int, layout: FlatLayout, memory: int) -> SharedState:
+    return SharedState(SharedSlot(file, start, room), layout, memory)
 
 
 def unwritten_state(slot: SharedSlot | None, layout: FlatLayout) -> SharedState | None:

@@ -11,7 +11,7 @@ import ray
 import rayfl
 from rayfl.config.reading import read_experiment
 from rayfl.config.schema import Runtime
-from rayfl.distributed.backend import ray_backend
+from rayfl.distributed.backend import ray_backend, ship_user_code
 from rayfl.distributed.driver_actor import drive
 from rayfl.distributed.lines import Line
 from rayfl.distributed.local_exchange import SharedPacket
@@ -143,6 +143,7 @@ class SomeActors:
     count: int
 
     def run(self, prepared, folder):
+        ship_user_code()
         pool = ActorPool(self.backend.client_actors[: self.count], self.backend.plan)
         return drive(pool, prepared, Parcel.of(prepared, prepared.job.federation.x), folder)
 

@@ -9,6 +9,7 @@ import torch
 from rayfl.core.tensors import copied
 from rayfl.distributed.transport import pack_task, unpack
 from rayfl.storage.saved_states import StatesLostError
+from rayfl.storage.segments import encode
 from rayfl.storage.shared_memory import SharedMemory, forget_shared_files
 from rayfl.storage.shared_states import StateSlots, share_state
 from tests.support import assert_same_bits
@@ -107,3 +108,8 @@ def test_a_task_for_another_node_takes_the_tensors_along(slots):
     task = {3: kept(slots, large(5))}
     assert pack_task(task)[0].size < 1000
     assert_same_bits(unpack(pack_task(task, leaves_node=True)[0]), {3: large(5)})
+
+
+def test_a_shared_state_has_the_record_of_its_tensors(slots):
+    state = kept(slots, large(1, 30_001) | {"a": torch.tensor(True), "z": torch.ones(0, 2).double()})
+    assert b"".join(state.record()) == encode(state.load())
