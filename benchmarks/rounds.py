@@ -56,6 +56,7 @@ def measures(with_peers: bool) -> dict[str, Measure]:
         "w1_unequal": Measure(sides("w1_unequal", peers=False), 3),
         "w1_fedprox": Measure(sides("w1_fedprox", peers=False), 3.5),
         "w1_scaffold": Measure(sides("w1_scaffold", peers=False), 3.5),
+        "w1_scaffold_long": Measure(sides("w1_scaffold_long", peers=False), 3.5),
         "w2_moon": Measure(sides("w2_moon", peers=False), 2.5),
         "w2_fedpews": Measure(sides("w2_fedpews", peers=False), 2.5),
         "lp_ft": Measure(sides("lp_ft", peers=False), 2.5, "personalizing"),
