@@ -14,7 +14,7 @@ from ray.exceptions import ObjectLostError, RayTaskError
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.heartbeat import HangDetector
-from rayfl.distributed.lines import MOST_REQUEST_BYTES, Line
+from rayfl.distributed.lines import MOST_REQUEST_BYTES, ActorLine
 from rayfl.distributed.members import DEATHS, PoolMembers
 from rayfl.distributed.parcels import Parcel
 
@@ -54,7 +54,7 @@ class Request:
     slot: int = -1
     node: str = ""
     results: list[Any] = field(default_factory=list)  # the outputs, or references to them
-    line: Line | None = None
+    line: ActorLine | None = None
 
     def in_place_of(self, lost: "Request") -> "Request":
         return replace(self, deaths=lost.deaths, hangs=lost.hangs)

@@ -72,18 +72,24 @@ def _new_server() -> Iterator[socket.socket]:
 
 
 def _send(connection: socket.socket, descriptors: Sequence[int], content: Sequence[str]) -> None:
-    """With this process's environment."""
+    """With this process's environment, and its limit on open files, which Ray raises as it starts."""
+    import resource
+
     socket.send_fds(connection, [b"."], descriptors)
-    connection.sendall(json.dumps([content, dict(os.environ)]).encode() + b"\n")
+    message = content, dict(os.environ), resource.getrlimit(resource.RLIMIT_NOFILE)
+    connection.sendall(json.dumps(message).encode() + b"\n")
 
 
 def _receive(connection: socket.socket) -> tuple[list[int], Any]:
     """It takes over the sender's environment, and ends this process if the sender has gone."""
+    import resource
+
     descriptors = socket.recv_fds(connection, 1, len(_STREAMS))[1]
     with connection.makefile("rb") as message:
         if not (line := message.readline()):
             os._exit(0)
-    content, environment = json.loads(line)
+    content, environment, open_files = json.loads(line)
+    resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
     os.environ.clear()
     os.environ.update(environment)
     return descriptors, content

@@ -20,7 +20,7 @@ from rayfl.storage.shared_memory import SharedFile
 MOST_REQUEST_BYTES = 2**15  # so much fits into a pipe, even if its actor has stopped reading
 
 
-class Line:
+class ActorLine:
     """The driver's end. The actor takes no other call while it is open."""
 
     def __init__(self, actor: Any) -> None:

@@ -9,7 +9,7 @@ from ray.exceptions import NodeDiedError, ObjectLostError, OutOfMemoryError, Ray
 
 from rayfl.core.errors import InputError, RunError
 from rayfl.distributed.client_actor import Description, Handle, start_client_actor
-from rayfl.distributed.lines import Line
+from rayfl.distributed.lines import ActorLine
 from rayfl.distributed.nodes import require_same_software, this_node
 from rayfl.runner.resources import ResourcePlan
 
@@ -26,7 +26,7 @@ class PoolMembers:
         self.idle: deque[int] = deque()
         self.awaited: dict[Any, int] = {}  # the slots that are yet to answer, by their answer
         self.descriptions: dict[int, Description] = {}
-        self._lines: dict[int, Line] = {}
+        self._lines: dict[int, ActorLine] = {}
         self.notices: list[str] = []
         self._failed_starts: Counter[int] = Counter()
         self._empty_since: float | None = None
@@ -51,9 +51,9 @@ class PoolMembers:
         up = self.descriptions.keys() - self.awaited.values()
         return None if any(self.node_of(slot) == node for slot in up) else self.idle[0]
 
-    def line_to(self, slot: int) -> Line:
+    def line_to(self, slot: int) -> ActorLine:
         if slot not in self._lines or self._lines[slot].is_closed:
-            self._lines[slot] = Line(self.actors[slot])
+            self._lines[slot] = ActorLine(self.actors[slot])
         return self._lines[slot]
 
     def hang_up(self, slot: int) -> None:

@@ -11,7 +11,7 @@ import torch
 from rayfl.core.flat_layout import FlatLayout
 
 
-class Model(NamedTuple):
+class WholeModel(NamedTuple):
     """Tensors with the names and shapes of the weights."""
 
     role: Literal["weight", "new weight", "received", "state", "offset", "sum", "new state"]
@@ -24,7 +24,7 @@ class Arithmetic(NamedTuple):
     right: "Expression"
 
 
-Expression = Model | Arithmetic | float
+Expression = WholeModel | Arithmetic | float
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +62,10 @@ def state_name(key: str, name: str) -> str:
     return f"state/{key}/{name}"
 
 
-def _models_in(expression: Expression) -> list[Model]:
+def _models_in(expression: Expression) -> list[WholeModel]:
     if isinstance(expression, Arithmetic):
         return _models_in(expression.left) + _models_in(expression.right)
-    return [expression] if isinstance(expression, Model) else []
+    return [expression] if isinstance(expression, WholeModel) else []
 
 
 def _binary(symbol: str, is_in_place: bool = False) -> Any:

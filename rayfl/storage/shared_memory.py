@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from rayfl.data.dataset import Array
 
@@ -82,18 +83,23 @@ class SharedSlot(NamedTuple):
             return None
 
 
+_NO_ROOM = SharedSlot(SharedFile("", 0), 0, 0)
+
+
 class SharedMemory:
     """The driver's end. A slot that is not released is never lent again, as its actor may still write."""
 
     def __init__(self) -> None:
         self._free: list[SharedSlot] = []
         self._lent = 0  # of new slots
-        self._unused = SharedSlot(SharedFile("", 0), 0, 0)  # the rest of the newest file
+        self._unused = _NO_ROOM  # the rest of the newest file
 
     @classmethod
     def create(cls) -> "SharedMemory | None":
-        """None on a system that has no such files."""
-        return cls() if sys.platform == "linux" and hasattr(os, "memfd_create") else None
+        """None on a system that has no such files, or where the unused room would count towards a limit."""
+        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+            return None
+        return cls() if psutil.Process().rlimit(psutil.RLIMIT_AS)[0] == psutil.RLIM_INFINITY else None
 
     def lend(self, expected_bytes: int) -> SharedSlot:
         while self._free:
@@ -101,7 +107,10 @@ class SharedMemory:
                 return slot
         room = (_HEADROOM * expected_bytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
         if self._unused.room < room:
-            self._unused = self._new_file(room * max(self._lent, _FIRST_SLOTS))
+            try:
+                self._unused = self._new_file(room * max(self._lent, _FIRST_SLOTS))
+            except OSError:  # as under a limit on the size of files
+                return _NO_ROOM
         file, start, left = self._unused
         self._unused, self._lent = SharedSlot(file, start + room, left - room), self._lent + 1
         return SharedSlot(file, start, room)
@@ -116,8 +125,13 @@ class SharedMemory:
     def _new_file(self, size: int) -> SharedSlot:
         descriptor = os.memfd_create("rayfl")
         file = SharedFile.of(descriptor)
+        try:
+            os.ftruncate(descriptor, size)
+            _mappings[file] = _Mapping(file)
+        except OSError:
+            os.close(descriptor)
+            raise
         weakref.finalize(self, _close, descriptor, file)
-        os.ftruncate(descriptor, size)
         return SharedSlot(file, 0, size)
 
 

@@ -13,7 +13,7 @@ from rayfl.config.reading import read_experiment
 from rayfl.config.schema import Runtime
 from rayfl.distributed.backend import ray_backend, ship_user_code
 from rayfl.distributed.driver_actor import drive
-from rayfl.distributed.lines import Line
+from rayfl.distributed.lines import ActorLine
 from rayfl.distributed.local_exchange import SharedPacket
 from rayfl.distributed.parcels import Parcel
 from rayfl.distributed.pool import ActorPool
@@ -199,13 +199,13 @@ def test_large_states_change_no_bit_wherever_they_lie(place, memory_mb, run, fou
 def test_models_and_sums_pass_through_shared_memory_if_they_can(fault, run, four_actors, monkeypatch):
     experiment = small(MLP, {"model.hidden": [1000]}, algorithm="scaffold", rounds=6)
     expected, kinds, lend, arrive = outcome(run(experiment)), set(), SharedMemory.lend, PendingSums.arrive
-    send = Line.send
+    send = ActorLine.send
     changes = {"out of reach": {"file": SharedFile("/proc/self/fd/absent", 0)}, "too small": {"room": 9}}
     monkeypatch.setattr(SharedMemory, "lend", lambda *a: lend(*a)._replace(**changes.get(fault, {})))
     monkeypatch.setattr(PendingSums, "arrive", lambda *a: kinds.add(type(a[1].place)) or arrive(*a))
-    monkeypatch.setattr(Line, "send", lambda *a: kinds.add(Line) or send(*a))
+    monkeypatch.setattr(ActorLine, "send", lambda *a: kinds.add(ActorLine) or send(*a))
     assert outcome(run(experiment, on=SomeActors(four_actors, 3))) == expected
-    assert kinds == ({ray.ObjectRef} if fault else {SharedPacket, Line})
+    assert kinds == ({ray.ObjectRef} if fault else {SharedPacket, ActorLine})
 
 
 def test_sums_that_outgrow_shared_memory_change_no_bit(run, four_actors, own):

@@ -24,7 +24,7 @@ def test_an_address_with_no_ray_is_refused(address, shared_ray, monkeypatch):
 
 
 PROBE = """
-import json, os, signal, sys
+import json, os, resource, signal, sys
 import psutil, ray
 from rayfl.distributed import forked_workers
 from rayfl.distributed.connection import private_ray
@@ -33,8 +33,10 @@ class Probe:
     def look(self):
         was_imported = "rayfl.engine.compiled.engine" in sys.modules
         import numpy
-        return was_imported, numpy.random.random(), os.path.expanduser("~"), os.getppid()
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return was_imported, numpy.random.random(), os.path.expanduser("~"), os.getppid(), files
 
+resource.setrlimit(resource.RLIMIT_NOFILE, (512, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 if "early" in sys.argv:
     forked_workers.fork_server_now()
 with private_ray(num_cpus=4):
@@ -54,10 +56,11 @@ print(json.dumps([seen, len(left)]))
 def test_workers_are_forked_with_their_imports_and_start_as_usual_once_the_server_has_gone(server):
     printed = subprocess.check_output([sys.executable, "-c", PROBE, server], env=ENVIRONMENT, text=True)
     seen, left = json.loads(printed.splitlines()[-1])
-    imported, numbers, homes, _ = zip(*seen, strict=True)
+    imported, numbers, homes, _, open_files = zip(*seen, strict=True)
     assert imported == (True, True, False)
     assert len(set(numbers)) == 3
     assert set(homes) == {str(Path.home())}
+    assert min(open_files) > 512  # Ray raises the limit
     assert left == 0
 
 

@@ -11,7 +11,7 @@ import pytest
 import ray
 from ray.exceptions import RayActorError
 
-from rayfl.distributed.lines import Line, answer_calls
+from rayfl.distributed.lines import ActorLine, answer_calls
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="lines need /proc")]
 
@@ -45,7 +45,7 @@ def called(line, method, *arguments):
 
 
 def test_answers_of_any_size_arrive_and_the_actor_is_free_afterwards(actor):
-    line = Line(actor)
+    line = ActorLine(actor)
     assert [called(line, "repeat", "ab", times) for times in (0, 10**6, 2)] == ["", "ab" * 10**6, "abab"]
     line.close()
     assert ray.get([line.call, actor.repeat.remote("a", 2)], timeout=60) == [None, "aa"]
@@ -54,7 +54,7 @@ def test_answers_of_any_size_arrive_and_the_actor_is_free_afterwards(actor):
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize(("method", "error"), [("fail", FileNotFoundError), ("die", RayActorError)])
 def test_an_error_or_a_death_is_reported_by_ray(actor, method, error, is_first):
-    line = Line(actor)
+    line = ActorLine(actor)
     if not is_first:
         called(line, "repeat", "a", 1)
     with pytest.raises(error):
@@ -64,7 +64,7 @@ def test_an_error_or_a_death_is_reported_by_ray(actor, method, error, is_first):
 
 @pytest.mark.parametrize("has_begun", [True, False])
 def test_hanging_up_before_the_answer_is_no_error(actor, has_begun):
-    line = Line(actor)
+    line = ActorLine(actor)
     if has_begun:
         called(line, "repeat", "a", 1)
     line.send(pickle.dumps(("repeat", ("a", 10**6, 0.3))))

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import rayfl
@@ -63,7 +65,7 @@ def test_a_node_has_no_more_memory_than_its_processes_may_use():
     assert plan_resources(Runtime(), Needs(1, 99, 2e9), [pod | {USABLE_MEMORY: 8e9}]).actors == 4
 
 
-def default_actors(**settings):
+def default_actors(nodes=2, **settings):
     data = {
         "source": {"name": "synthetic", "samples": 20_000, "features": 784},
         "partition": {"clients": 200},
@@ -71,7 +73,9 @@ def default_actors(**settings):
     prepared = prepare(
         small(MLP, {"data": data, "clients_per_round": 100, "rounds": 99, "engine": "compiled"}, settings)
     )
-    return plan_resources(Runtime(), needs_of(prepared, Footprint.of(prepared)), [{"CPU": 1000}]).actors
+    return plan_resources(
+        Runtime(), needs_of(prepared, Footprint.of(prepared)), [{"CPU": 1000}] * nodes
+    ).actors
 
 
 def test_the_default_pool_grows_with_the_root_of_a_rounds_work():
@@ -85,6 +89,12 @@ def test_the_default_pool_grows_with_the_root_of_a_rounds_work():
     assert heavier == pytest.approx(2 * heavy, abs=2)
     assert default_actors(**wide, **{"train.epochs": 1000}) == 100  # one for each participant
     assert default_actors(rounds=3) == 1  # it ends before a second actor could be of use
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems call their actors through Ray")
+def test_one_machine_gets_a_larger_pool_since_its_calls_are_quicker():
+    wide = {"model.hidden": [2000]}
+    assert default_actors(nodes=1, **wide) > default_actors(nodes=2, **wide)
 
 
 def test_one_actor_fills_a_gpu_with_its_cohorts():

@@ -193,7 +193,7 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(writer, run
 
     with monkeypatch.context() as patch:
         if writer == "states":
-            patch.setattr(segments.Segments, "append", lambda self, given: append(self, records(given)))
+            patch.setattr(segments.Segments, "append", lambda self, given, *_: append(self, records(given)))
         else:
             patch.setattr("rayfl.storage.checkpoints.save_file", save_file)
         with pytest.raises(rayfl.RunError, match=f"^there is no room left on the disk that holds {out}"):

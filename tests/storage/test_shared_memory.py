@@ -113,3 +113,18 @@ def test_a_task_for_another_node_takes_the_tensors_along(slots):
 def test_a_shared_state_has_the_record_of_its_tensors(slots):
     state = kept(slots, large(1, 30_001) | {"a": torch.tensor(True), "z": torch.ones(0, 2).double()})
     assert b"".join(state.record()) == encode(state.load())
+
+
+def test_under_a_limit_on_file_sizes_a_state_is_left_to_the_answer(slots):
+    resource = pytest.importorskip("resource")
+    limits, descriptors = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        len(list(Path("/proc/self/fd").iterdir())),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, limits[1]))
+    try:
+        slot = slots.lend(100_000)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert share_state(slot, large(1)) is None
+    assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors

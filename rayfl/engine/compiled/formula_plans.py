@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,24 +13,25 @@ from rayfl.engine.compiled.kernels.language import LANES
 from rayfl.engine.compiled.passes import Passes
 from rayfl.engine.compiled.plans import Plan
 from rayfl.engine.compiled.program import Buffer, slot
-from rayfl.engine.compiled.scratch import Scratch
+from rayfl.engine.compiled.scratch import Scratch, whole_vectors
 from rayfl.engine.compiled.slots import WIDTHS
-from rayfl.engine.formulas import Arithmetic, Expression, Model, state_name
+from rayfl.engine.formulas import Arithmetic, Expression, WholeModel, state_name
 
 _BLOCK_NUMBERS = 2**10
+_MOST_BLOCKS = 256  # of one tensor, since each has its own instructions
 _KEPT_PLANS = 16
 
 
-class _Place(NamedTuple):
-    kind: str  # "number" or "scratch"
+class _Temporary(NamedTuple):
+    role: Literal["number", "scratch"]
     position: int
 
 
 class _Instruction(NamedTuple):
     symbol: str
-    out: Model | _Place
-    left: Model | _Place
-    right: Model | _Place
+    out: WholeModel | _Temporary
+    left: WholeModel | _Temporary
+    right: WholeModel | _Temporary
 
 
 class FormulaPlans:
@@ -43,7 +44,7 @@ class FormulaPlans:
         self._sizes, self._plan = sizes, lru_cache(_KEPT_PLANS)(self._new_plan)
 
     def plan(
-        self, results: Mapping[Model, Expression], states: tuple[FlatLayout, FlatLayout]
+        self, results: Mapping[WholeModel, Expression], states: tuple[FlatLayout, FlatLayout]
     ) -> tuple[Plan, Array]:
         """And its slot "numbers". `states` has the old state's layout, and the new one's."""
         instructions, numbers = _instructions(results)
@@ -54,23 +55,23 @@ class FormulaPlans:
         return Plan(self._sizes, partial(_emit, instructions, layouts))
 
 
-def _instructions(results: Mapping[Model, Expression]) -> tuple[tuple[_Instruction, ...], list[float]]:
+def _instructions(results: Mapping[WholeModel, Expression]) -> tuple[tuple[_Instruction, ...], list[float]]:
     """The numbers are kept apart, so that another learning rate needs no other program."""
     instructions: list[_Instruction] = []
     numbers: list[float] = []
-    known: dict[Expression, Model | _Place] = {}
+    known: dict[Expression, WholeModel | _Temporary] = {}
 
-    def compute(expression: Arithmetic, out: Model | None = None) -> None:
+    def compute(expression: Arithmetic, out: WholeModel | None = None) -> None:
         operands = place_of(expression.left), place_of(expression.right)
-        known[expression] = out or _Place("scratch", len(instructions))
+        known[expression] = out or _Temporary("scratch", len(instructions))
         instructions.append(_Instruction(expression.symbol, known[expression], *operands))
 
-    def place_of(expression: Expression) -> Model | _Place:
-        if isinstance(expression, Model):
+    def place_of(expression: Expression) -> WholeModel | _Temporary:
+        if isinstance(expression, WholeModel):
             return expression
         if isinstance(expression, float):
             numbers.append(expression)
-            return _Place("number", len(numbers) - 1)
+            return _Temporary("number", len(numbers) - 1)
         if expression not in known:
             compute(expression)
         return known[expression]
@@ -83,12 +84,13 @@ def _instructions(results: Mapping[Model, Expression]) -> tuple[tuple[_Instructi
 
 def _emit(instructions: tuple[_Instruction, ...], states: Mapping[str, FlatLayout], passes: Passes) -> None:
     for name, size in passes.sizes.items():
-        for start in range(0, size, _BLOCK_NUMBERS):
-            length = min(size - start, _BLOCK_NUMBERS)
+        block = max(_BLOCK_NUMBERS, whole_vectors(size // _MOST_BLOCKS))
+        for start in range(0, size, block):
+            length = min(size - start, block)
             scratch = [Buffer(Scratch(length)) for _ in instructions]
             for symbol, *places in instructions:
                 out, x, other = (_buffer(place, name, size, start, scratch, states) for place in places)
-                x_step, other_step = (int(place[0] != "number") for place in places[1:])
+                x_step, other_step = (int(place.role != "number") for place in places[1:])
                 passes.emit(
                     arithmetic,
                     out=out,
@@ -98,20 +100,20 @@ def _emit(instructions: tuple[_Instruction, ...], states: Mapping[str, FlatLayou
                     other_step=other_step,
                     length=length,
                     operation=list(OPERATIONS).index(symbol),
-                    total=slot("state_sum", 1) if places[0][0] == "new state" else None,
+                    total=slot("state_sum", 1) if places[0].role == "new state" else None,
                 )
 
 
 def _buffer(
-    place: Model | _Place,
+    place: WholeModel | _Temporary,
     name: str,
     size: int,
     start: int,
     scratch: list[Buffer],
     states: Mapping[str, FlatLayout],
 ) -> Buffer:
-    if isinstance(place, _Place):
-        if place.kind == "scratch":
+    if isinstance(place, _Temporary):
+        if place.role == "scratch":
             return scratch[place.position]
         return slot("numbers", (place.position + 1) * LANES).at(place.position * LANES)
     if layout := states.get(place.role):
@@ -120,5 +122,5 @@ def _buffer(
     return slot(tensor_slot(place, name), size).at(start)
 
 
-def tensor_slot(model: Model, name: str) -> tuple[str, ...]:
+def tensor_slot(model: WholeModel, name: str) -> tuple[str, ...]:
     return (*model, name) if model.key else (model.role, name)

@@ -19,7 +19,7 @@ from rayfl.engine.compiled.plain_fit import BoundFit, PlainFits
 from rayfl.engine.compiled.slots import Bound, KernelCall
 from rayfl.engine.compiled.sources import Stored
 from rayfl.engine.contract import Fit
-from rayfl.engine.formulas import ClientKind, Expression, Model
+from rayfl.engine.formulas import ClientKind, Expression, WholeModel
 
 _ONE_ROW = np.zeros(1, np.int64)
 
@@ -41,17 +41,22 @@ class RepeatedFit:
         self._by_term: dict[object, BoundFit] = {}
         self._by_kind: dict[ClientKind, BoundFit] = {}
         self._calls: dict[tuple[ClientKind, Uploads], list[KernelCall]] = {}
-        self._models: dict[Model, Tensors] = defaultdict(self._empty)  # those that all clients use
+        self._models: dict[WholeModel, Tensors] = defaultdict(self._empty)  # those that all clients use
         self._unread = cache(lambda size: np.empty(size, np.float32))
 
     def start_from(self, weights: Tensors, received: Mapping[str, Tensors]) -> None:
         """Before a round's calls are made. All that is received must be like the weights."""
-        models = {Model("weight"): weights} | {Model("received", key): one for key, one in received.items()}
+        models = {WholeModel("weight"): weights} | {
+            WholeModel("received", key): one for key, one in received.items()
+        }
         for model, tensors in models.items():
             torch._foreach_copy_(list(self._models[model].values()), [tensors[name] for name in self.names])
 
     def new_uploads(self, sums: Iterable[str]) -> Uploads:
-        models = {model: self._empty() for model in (Model("new weight"), *(Model("sum", k) for k in sums))}
+        models = {
+            model: self._empty()
+            for model in (WholeModel("new weight"), *(WholeModel("sum", k) for k in sums))
+        }
         lists = {model.key: list(tensors.values()) for model, tensors in models.items()}
         return Uploads(lists.pop(""), lists, _arrays(models))
 
@@ -70,13 +75,13 @@ class RepeatedFit:
         fit, formulas = self._bound_fit(kind), kind.formulas
         calls = [fit.call(kind.sizes, self.source.arrays | fit.schedule(kind.sizes, 0) | own, 0)]
         if formulas.offset is not None:
-            calls.insert(0, self._evaluation({Model("offset"): formulas.offset}, kind, own))
-        results = {Model("sum", key): one for key, one in formulas.sums.items()}
-        if results := results | {Model("new state", key): one for key, one in formulas.state.items()}:
+            calls.insert(0, self._evaluation({WholeModel("offset"): formulas.offset}, kind, own))
+        results = {WholeModel("sum", key): one for key, one in formulas.sums.items()}
+        if results := results | {WholeModel("new state", key): one for key, one in formulas.state.items()}:
             calls.append(self._evaluation(results, kind, own))
         return calls
 
-    def _evaluation(self, results: dict[Model, Expression], kind: ClientKind, own: Bound) -> KernelCall:
+    def _evaluation(self, results: dict[WholeModel, Expression], kind: ClientKind, own: Bound) -> KernelCall:
         plan, numbers = self._plans.plan(results, kind.states)
         return plan.bind((1,), _arrays(self._models) | own | {"numbers": numbers, "rows": _ONE_ROW})
 
@@ -86,10 +91,10 @@ class RepeatedFit:
 
     def _bound_fit(self, kind: ClientKind) -> BoundFit:
         if kind not in self._by_kind:
-            formulas, fit = kind.formulas, replace(self._fit, weights=self._models[Model("weight")])
+            formulas, fit = kind.formulas, replace(self._fit, weights=self._models[WholeModel("weight")])
             if formulas.has_term:
                 anchor = fit.weights if formulas.pulls_to_start else None
-                offset = None if formulas.offset is None else self._models[Model("offset")]
+                offset = None if formulas.offset is None else self._models[WholeModel("offset")]
                 fit = replace(fit, correction=GradientTerm(formulas.pull, anchor, offset))
             history = self._fits.history_for(self._stage, fit, kind.sizes)
             key = formulas.pull, formulas.pulls_to_start, formulas.offset is None, history
@@ -105,5 +110,5 @@ class RepeatedFit:
         return found
 
 
-def _arrays(models: Mapping[Model, Tensors]) -> Bound:
+def _arrays(models: Mapping[WholeModel, Tensors]) -> Bound:
     return {tensor_slot(model, n): t.numpy() for model, tensors in models.items() for n, t in tensors.items()}
