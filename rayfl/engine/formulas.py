@@ -16,6 +16,7 @@ class WholeModel(NamedTuple):
 
     role: Literal["weight", "new weight", "received", "state", "offset", "sum", "new state"]
     key: str = ""  # in the broadcast, the state or the uploads
+    back: int = 0  # 0 for a client's own uploads, 1 for the last unfinished sum of others', and so on
 
 
 class Arithmetic(NamedTuple):

@@ -116,14 +116,14 @@ def _sum_through_steps(
     def train(leaf: Tree) -> Totals:
         nonlocal bytes_up
         [(index,)], totals = leaf.work, Totals(borrows=True)
-        with work.trained(clients[index]) as weights:
-            uploads = {"weights": Upload("mean", weights, clients[index].weight)}
-            for step in worker.job.update_steps:
-                uploads = step.on_client(stand_in, uploads, context.weights)
-            for key, upload in uploads.items():
-                # The sum may borrow them.
-                own = {n: t.clone() if t is weights.get(n) else t for n, t in upload.tensors.items()}
-                totals.add(index, key, replace(upload, tensors=own))
+        weights = work.trained(clients[index])
+        uploads = {"weights": Upload("mean", weights, clients[index].weight)}
+        for step in worker.job.update_steps:
+            uploads = step.on_client(stand_in, uploads, context.weights)
+        for key, upload in uploads.items():
+            # The sum may borrow them.
+            own = {n: t.clone() if t is weights.get(n) else t for n, t in upload.tensors.items()}
+            totals.add(index, key, replace(upload, tensors=own))
         if update := totals.sums.get((UPDATE, VECTOR)):
             update.is_borrowed = False  # the steps have made it, so the others can be added to it in place
         bytes_up = sum(upload.size_in_bytes() for upload in uploads.values())

@@ -1,7 +1,6 @@
 """What a worker keeps of a common fit from round to round: its memory, and each kind of client's calls."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,7 +19,7 @@ from rayfl.simulation.job import Job
 from rayfl.simulation.plan import Tree
 
 if TYPE_CHECKING:
-    from rayfl.engine.compiled.repeated_fit import RepeatedFit, Uploads
+    from rayfl.engine.compiled.repeated_fit import RepeatedFit
 
 _MOST_KINDS = 1024
 
@@ -33,13 +32,20 @@ class CommonClient(NamedTuple):
     slots: dict[str, Array]
 
 
-@dataclass
-class _Sum:
+class _Sum(NamedTuple):
     """As in a `Total`, the weighted sum of the weights is the multiple `factor` of the tensors."""
 
-    uploads: "Uploads"
     factor: float
     weight: float
+
+
+@dataclass
+class _Turn:
+    """A client, and the additions that follow it."""
+
+    client: int
+    depth: int  # how many unfinished sums there are before it
+    alphas: list[float]  # each is the factor of the later sum, as it is added to the one before
 
 
 class CommonWork:
@@ -47,7 +53,6 @@ class CommonWork:
         self._job, self._training, self.repeated = job, context.training, repeated
         self._received = _received(context)
         self._kinds: dict[tuple[int, tuple[str, ...]], tuple[ClientKind, float] | None] = {}
-        self._spare: list[Uploads] = []  # the memory that was freed last is the likeliest to be in cache
 
     def suits(self, context: RoundContext) -> bool:
         is_alike = context.training == self._training and _received(context) == self._received
@@ -72,50 +77,60 @@ class CommonWork:
     def sum(self, tree: Tree, clients: dict[int, CommonClient], states: CommonStates) -> Totals:
         # All the Python comes first, since the kernels would push it out of the processor's caches.
         calls: Calls = []
-
-        def train(leaf: Tree) -> _Sum:
-            [(index,)] = leaf.work
-            kind, weight, slots = clients[index]
+        turns, whole = _turns(tree, clients)
+        for turn in turns:
+            kind, _, slots = clients[turn.client]
             if kind.formulas.state:
-                slots = slots | states.slots_of(index, kind, calls)
-            return _Sum(self._add_calls(kind, slots, calls), weight, weight)
-
-        def add(left: _Sum, right: _Sum) -> _Sum:
-            ours, theirs, alpha = left.uploads, right.uploads, right.factor / left.factor
-            calls.append(partial(torch._foreach_add_, ours.weights, theirs.weights, alpha=alpha))
-            calls.extend(partial(torch._foreach_add_, ours.sums[key], theirs.sums[key]) for key in ours.sums)
-            self._spare.append(theirs)
-            return _Sum(ours, left.factor, left.weight + right.weight)
-
-        whole, totals = tree.fold(train, add), Totals(borrows=True)
+                slots = slots | states.slots_of(turn.client, kind, calls)
+            # How PyTorch rounds an addition with a factor depends on its build, so it keeps those.
+            count = next((place for place, alpha in enumerate(turn.alphas) if alpha != 1), len(turn.alphas))
+            calls += self.repeated.calls(kind, slots, turn.depth, count)
+            for depth, alpha in zip(range(turn.depth - count, 0, -1), turn.alphas[count:], strict=False):
+                calls += self._additions(kind, depth, alpha)
         _make_calls(calls)
-        for key, tensors in whole.uploads.sums.items():
-            for name, tensor in zip(self.repeated.names, tensors, strict=True):
+
+        totals = Totals(borrows=True)
+        for key in kind.formulas.sums:
+            for name, tensor in self.repeated.sum_at(0, key).items():
                 totals.sums[key, name] = Total(tensor.clone(), None, tensor.dtype)
-        for name, tensor in zip(self.repeated.names, whole.uploads.weights, strict=True):
+        for name, tensor in self.repeated.weights_at(0).items():
             totals.sums["weights", name] = Total(tensor.clone(), whole.weight, tensor.dtype, whole.factor)
-        self._spare.append(whole.uploads)
         return totals
 
-    @contextmanager
-    def trained(self, client: CommonClient) -> Iterator[Tensors]:
+    def trained(self, client: CommonClient) -> Tensors:
         """The weights of a client without a state, in memory that the next client will use."""
-        calls: Calls = []
-        uploads = self._add_calls(client.kind, client.slots, calls)
-        _make_calls(calls)
-        yield dict(zip(self.repeated.names, uploads.weights, strict=True))
-        self._spare.append(uploads)
+        _make_calls(self.repeated.calls(client.kind, client.slots, depth=0, count=0))
+        return dict(self.repeated.weights_at(0))
 
-    def _add_calls(self, kind: ClientKind, slots: dict[str, Array], calls: Calls) -> "Uploads":
-        uploads = self._spare.pop() if self._spare else self.repeated.new_uploads(kind.formulas.sums)
-        calls += self.repeated.calls(kind, slots, uploads)
-        return uploads
+    def _additions(self, kind: ClientKind, depth: int, alpha: float) -> Calls:
+        """Of the uploads in that place of the stack, to those in the place before."""
+        models = [(self.repeated.weights_at, alpha)]
+        models += [(partial(self.repeated.sum_at, key=key), 1) for key in kind.formulas.sums]
+        return [
+            partial(torch._foreach_add_, [*at(depth - 1).values()], [*at(depth).values()], alpha=factor)
+            for at, factor in models
+        ]
+
+
+def _turns(tree: Tree, clients: dict[int, CommonClient]) -> tuple[list[_Turn], _Sum]:
+    turns: list[_Turn] = []
+
+    def train(leaf: Tree) -> _Sum:
+        [(index,)] = leaf.work
+        turns.append(_Turn(index, turns[-1].depth - len(turns[-1].alphas) + 1 if turns else 0, []))
+        return _Sum(clients[index].weight, clients[index].weight)
+
+    def add(left: _Sum, right: _Sum) -> _Sum:
+        turns[-1].alphas.append(right.factor / left.factor)
+        return _Sum(left.factor, left.weight + right.weight)
+
+    return turns, tree.fold(train, add)
 
 
 def _received(context: RoundContext) -> set[str]:
     return {key for key, tensors in context.broadcast.items() if is_like(tensors, context.weights)}
 
 
-def _make_calls(calls: Calls) -> None:
+def _make_calls(calls: Sequence[Callable[[], object]]) -> None:
     for call in calls:
         call()

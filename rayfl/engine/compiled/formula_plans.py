@@ -1,4 +1,4 @@
-"""Evaluates formulas over whole models, a block at a time, so that what lies between stays in cache."""
+"""Turns formulas over whole models into the actions of one kernel."""
 
 from collections.abc import Mapping
 from functools import lru_cache, partial
@@ -8,30 +8,26 @@ import numpy as np
 
 from rayfl.core.flat_layout import FlatLayout
 from rayfl.data.dataset import Array
-from rayfl.engine.compiled.kernels.elementwise import OPERATIONS, arithmetic
-from rayfl.engine.compiled.kernels.language import LANES
+from rayfl.engine.compiled.kernels.formulas import CHUNK, Action, evaluate
 from rayfl.engine.compiled.passes import Passes
 from rayfl.engine.compiled.plans import Plan
 from rayfl.engine.compiled.program import Buffer, slot
-from rayfl.engine.compiled.scratch import Scratch, whole_vectors
 from rayfl.engine.compiled.slots import WIDTHS
 from rayfl.engine.formulas import Arithmetic, Expression, WholeModel, state_name
 
-_BLOCK_NUMBERS = 2**10
-_MOST_BLOCKS = 256  # of one tensor, since each has its own instructions
-_KEPT_PLANS = 16
+_KEPT_PLANS = 64
+_ACTIONS = {"+": Action.ADD, "-": Action.SUBTRACT, "*": Action.MULTIPLY, "/": Action.DIVIDE}
 
 
-class _Temporary(NamedTuple):
-    role: Literal["number", "scratch"]
+class _Chunk(NamedTuple):
+    """Holds a constant, or a value that a later action needs."""
+
     position: int
+    role: Literal["chunks"] = "chunks"
 
 
-class _Instruction(NamedTuple):
-    symbol: str
-    out: WholeModel | _Temporary
-    left: WholeModel | _Temporary
-    right: WholeModel | _Temporary
+_Place = WholeModel | _Chunk
+_Steps = tuple[tuple[Action, _Place], ...]
 
 
 class FormulaPlans:
@@ -46,81 +42,68 @@ class FormulaPlans:
     def plan(
         self, results: Mapping[WholeModel, Expression], states: tuple[FlatLayout, FlatLayout]
     ) -> tuple[Plan, Array]:
-        """And its slot "numbers". `states` has the old state's layout, and the new one's."""
-        instructions, numbers = _instructions(results)
-        return self._plan(instructions, states), np.repeat(np.array(numbers, np.float32), LANES)
+        """And its slot "chunks". `states` has the old state's layout, and the new one's.
 
-    def _new_plan(self, instructions: tuple[_Instruction, ...], states: tuple[FlatLayout, ...]) -> Plan:
+        A result may replace a model that no later result reads.
+        """
+        steps, chunks = _steps(results)
+        return self._plan(steps, states), np.repeat(np.array(chunks, np.float32), CHUNK)
+
+    def _new_plan(self, steps: _Steps, states: tuple[FlatLayout, ...]) -> Plan:
         layouts = dict(zip(("state", "new state"), states, strict=True))
-        return Plan(self._sizes, partial(_emit, instructions, layouts))
+        return Plan(self._sizes, partial(_emit, steps, layouts))
 
 
-def _instructions(results: Mapping[WholeModel, Expression]) -> tuple[tuple[_Instruction, ...], list[float]]:
-    """The numbers are kept apart, so that another learning rate needs no other program."""
-    instructions: list[_Instruction] = []
-    numbers: list[float] = []
-    known: dict[Expression, WholeModel | _Temporary] = {}
+def _steps(results: Mapping[WholeModel, Expression]) -> tuple[_Steps, list[float]]:
+    """And each chunk's first value. Another learning rate changes only those, and needs no other plan."""
+    steps: list[tuple[Action, _Place]] = []
+    chunks: list[float] = []
+    known: dict[Expression, _Chunk] = {}
 
-    def compute(expression: Arithmetic, out: WholeModel | None = None) -> None:
-        operands = place_of(expression.left), place_of(expression.right)
-        known[expression] = out or _Temporary("scratch", len(instructions))
-        instructions.append(_Instruction(expression.symbol, known[expression], *operands))
+    def new_chunk(value: float) -> _Chunk:
+        chunks.append(value)
+        return _Chunk(len(chunks) - 1)
 
-    def place_of(expression: Expression) -> WholeModel | _Temporary:
+    def place_of(expression: Expression) -> _Place:
         if isinstance(expression, WholeModel):
             return expression
-        if isinstance(expression, float):
-            numbers.append(expression)
-            return _Temporary("number", len(numbers) - 1)
+        if not isinstance(expression, Arithmetic):
+            return new_chunk(expression)
         if expression not in known:
-            compute(expression)
+            right = place_of(expression.right)
+            load(expression.left)
+            known[expression] = new_chunk(0.0)
+            steps.extend([(_ACTIONS[expression.symbol], right), (Action.STORE, known[expression])])
         return known[expression]
 
+    def load(expression: Expression) -> None:
+        place = place_of(expression)
+        if steps[-1:] != [(Action.STORE, place)]:
+            steps.append((Action.LOAD, place))
+
     for out, result in results.items():
-        is_new = isinstance(result, Arithmetic) and result not in known
-        compute(result if isinstance(result, Arithmetic) and is_new else Arithmetic("*", result, 1.0), out)
-    return tuple(instructions), numbers
+        load(result)
+        steps.append((Action.STORE_AND_SUM if out.role == "new state" else Action.STORE, out))
+    unread = set(known.values()) - {place for action, place in steps if action != Action.STORE}
+    return tuple(step for step in steps if step[1] not in unread), chunks
 
 
-def _emit(instructions: tuple[_Instruction, ...], states: Mapping[str, FlatLayout], passes: Passes) -> None:
+def _emit(steps: _Steps, states: Mapping[str, FlatLayout], passes: Passes) -> None:
+    actions = np.array([(action, isinstance(place, WholeModel)) for action, place in steps])
+    total = slot("state_sum", 1) if Action.STORE_AND_SUM in actions[:, 0] else None
     for name, size in passes.sizes.items():
-        block = max(_BLOCK_NUMBERS, whole_vectors(size // _MOST_BLOCKS))
-        for start in range(0, size, block):
-            length = min(size - start, block)
-            scratch = [Buffer(Scratch(length)) for _ in instructions]
-            for symbol, *places in instructions:
-                out, x, other = (_buffer(place, name, size, start, scratch, states) for place in places)
-                x_step, other_step = (int(place.role != "number") for place in places[1:])
-                passes.emit(
-                    arithmetic,
-                    out=out,
-                    x=x,
-                    x_step=x_step,
-                    other=other,
-                    other_step=other_step,
-                    length=length,
-                    operation=list(OPERATIONS).index(symbol),
-                    total=slot("state_sum", 1) if places[0].role == "new state" else None,
-                )
+        operands = [_buffer(place, name, size, states) for _, place in steps]
+        passes.emit(evaluate, actions=actions, operands=operands, length=size, total=total)
 
 
-def _buffer(
-    place: WholeModel | _Temporary,
-    name: str,
-    size: int,
-    start: int,
-    scratch: list[Buffer],
-    states: Mapping[str, FlatLayout],
-) -> Buffer:
-    if isinstance(place, _Temporary):
-        if place.role == "scratch":
-            return scratch[place.position]
-        return slot("numbers", (place.position + 1) * LANES).at(place.position * LANES)
+def _buffer(place: _Place, name: str, size: int, states: Mapping[str, FlatLayout]) -> Buffer:
+    if isinstance(place, _Chunk):
+        return slot(place.role, (place.position + 1) * CHUNK).at(place.position * CHUNK)
     if layout := states.get(place.role):
         first = layout.spans[state_name(place.key, name)].start
-        return slot(place.role, layout.nbytes // WIDTHS["float32"]).at(first // WIDTHS["float32"] + start)
-    return slot(tensor_slot(place, name), size).at(start)
+        return slot(place.role, layout.nbytes // WIDTHS["float32"]).at(first // WIDTHS["float32"])
+    return slot(tensor_slot(place, name), size)
 
 
-def tensor_slot(model: WholeModel, name: str) -> tuple[str, ...]:
-    return (*model, name) if model.key else (model.role, name)
+def tensor_slot(model: WholeModel, name: str) -> tuple[object, ...]:
+    return (model.role, name) if model == WholeModel(model.role) else (*model, name)

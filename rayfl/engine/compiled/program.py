@@ -44,14 +44,17 @@ class _Operand(NamedTuple):
     reach: int
 
 
+_Argument = int | _Operand | list[_Operand]
+
+
 class Assembler:
     def __init__(self) -> None:
-        self._instructions: list[tuple[Kernel, list[int | _Operand]]] = []
+        self._instructions: list[tuple[Kernel, list[_Argument]]] = []
         self._uses: list[Use] = []
         self._starts = [0]
 
     def emit(self, kernel: Kernel, **given: Any) -> None:
-        """A pointer is a `Buffer`, an array of constants, or is left out."""
+        """A pointer is a `Buffer`, an array of constants, or is left out. A list holds only slots."""
         for name, kind in kernel.parameters.items():
             if kind == "int32":
                 given[name] = _table(given[name])
@@ -59,13 +62,18 @@ class Assembler:
         if unknown := given.keys() - kernel.parameters.keys():
             raise ProgramError(f"{kernel.emit.__name__} takes no {min(unknown)}")
         reach = kernel.reach(SimpleNamespace(**given))
-        arguments: list[int | _Operand] = []
+        arguments: list[_Argument] = []
         for name, kind in kernel.parameters.items():
             value = given.get(name)
             if kind == "int":
                 if value is None or value < 0:
                     raise ProgramError(f"{kernel.emit.__name__} got {value} for {name}")
                 arguments.append(int(value))
+            elif kind == "buffers":
+                listed = (
+                    _Operand(one, "float32", size) for one, size in zip(given[name], reach[name], strict=True)
+                )
+                arguments.append([_checked(one, f"{name} of {kernel.emit.__name__}") for one in listed])
             elif value is None:
                 arguments.append(_Operand(None, kind, 0))
             else:
@@ -87,9 +95,12 @@ class Assembler:
         offsets, scratch_size = place_scratch(self._uses, self._starts[-1])
         constants: list[Array] = []
 
-        def words_of(argument: int | _Operand, slots: Slots) -> Sequence[int]:
+        def words_of(argument: _Argument, slots: Slots) -> Sequence[int]:
             if isinstance(argument, int):
                 return (argument,)
+            if isinstance(argument, list):
+                constants.append(np.array([words_of(one, slots) for one in argument], np.int64))
+                return (constants[-1].ctypes.data,)
             target, kind, reach = argument
             if target is None:
                 return 0, 0, 0

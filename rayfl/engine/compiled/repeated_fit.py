@@ -1,8 +1,8 @@
 """One plain fit for client after client. All that does not depend on the client is bound only once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -19,18 +19,10 @@ from rayfl.engine.compiled.plain_fit import BoundFit, PlainFits
 from rayfl.engine.compiled.slots import Bound, KernelCall
 from rayfl.engine.compiled.sources import Stored
 from rayfl.engine.contract import Fit
-from rayfl.engine.formulas import ClientKind, Expression, WholeModel
+from rayfl.engine.formulas import Arithmetic, ClientKind, Expression, WholeModel
 
 _ONE_ROW = np.zeros(1, np.int64)
-
-
-@dataclass(eq=False)
-class Uploads:
-    """Memory for a client's trained tensors and its sums. The lists are in the order of the fit's names."""
-
-    weights: list[Tensor]
-    sums: dict[str, list[Tensor]]
-    bound: Bound
+_NEW_WEIGHT = WholeModel("new weight")
 
 
 class RepeatedFit:
@@ -40,7 +32,8 @@ class RepeatedFit:
         self.source, self.names = source, fit.trained
         self._by_term: dict[object, BoundFit] = {}
         self._by_kind: dict[ClientKind, BoundFit] = {}
-        self._calls: dict[tuple[ClientKind, Uploads], list[KernelCall]] = {}
+        self._calls: dict[tuple[ClientKind, int, int], list[KernelCall]] = {}
+        self._stack: dict[tuple[int, WholeModel], Tensors] = defaultdict(self._empty)
         self._models: dict[WholeModel, Tensors] = defaultdict(self._empty)  # those that all clients use
         self._unread = cache(lambda size: np.empty(size, np.float32))
 
@@ -52,38 +45,48 @@ class RepeatedFit:
         for model, tensors in models.items():
             torch._foreach_copy_(list(self._models[model].values()), [tensors[name] for name in self.names])
 
-    def new_uploads(self, sums: Iterable[str]) -> Uploads:
-        models = {
-            model: self._empty()
-            for model in (WholeModel("new weight"), *(WholeModel("sum", k) for k in sums))
-        }
-        lists = {model.key: list(tensors.values()) for model, tensors in models.items()}
-        return Uploads(lists.pop(""), lists, _arrays(models))
+    def weights_at(self, depth: int) -> Tensors:
+        """The trained tensors, or the sum of several clients', in that place of the stack."""
+        return self._stack[depth, _NEW_WEIGHT]
+
+    def sum_at(self, depth: int, key: str) -> Tensors:
+        return self._stack[depth, WholeModel("sum", key)]
 
     def takes_one_call(self, kind: ClientKind) -> bool:
         return len(self._bound_fit(kind).calls(kind.sizes)) == 1
 
-    def calls(self, kind: ClientKind, own: dict[str, Array], into: Uploads) -> list[KernelCall]:
-        """All of a client's work. `own` has its slots, with rows that `source` has checked."""
-        if (kind, into) not in self._calls:
+    def calls(self, kind: ClientKind, own: dict[str, Array], depth: int, count: int) -> list[KernelCall]:
+        """All of a client's work. `own` has its slots, with rows that `source` has checked.
+
+        The unfinished sums of earlier clients' uploads make a stack of this `depth`. The client's uploads are
+        added to the last `count` of them, one after the other, and end up in the place `depth - count`.
+        """
+        if (kind, depth, count) not in self._calls:
             # Calls that are kept must not keep a client's states.
             states = {key: self._unread(len(own[key])) for key in own.keys() & {"state", "new state"}}
-            self._calls[kind, into] = self._bind_calls(kind, into.bound | own | states)
-        return [call.rebound(own) for call in self._calls[kind, into]]
+            self._calls[kind, depth, count] = self._bind_calls(kind, depth, count, {**own, **states})
+        return [call.rebound(own) for call in self._calls[kind, depth, count]]
 
-    def _bind_calls(self, kind: ClientKind, own: Bound) -> list[KernelCall]:
+    def _bind_calls(self, kind: ClientKind, depth: int, count: int, own: Bound) -> list[KernelCall]:
         fit, formulas = self._bound_fit(kind), kind.formulas
+        results = {WholeModel("new state", key): one for key, one in formulas.state.items()}
+        uploads = {WholeModel("sum", key): one for key, one in formulas.sums.items()}
+        for model, total in (uploads | {_NEW_WEIGHT: _NEW_WEIGHT}).items():
+            places = [model._replace(back=back) for back in range(count + 1)]
+            own = own | _arrays({place: self._stack[depth - place.back, model] for place in places})
+            for earlier in places[1:]:
+                total = Arithmetic("+", total, earlier)
+            if total != places[-1]:
+                results[places[-1]] = total
+
         calls = [fit.call(kind.sizes, self.source.arrays | fit.schedule(kind.sizes, 0) | own, 0)]
         if formulas.offset is not None:
             calls.insert(0, self._evaluation({WholeModel("offset"): formulas.offset}, kind, own))
-        results = {WholeModel("sum", key): one for key, one in formulas.sums.items()}
-        if results := results | {WholeModel("new state", key): one for key, one in formulas.state.items()}:
-            calls.append(self._evaluation(results, kind, own))
-        return calls
+        return [*calls, self._evaluation(results, kind, own)] if results else calls
 
     def _evaluation(self, results: dict[WholeModel, Expression], kind: ClientKind, own: Bound) -> KernelCall:
-        plan, numbers = self._plans.plan(results, kind.states)
-        return plan.bind((1,), _arrays(self._models) | own | {"numbers": numbers, "rows": _ONE_ROW})
+        plan, chunks = self._plans.plan(results, kind.states)
+        return plan.bind((1,), _arrays(self._models) | own | {"chunks": chunks, "rows": _ONE_ROW})
 
     def _empty(self) -> Tensors:
         weights = self._fit.weights

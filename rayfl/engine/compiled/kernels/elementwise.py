@@ -1,15 +1,12 @@
-"""Activations, arithmetic and dropout. The first two treat a buffer as one long row, gaps included."""
+"""Activations, sums and dropout. The first two treat a buffer as one long row, gaps included."""
 
 import math
-import operator
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from rayfl.engine.compiled.kernels.functions import exp, normal_cdf, sigmoid, tanh
 from rayfl.engine.compiled.kernels.kernel import FIT_STEP, STEP_WORDS, Floats, Int, Longs, kernel, span
 from rayfl.engine.compiled.kernels.language import (
-    LANES,
     Value,
     cases,
     fma,
@@ -18,10 +15,9 @@ from rayfl.engine.compiled.kernels.language import (
     loop,
     smaller,
     vector,
-    when,
     where,
 )
-from rayfl.engine.compiled.kernels.vectors import Lanes, along, totals
+from rayfl.engine.compiled.kernels.vectors import along
 
 
 class Activation(NamedTuple):
@@ -106,46 +102,6 @@ def activation_gradient(
 def add(out: Floats, x: Floats, other: Floats, length: Int) -> None:
     for i, lanes in along(length):
         out.store(i, x.load(i, lanes) + other.load(i, lanes), lanes)
-
-
-OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-
-
-@kernel(
-    lambda k: {
-        "out": k.length,
-        "x": k.length if k.x_step else LANES,
-        "other": k.length if k.other_step else LANES,
-        "total": 1,
-    }
-)
-def arithmetic(
-    out: Floats,
-    x: Floats,
-    x_step: Int,
-    other: Floats,
-    other_step: Int,
-    length: Int,
-    operation: Int,
-    total: Floats,
-) -> None:
-    """`operation` is a position in `OPERATIONS`. The results are also added to any `total`.
-
-    An operand whose step is 0 is one vector, which is used throughout.
-    """
-    x_mask, other_mask = (where(step > 0, -1, 0) for step in (x_step, other_step))
-
-    def results(operate: Callable[[Value, Value], Value], i: Value, lanes: Lanes) -> list[Value]:
-        for operand in (out, x, other):
-            operand.prefetch(i + length)  # the next block, which a later instruction takes
-        values = operate(x.load(i & x_mask, lanes), other.load(i & other_mask, lanes))
-        out.store(i, values, lanes)
-        return [values]
-
-    for number in cases(operation, range(len(OPERATIONS))):
-        [found] = totals(length, 1, partial(results, list(OPERATIONS.values())[number]))
-        with when(total.exists):
-            total[0] += found
 
 
 def _scrambled(bits: Value) -> Value:

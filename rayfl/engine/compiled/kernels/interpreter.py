@@ -8,6 +8,7 @@ record. The first step has slots of its own, so that it can read one copy of the
 """
 
 import inspect
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -16,6 +17,7 @@ from rayfl.engine.compiled.kernels import (  # noqa: F401 (importing them declar
     copies,
     descent,
     elementwise,
+    formulas,
     history,
     losses,
     pooling,
@@ -25,6 +27,7 @@ from rayfl.engine.compiled.kernels import (  # noqa: F401 (importing them declar
 from rayfl.engine.compiled.kernels.kernel import (
     CALL_STEP,
     KERNELS,
+    POINTER_WORDS,
     PROGRAM,
     STEP_SLOT,
     STEP_WORDS,
@@ -91,20 +94,28 @@ def _emit_kernel(module: Any, kernel: Kernel, processor: Processor, checks_bound
     function.attributes.add("nounwind")
     with function_body(function) as builder:
         words, slots = map(_words, function.args)
+
+        def pointer(own: Pointer, kind: str) -> Pointer:
+            (element, width), slot, reach = _TYPES[kind], own[0], own[2]
+            start = slots[2 * slot] + own[1]
+            end = where(reach < 0, slots[2 * slot] + slots[2 * slot + 1], start + reach * width)
+            low, high = (builder.inttoptr(address.emitted, ADDRESS) for address in (start, end))
+            return Pointer(low, element, (low, high) if checks_bounds else None)
+
+        def buffer_in(table: Pointer, index: Value) -> Pointer:
+            return pointer(table.at(index * POINTER_WORDS), "float32")
+
         arguments: dict[str, Any] = {}
         position = 0
         for name, kind in kernel.parameters.items():
             if kind == "int":
                 arguments[name], position = words[position], position + 1
                 continue
-            (element, width), slot, reach = _TYPES[kind], words[position], words[position + 2]
-            start = slots[2 * slot] + words[position + 1]
-            end = where(reach < 0, slots[2 * slot] + slots[2 * slot + 1], start + reach * width)
-            low, high = (builder.inttoptr(address.emitted, ADDRESS) for address in (start, end))
-            arguments[name], position = (
-                Pointer(low, element, (low, high) if checks_bounds else None),
-                position + 3,
-            )
+            if kind == "buffers":
+                table = _words(builder.inttoptr(words[position].emitted, ADDRESS))
+                arguments[name], position = partial(buffer_in, table), position + 1
+                continue
+            arguments[name], position = pointer(words.at(position), kind), position + POINTER_WORDS
         if "processor" in inspect.signature(kernel.emit).parameters:
             arguments["processor"] = processor
         kernel.emit(**arguments)

@@ -2,7 +2,8 @@
 
 An instruction is a kernel's number followed by its arguments, in 64-bit words. A number takes one word. A
 pointer takes three: a slot, an offset in bytes from that slot's address, and how many numbers it may reach.
-A table `NAME` comes with its length, as the number `NAME_length`.
+A table `NAME` comes with its length, as the number `NAME_length`. A list of buffers takes one word, which is
+the address of their pointers.
 """
 
 import inspect
@@ -19,7 +20,9 @@ Bytes = Annotated[Pointer, "uint8"]
 Flags = Annotated[Pointer, "bool"]
 Longs = Annotated[Pointer, "int64"]
 Table = Annotated[Pointer, "int32"]  # of offsets, none of them negative
+Buffers = Annotated[Callable[[Value], Pointer], "buffers"]  # of floats, by their position in a list
 
+POINTER_WORDS = 3
 # The reach into a buffer that is indexed by row number or by step. Those are checked for each call.
 WHOLE_SLOT = -1
 # The places in a step's record: its program's address, the position of its batch among the call's rows, its
@@ -42,7 +45,8 @@ class Kernel:
     emit: Callable[..., None]
     parameters: Mapping[str, str]  # their kinds, by name
     # From an instruction's arguments, how many numbers it touches behind each pointer that is not a table.
-    reach: Callable[[Any], Mapping[str, int]]
+    # For a list of buffers, it is a list.
+    reach: Callable[[Any], Mapping[str, Any]]
     may_overwrite: str | None  # the input that `out` may share its memory with
 
 
@@ -50,7 +54,7 @@ KERNELS: list[Kernel] = []
 
 
 def kernel(
-    reach: Callable[[Any], Mapping[str, int]], may_overwrite: str | None = None
+    reach: Callable[[Any], Mapping[str, Any]], may_overwrite: str | None = None
 ) -> Callable[[Callable[..., None]], Kernel]:
     def declare(emit: Callable[..., None]) -> Kernel:
         annotations = inspect.get_annotations(emit)
