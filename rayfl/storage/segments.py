@@ -7,10 +7,8 @@ tensors' bytes. A round may spill hundreds of small states, and safetensors take
 import io
 import json
 import os
-import sys
 import zlib
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -20,9 +18,9 @@ import torch
 from rayfl.core.flat_layout import Entries
 from rayfl.core.tensors import Tensors, bytes_of
 from rayfl.storage.files import FORMAT, DamagedFileError, writing
+from rayfl.storage.uncached import UncachedWriter
 
 _MARK = f"rayfl client states, format {FORMAT}\n".encode()
-_CACHED_BYTES = 2**25
 
 Record = list[bytes | memoryview]  # its parts
 
@@ -68,7 +66,7 @@ class Segments:
         return self._folder / f"{segment:08d}.states"
 
     def append(self, records: Iterable[Record], will_be_read: bool = True) -> list[Place]:
-        """Records that will not be read are kept out of the system's cache, which is slow to grow."""
+        """Records that will not be read are kept out of the system's cache."""
         with writing(self._folder):
             if self._open is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -77,16 +75,14 @@ class Segments:
                 self._open = number
             places = []
             with self.path(self._open).open("ab") as file:
-                end = cached_from = file.tell()
+                end, writer = file.tell(), file if will_be_read else UncachedWriter(file)
                 for record in records:
                     start, checksum = end, 0
                     for part in record:
-                        end, checksum = end + file.write(part), zlib.crc32(part, checksum)
+                        end, checksum = end + writer.write(part), zlib.crc32(part, checksum)
                     places.append(Place(self._open, start, end - start, checksum))
                     self.unsealed_bytes += end - start
-                    if not will_be_read and end - cached_from > _CACHED_BYTES:
-                        cached_from = end
-                        _leave_cache(file.fileno())
+                writer.flush()
         return places
 
     def read(self, place: Place) -> bytes:
@@ -118,9 +114,3 @@ class Segments:
 
     def _existing(self) -> list[int]:
         return [int(path.stem) for path in self._folder.glob("*.states") if path.stem.isdecimal()]
-
-
-def _leave_cache(descriptor: int) -> None:
-    if sys.platform == "linux":
-        with suppress(OSError):  # it is only advice
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
