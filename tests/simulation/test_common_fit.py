@@ -25,6 +25,12 @@ QUICK = {
     "an adaptive clip": {"aggregation": {"name": "clipped_mean", "first_clip": 0.1}},
     "states and a sum": {"algorithm": "scaffold", "train.schedule": "cosine", "train.epochs": 2},
     "states and a sum, with a history": WIDE | {"algorithm": {"name": "scaffold", "weighting": "samples"}},
+    "clients of one size": {"data.partition": {"name": "iid", "clients": 20}, "clients_per_round": 20},
+    "states, with some sums of equal weight": {
+        "algorithm": {"name": "scaffold", "weighting": "samples"},
+        "data.partition": {"name": "iid", "clients": 23},
+        "clients_per_round": 21,
+    },
     "states of a convolution": {"algorithm": "scaffold", "model": {"name": "cnn", "channels": [4]}},
     "a pull for each size of client": WIDE | {"algorithm": "feddyn", "train.momentum": 0.5},
     "states, clipped": {"algorithm": "feddyn", "train.max_grad_norm": 0.1, "train.weight_decay": 0.01},

@@ -220,15 +220,17 @@ def dot_products(
                         result.set(result + addend.load(row * addend_pitch + column, used, own))
                     out.store(row * out_pitch + column, result, used)
 
-    for has_offset in cases(where(offset.exists, 1, 0), (0, 1)):
-        for column in loop(columns_length, step=width):
-            # The last tile repeats the last column, and stores it once.
-            starts = [columns[smaller(column + c, columns_length - 1)] for c in range(width)]
-            done = Variable(0)
-            for group in loop(ends_length):
-                end, height = ends[group], _even_height(larger(ends[group] - done, 1), most_rows)
-                multiple = part_of(vector(multiples[group]), 0, at_once) if has_offset else None
+    for column in loop(columns_length, step=width):
+        # The last tile repeats the last column, and stores it once.
+        starts = [columns[smaller(column + c, columns_length - 1)] for c in range(width)]
+        done, factor = Variable(0), Variable(0.0)
+        for group in loop(ends_length):
+            end, height = ends[group], _even_height(larger(ends[group] - done, 1), most_rows)
+            with when(offset.exists):
+                factor.set(multiples[group])
+            for has_offset in cases(where(factor.equals(0.0), 0, 1), (0, 1)):
+                multiple = part_of(vector(factor), 0, at_once) if has_offset else None
                 for row in loop(end, done, height):
                     for own_height in cases(smaller(end - row, height), range(1, most_rows + 1)):
                         tile([row + r for r in range(own_height)], column, starts, multiple)
-                done.set(end)
+            done.set(end)
