@@ -68,11 +68,11 @@ class CountedScaffold(Scaffold):
 
 def _count_tensors() -> None:
     transport.counted = 0
-    pack, unpack = transport._Packer.persistent_id, transport._Unpacker.persistent_load
+    pack, unpack = transport._Packer.reducer_override, transport._Contents.restored
 
     def counted(value: Any) -> Any:
         transport.counted += value.nbytes if isinstance(value, torch.Tensor) else 0
         return value
 
-    transport._Packer.persistent_id = lambda packer, value: pack(packer, counted(value))
-    transport._Unpacker.persistent_load = lambda unpacker, reference: counted(unpack(unpacker, reference))
+    transport._Packer.reducer_override = lambda packer, value: pack(packer, counted(value))
+    transport._Contents.restored = lambda contents, *reference: counted(unpack(contents, *reference))

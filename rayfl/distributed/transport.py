@@ -51,45 +51,58 @@ class StoredState(StateReference):
         return tensors
 
 
-class _Packer(cloudpickle.CloudPickler):
-    buffers: list[Array]
-    stored: list[Any]
-    leaves_node: bool
+class _Contents(NamedTuple):
+    """What a packet's structure refers to."""
 
-    def reducer_override(self, value: object) -> Any:
-        if self.leaves_node and type(value) is SharedState:
-            return dict, (value.load(),)
-        return super().reducer_override(value)
-
-    def persistent_id(self, value: object) -> Any:
-        if type(value) is torch.Tensor:
-            content = bytes_of(value.detach().contiguous()).numpy()
-            if content.size < _LEAST_BUFFER_BYTES:
-                return bytearray(content.data), str(value.dtype), tuple(value.shape)
-            self.buffers.append(content)
-            return len(self.buffers) - 1, str(value.dtype), tuple(value.shape)
-        if type(value) is StoredState:
-            self.stored.append(value.reference)
-            return len(self.stored) - 1
-        return None
-
-
-class _Unpacker(pickle.Unpickler):
     buffers: list[Array]
     stored: Sequence[Packet]
     copies: bool
 
-    def persistent_load(self, reference: Any) -> Any:
-        if isinstance(reference, int):
-            return unpack(self.stored[reference], copies=self.copies)
-        place, dtype_name, shape = reference
+    def restored(self, place: Any, dtype: torch.dtype | None = None, shape: tuple[int, ...] = ()) -> Any:
+        """A tensor, from its bytes or the number of its buffer. Without a type, a stored state."""
+        if dtype is None:
+            return unpack(self.stored[place], copies=self.copies)
         content = self.buffers[place] if isinstance(place, int) else place
-        dtype = getattr(torch, dtype_name.removeprefix("torch."))
         if not self.copies and len(content):
             return torch.frombuffer(content, dtype=dtype).view(shape)
         tensor = torch.empty(shape, dtype=dtype)
         np.copyto(bytes_of(tensor).numpy(), np.frombuffer(content, np.uint8))
         return tensor
+
+
+def _restored(*reference: Any) -> Any:
+    """In a pickle, it stands for `_Contents.restored`."""
+    raise pickle.UnpicklingError("a packet's structure can only be read by `unpack`")
+
+
+class _Packer(cloudpickle.CloudPickler):
+    """It has no `persistent_id`, which would be called for every number and every tuple too."""
+
+    buffers: list[Array]
+    stored: list[Any]
+    leaves_node: bool
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is SharedState:
+            return (dict, (value.load(),)) if self.leaves_node else value.__reduce__()
+        if type(value) is torch.Tensor:
+            content = bytes_of(value.detach().contiguous()).numpy()
+            if content.size < _LEAST_BUFFER_BYTES:
+                return _restored, (bytearray(content.data), value.dtype, tuple(value.shape))
+            self.buffers.append(content)
+            return _restored, (len(self.buffers) - 1, value.dtype, tuple(value.shape))
+        if type(value) is StoredState:
+            self.stored.append(value.reference)
+            return _restored, (len(self.stored) - 1,)
+        return super().reducer_override(value)
+
+
+class _Unpacker(pickle.Unpickler):
+    contents: _Contents
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.contents.restored if found is _restored else found
 
 
 def pack(content: object) -> Packet:
@@ -111,5 +124,5 @@ def pack_task(task: object, leaves_node: bool = False) -> tuple[Packet, list[Any
 def unpack(packet: Packet, stored: Sequence[Packet] = (), copies: bool = True) -> Any:
     """Without `copies`, the tensors lie in the object store, and must only be read."""
     unpacker = _Unpacker(io.BytesIO(packet.structure))
-    unpacker.buffers, unpacker.stored, unpacker.copies = packet.buffers, stored, copies
+    unpacker.contents = _Contents(packet.buffers, stored, copies)
     return unpacker.load()

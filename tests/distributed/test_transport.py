@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import torch
 
 from rayfl.distributed.transport import pack, unpack
@@ -14,4 +17,13 @@ def test_tensors_of_any_kind_arrive_exactly():
 
 def test_a_view_travels_without_the_rest_of_its_storage():
     assert [buffer.nbytes for buffer in pack(torch.zeros(100, 5000)[3]).buffers] == [20_000]
-    assert pack(torch.zeros(1000, 2)[3]).size < 100
+    assert pack(torch.zeros(1000, 2)[3]).size < 200
+
+
+def test_what_is_unpacked_goes_without_the_garbage_collector():
+    gc.disable()
+    try:
+        tensor = weakref.ref(unpack(pack(torch.zeros(10_000))))
+        assert tensor() is None
+    finally:
+        gc.enable()
