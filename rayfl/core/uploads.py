@@ -172,6 +172,15 @@ class Totals:
         for key, values in other.each.items():
             self.each.setdefault(key, {}).update(values)
 
+    def copy_borrowed(self) -> None:
+        """A sum that nothing was added to is copied, and so is each client's own upload."""
+        for total in self.sums.values():
+            if total.is_borrowed:
+                total.value, total.is_borrowed = total.value.clone(), False
+                total.weight = total.weight.clone() if isinstance(total.weight, Tensor) else total.weight
+        for values in self.each.values():
+            values |= {client: copied(tensors, None) for client, tensors in values.items()}
+
     def holders(self) -> list[dict[str, Any]]:
         """The dicts that hold its tensors."""
         each = [tensors for values in self.each.values() for tensors in values.values()]

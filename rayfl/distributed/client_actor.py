@@ -53,6 +53,13 @@ class TrainReport(NamedTuple):
     stored_memory: dict[int, int]  # of the other states
 
 
+def sum_of_packets(paths: list[str], packets: list[Packet], path: str = "") -> PartialSum:
+    """Of the subtree at `path`, from those at `paths`. Some of its tensors may still lie in the packets."""
+    parts = (unpack(packet, copies=False).read_only() for packet in packets)
+    total: PartialSum = add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path)
+    return total
+
+
 def _left_in(slot: SharedSlot | None, result: PartialSum) -> tuple[SumReport, Packet | None]:
     total = pack(result)
     shared = share_packet(slot, total)
@@ -129,8 +136,7 @@ class ClientActor:
         """The sum of the subtree at `path`."""
         sums = fetched(places)
         with self._serving(run, timeout):
-            parts = (unpack(one, copies=False).read_only() for one in sums)
-            return _left_in(slot, add_by_paths(dict(zip(paths, parts, strict=True)), PartialSum.add, path))
+            return _left_in(slot, sum_of_packets(paths, sums, path))
 
     @contextmanager
     def _serving(self, run: Parcel | None, timeout: float) -> Iterator[TaskRunner]:

@@ -11,13 +11,13 @@ from ray.exceptions import ObjectLostError
 from rayfl.core.errors import RunError
 from rayfl.core.tensors import size_in_bytes
 from rayfl.distributed.calls import Calls, InputLostError, Request
-from rayfl.distributed.client_actor import SumReport, TrainReport
+from rayfl.distributed.client_actor import SumReport, TrainReport, sum_of_packets
 from rayfl.distributed.local_exchange import LocalExchange, SharedPacket, fetched
 from rayfl.distributed.shares import Shares, Speeds, Subtree
 from rayfl.distributed.sums import Addition, PendingSums, StoredSum
 from rayfl.distributed.transport import StoredState, pack, pack_task, unpack
 from rayfl.runner.resources import THROUGH_RAY, THROUGH_SHARED_MEMORY
-from rayfl.simulation.plan import add_by_paths, clients_in_a_task
+from rayfl.simulation.plan import clients_in_a_task
 from rayfl.simulation.training import PartialSum, TreeWork
 from rayfl.storage.run_state import Broadcast
 from rayfl.storage.saved_states import LEAST_STORED_BYTES, StatesLostError
@@ -60,12 +60,12 @@ class TreeTraining:
             self._send()
             if last := self._sums.last:
                 try:
-                    sums = map(unpack, fetched([one.place for one in last.sums]))
+                    packets = fetched([one.place for one in last.sums])
                 except ObjectLostError:
                     self._sums.last = None
                     self._train_again(last)
                     continue
-                return add_by_paths({one.path: next(sums) for one in last.sums}, PartialSum.add)
+                return sum_of_packets([one.path for one in last.sums], packets).owned()
             for request, outcome in self._calls.wait():
                 self._receive(request, outcome)
 

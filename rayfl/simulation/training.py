@@ -79,6 +79,12 @@ class PartialSum:
             total.is_borrowed = True
         return self
 
+    def owned(self) -> "PartialSum":
+        """Itself, with copies in place of the tensors that it only reads. It must have no states."""
+        self.totals.copy_borrowed()
+        self.observations.copy_borrowed()
+        return self
+
     def on_cpu(self) -> "PartialSum":
         """Itself, after one download of all that lay on a GPU."""
         download_in_place([*self.totals.holders(), *self.observations.holders(), *self._held_states()])

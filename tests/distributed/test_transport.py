@@ -1,9 +1,13 @@
 import gc
 import weakref
 
+import pytest
 import torch
 
+from rayfl.core.uploads import Upload
+from rayfl.distributed.client_actor import sum_of_packets
 from rayfl.distributed.transport import pack, unpack
+from rayfl.simulation.training import PartialSum
 from tests.support import assert_same_bits
 
 
@@ -27,3 +31,22 @@ def test_what_is_unpacked_goes_without_the_garbage_collector():
         assert tensor() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("paths", [[""], ["0", "1"]])
+def test_an_owned_sum_outlasts_its_packets(paths):
+    def packet(client):
+        part, ones = PartialSum(), {"w": torch.ones(5000)}
+        part.totals.add(client, "all", Upload("mean", ones))
+        part.totals.add(client, f"only {client}", Upload("mean", ones, weight=ones))
+        part.totals.add(client, "each", Upload("each", ones))
+        part.observations.add(client, f"only {client}", Upload("sum", ones))
+        return pack(part)
+
+    packets = [packet(client) for client in range(len(paths))]
+    total = sum_of_packets(paths, packets).owned()
+    for buffer in (buffer for one in packets for buffer in one.buffers):
+        buffer[:] = 0
+    found = total.totals.results({}), total.observations.results({}), total.totals.each["each"]
+    tensors = [tensor for groups in found for group in groups.values() for tensor in group.values()]
+    assert [tensor.mean().item() for tensor in tensors] == [1] * (1 + 3 * len(paths))
