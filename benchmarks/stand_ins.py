@@ -68,11 +68,11 @@ class CountedScaffold(Scaffold):
 
 def _count_tensors() -> None:
     transport.counted = 0
-    pack, unpack = transport._Packer.reducer_override, transport._Contents.restored
+    pack, unpack = transport._Packer.reducer_override, transport._PacketContents.restored
 
     def counted(value: Any) -> Any:
         transport.counted += value.nbytes if isinstance(value, torch.Tensor) else 0
         return value
 
     transport._Packer.reducer_override = lambda packer, value: pack(packer, counted(value))
-    transport._Contents.restored = lambda contents, *reference: counted(unpack(contents, *reference))
+    transport._PacketContents.restored = lambda contents, *reference: counted(unpack(contents, *reference))

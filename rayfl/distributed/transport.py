@@ -51,7 +51,7 @@ class StoredState(StateReference):
         return tensors
 
 
-class _Contents(NamedTuple):
+class _PacketContents(NamedTuple):
     """What a packet's structure refers to."""
 
     buffers: list[Array]
@@ -71,7 +71,7 @@ class _Contents(NamedTuple):
 
 
 def _restored(*reference: Any) -> Any:
-    """In a pickle, it stands for `_Contents.restored`."""
+    """In a pickle, it stands for `_PacketContents.restored`."""
     raise pickle.UnpicklingError("a packet's structure can only be read by `unpack`")
 
 
@@ -98,7 +98,7 @@ class _Packer(cloudpickle.CloudPickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    contents: _Contents
+    contents: _PacketContents
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -124,5 +124,5 @@ def pack_task(task: object, leaves_node: bool = False) -> tuple[Packet, list[Any
 def unpack(packet: Packet, stored: Sequence[Packet] = (), copies: bool = True) -> Any:
     """Without `copies`, the tensors lie in the object store, and must only be read."""
     unpacker = _Unpacker(io.BytesIO(packet.structure))
-    unpacker.contents = _Contents(packet.buffers, stored, copies)
+    unpacker.contents = _PacketContents(packet.buffers, stored, copies)
     return unpacker.load()
