@@ -21,7 +21,6 @@ from rayfl.storage.folder import RunFolder
 from rayfl.storage.saved_states import StatesLostError
 
 _LOOK_SECONDS = 0.2
-_LOCK_SECONDS = 0.01  # trying the lock takes longer than receiving an answer, and answers come together
 _MOST_LOSSES = 4
 
 
@@ -61,15 +60,13 @@ class DriverActor:
     def run(self, run: Parcel, folder: Path) -> Iterator[Event]:
         """`run` holds the `Prepared`."""
         target = RunFolder(folder)
-        was_locked, tried_at, looked_at = target.is_locked(), 0.0, 0.0
+        was_locked, looked_at = target.is_locked(), 0.0
 
         def stop_if_asked() -> None:
             """If the caller is killed its lock goes at once, but Ray takes seconds to end this actor."""
-            nonlocal tried_at, looked_at
-            if was_locked and time.monotonic() - tried_at > _LOCK_SECONDS:
-                tried_at = time.monotonic()
-                if not target.is_locked():
-                    ray.actor.exit_actor()
+            nonlocal looked_at
+            if was_locked and not target.is_locked():  # every time, or a short round could still be written
+                ray.actor.exit_actor()
             if time.monotonic() - looked_at < _LOOK_SECONDS:
                 return
             looked_at = time.monotonic()

@@ -14,7 +14,6 @@ import pytest
 
 import rayfl
 from rayfl.config.reading import read_experiment
-from rayfl.distributed.driver_actor import _LOCK_SECONDS
 from rayfl.storage.yaml_files import dump_yaml
 from tests.support import ENVIRONMENT, RANDOM, command, contents, small
 
@@ -229,7 +228,6 @@ def test_after_a_kill_in_mid_round_nothing_goes_on_writing_and_the_run_resumes(p
     assert len(actors) == 2
     process.kill()
     process.wait()
-    time.sleep(2 * _LOCK_SECONDS)
     project.release()  # an actor that survived would now finish the round
     wait_until(lambda: set(actors).isdisjoint(project.processes()), seconds=60)
     assert contents(project.out) == before
