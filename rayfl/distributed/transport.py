@@ -70,7 +70,7 @@ class _PacketContents(NamedTuple):
         return tensor
 
 
-def _restored(*reference: Any) -> Any:
+def _part(*reference: Any) -> Any:
     """In a pickle, it stands for `_PacketContents.restored`."""
     raise pickle.UnpicklingError("a packet's structure can only be read by `unpack`")
 
@@ -88,12 +88,12 @@ class _Packer(cloudpickle.CloudPickler):
         if type(value) is torch.Tensor:
             content = bytes_of(value.detach().contiguous()).numpy()
             if content.size < _LEAST_BUFFER_BYTES:
-                return _restored, (bytearray(content.data), value.dtype, tuple(value.shape))
+                return _part, (bytearray(content.data), value.dtype, tuple(value.shape))
             self.buffers.append(content)
-            return _restored, (len(self.buffers) - 1, value.dtype, tuple(value.shape))
+            return _part, (len(self.buffers) - 1, value.dtype, tuple(value.shape))
         if type(value) is StoredState:
             self.stored.append(value.reference)
-            return _restored, (len(self.stored) - 1,)
+            return _part, (len(self.stored) - 1,)
         return super().reducer_override(value)
 
 
@@ -102,7 +102,7 @@ class _Unpacker(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self.contents.restored if found is _restored else found
+        return self.contents.restored if found is _part else found
 
 
 def pack(content: object) -> Packet:

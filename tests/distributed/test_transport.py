@@ -21,7 +21,7 @@ def test_tensors_of_any_kind_arrive_exactly():
 
 def test_a_view_travels_without_the_rest_of_its_storage():
     assert [buffer.nbytes for buffer in pack(torch.zeros(100, 5000)[3]).buffers] == [20_000]
-    assert pack(torch.zeros(1000, 2)[3]).size < 200
+    assert pack(torch.zeros(1000, 2)[3]).size < 100
 
 
 def test_what_is_unpacked_goes_without_the_garbage_collector():
